@@ -1,0 +1,1 @@
+"""Make an ONNX model need far less memory, with the same outputs."""

@@ -1,0 +1,39 @@
+"""What a run optimises for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+DEFAULT_MAX_SLOWDOWN = 1.1
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes that steer the passes. No rewrite is only valid for them."""
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of each graph input."""
+    values: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The flattened contents of small integer inputs, such as lengths and step counts."""
+    observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Shapes seen in a sample run, by value name, for lengths that depend on the data."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The sizes, the device and the limits that every pass works to."""
+
+    sizes: Sizes = field(default_factory=Sizes)
+    provider: str = "cpu"
+    """`cpu`, `cuda` or `cuda:N`."""
+    budget_bytes: int | None = None
+    """The whole peak, weights included."""
+    max_slowdown: float = DEFAULT_MAX_SLOWDOWN
+    external_data: bool = False
+    """Whether the result will be saved with its weights beside it."""
+
+    @property
+    def device(self) -> str:
+        """The provider without its device number."""
+        return self.provider.partition(":")[0]

@@ -1,0 +1,1 @@
+"""The order of the passes, validation and roll-back."""

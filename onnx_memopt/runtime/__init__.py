@@ -1,0 +1,1 @@
+"""The executor that carries out a plan."""

@@ -1,0 +1,1 @@
+"""Ordering and placement on plain integers."""

@@ -1,0 +1,1 @@
+"""Checks of a result: numerics, measured peak and time, and the plan."""
