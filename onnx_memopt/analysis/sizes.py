@@ -1,0 +1,263 @@
+"""The sizes to optimise for: those that the user gave, and realistic ones for the rest."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.analysis.interface import (
+    Axis,
+    Role,
+    declared_dims,
+    dynamic_axes,
+    holds_lengths,
+    is_tensor,
+    likely_dims,
+    position_limit,
+    required_inputs,
+)
+from onnx_memopt.errors import InputError
+from onnx_memopt.goal import Sizes
+from onnx_memopt.limits import MAX_TENSOR_ELEMENTS
+
+Shape = tuple[int, ...]
+
+_TYPICAL = {
+    Role.BATCH: 16,
+    Role.SEQUENCE: 512,
+    Role.PAST: 16,
+    Role.SAMPLES: 160_000,  # ten seconds of speech
+    Role.PIXELS: 448,  # a multiple of the usual patches and strides: 14, 16, 32, 64
+    Role.CHANNELS: 3,
+    Role.ROWS: 4096,
+}
+_LATENT_PIXELS = 64
+_LARGE_ROW_ELEMENTS = 150_000
+_SMALL_ROW_ELEMENTS = 64
+_LARGE_MODEL_BYTES = 2**29
+_MAX_STEERING_ELEMENTS = 65_536
+
+
+def resolve_sizes(
+    model: ir.Model,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    feed: Mapping[str, Any] | None = None,
+) -> Sizes:
+    """A shape for every required input, from `shapes`, `dims`, `feed` and defaults, in that order.
+
+    The empty name in `shapes` stands for a model's only input.
+    """
+    axes = dynamic_axes(model)
+    given = dict(_checked_shape(model, name, shape) for name, shape in (shapes or {}).items())
+    by_label = _checked_dims(axes, dims or {})
+    for axis in axes:
+        if axis.input_name in given and axis.index < len(given[axis.input_name]):
+            size = given[axis.input_name][axis.index]
+            if axis.label in (dims or {}) and by_label[axis.label] != size:
+                raise InputError(
+                    f"dimension {axis.label!r} is given as {by_label[axis.label]}, but the shape "
+                    f"of {axis.input_name!r} makes it {size}"
+                )
+            by_label.setdefault(axis.label, size)
+
+    arrays = {name: array for name, array in (feed or {}).items() if isinstance(array, np.ndarray)}
+    resolved = {name: array.shape for name, array in arrays.items()} | given
+    for axis in axes:
+        if axis.input_name in arrays.keys() - given.keys() and axis.label in by_label:
+            shape = resolved[axis.input_name]
+            size = by_label[axis.label]
+            resolved[axis.input_name] = (*shape[: axis.index], size, *shape[axis.index + 1 :])
+    _fill_defaults(model, axes, resolved, by_label)
+
+    ordered = {
+        v.name: resolved[v.name] for v in model.graph.inputs if v.name in resolved and v.name
+    }
+    for name, shape in ordered.items():
+        if math.prod(shape) > MAX_TENSOR_ELEMENTS:
+            raise InputError(
+                f"input {name!r} of shape {format_shape(shape)} is beyond the limit of "
+                f"{MAX_TENSOR_ELEMENTS:,} elements"
+            )
+    return Sizes(ordered, _steering_values(model, axes, ordered, arrays))
+
+
+def format_shape(dims: Iterable[int | str | None] | None) -> str:
+    """A shape as `--shape` takes it, with names for dynamic axes."""
+    if dims is None:
+        return "any shape"
+    return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
+
+
+def describe_inputs(model: ir.Model) -> str:
+    """The required inputs on one line, for messages that list what is valid."""
+    described = [
+        f"{value.name!r} ({value.dtype.name.lower()}, {format_shape(declared_dims(value))})"
+        if is_tensor(value) and value.dtype is not None
+        else repr(value.name)
+        for value in required_inputs(model)
+    ]
+    return _listed(described)
+
+
+def find_input(model: ir.Model, name: str) -> ir.Value:
+    """The input of that name; the empty name finds a model's only input."""
+    required = required_inputs(model)
+    if not name and len(required) == 1:
+        return required[0]
+    for value in model.graph.inputs:
+        if value.name == name:
+            return value
+    problem = f"the model has no input {name!r}" if name else "say which input is meant"
+    raise InputError(f"{problem}; its inputs are: {describe_inputs(model)}")
+
+
+def check_shape(value: ir.Value, shape: Shape) -> None:
+    """Refuse a shape that contradicts the declared one, as the runtime would."""
+    declared = declared_dims(value)
+    if not declared:  # The runtime reads an empty shape as any shape.
+        return
+    wanted = f"input {value.name!r} takes {format_shape(declared)}, not {format_shape(shape)}"
+    if len(declared) != len(shape):
+        raise InputError(f"{wanted}: its rank is {len(declared)}")
+    for index, (fixed, size) in enumerate(zip(declared, shape, strict=True)):
+        if isinstance(fixed, int) and fixed != size:
+            raise InputError(f"{wanted}: axis {index} is fixed at {fixed}")
+
+
+def length_of_rows(axes: list[Axis], shapes: Mapping[str, Shape], name: str) -> int | None:
+    """The padded length that the input `name`, which holds lengths, refers to."""
+    timed = [
+        axis
+        for axis in axes
+        if axis.role in (Role.SEQUENCE, Role.SAMPLES, Role.PIXELS)
+        and axis.index < len(shapes.get(axis.input_name, ()))
+    ]
+    if timed:
+        stem = re.sub(r"_?len(s|gths?)?$", "", name.lower())
+        axis = next((a for a in timed if a.input_name.lower().startswith(stem)), timed[0])
+        return shapes[axis.input_name][axis.index]
+    others = [shape for other, shape in shapes.items() if other != name and len(shape) > 1]
+    rows = shapes[name][:1]
+    return next((shape[0] if shape[:1] != rows else shape[1] for shape in others), None)
+
+
+def _listed(items: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "none"
+
+
+def _is_size(size: object) -> bool:
+    return isinstance(size, numbers.Integral) and int(size) >= 0
+
+
+def _checked_shape(model: ir.Model, name: str, shape: Sequence[int]) -> tuple[str, Shape]:
+    value = find_input(model, name)
+    if not isinstance(shape, Iterable) or not all(map(_is_size, shape)):
+        raise InputError(f"the shape of {value.name!r} must be whole numbers, not {shape!r}")
+    sizes = tuple(map(int, shape))
+    check_shape(value, sizes)
+    return value.name or "", sizes
+
+
+def _checked_dims(axes: list[Axis], dims: Mapping[str, int]) -> dict[str, int]:
+    labels = list(dict.fromkeys(axis.label for axis in axes))
+    for label, size in dims.items():
+        if label not in labels:
+            raise InputError(
+                f"the model has no dynamic dimension {label!r}; "
+                f"its dynamic dimensions are: {_listed([repr(known) for known in labels])}"
+            )
+        if not _is_size(size):
+            raise InputError(f"the size of {label!r} must be a whole number, not {size!r}")
+    return {label: int(size) for label, size in dims.items()}
+
+
+def _fill_defaults(
+    model: ir.Model, axes: list[Axis], resolved: dict[str, Shape], by_label: dict[str, int]
+) -> None:
+    """Give a shape to each input that has none, in step with those that have."""
+    known = [axis for axis in axes if axis.index < len(resolved.get(axis.input_name, ()))]
+    for axis in known:
+        by_label.setdefault(axis.label, resolved[axis.input_name][axis.index])
+    by_role = {axis.role: by_label[axis.label] for axis in reversed(axes) if axis.label in by_label}
+    missing = {
+        value.name or "": likely_dims(value)
+        for value in required_inputs(model)
+        if is_tensor(value) and value.name not in resolved
+    }
+    open_axes = [axis for axis in axes if axis.input_name in missing]
+    typical = _typical_sizes(model, axes, by_role) if open_axes else {}
+    for axis in open_axes:
+        missing[axis.input_name][axis.index] = by_label.setdefault(axis.label, typical[axis.role])
+    for name, dims in missing.items():
+        resolved[name] = tuple(dim for dim in dims if isinstance(dim, int))
+
+
+def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) -> dict[Role, int]:
+    """A size for each role that is realistic beside the given ones and fits the model's tables."""
+    sizes = dict(_TYPICAL)
+    roles = {axis.role for axis in axes}
+    inputs = {v.name: likely_dims(v) for v in required_inputs(model) if is_tensor(v)}
+    images = [inputs[axis.input_name] for axis in axes if axis.role is Role.PIXELS]
+    if any(len(dims) > 4 or not {1, 3} & {dims[1 % len(dims)], dims[-1]} for dims in images):
+        is_latent = Role.CHANNELS not in roles or any(len(dims) > 4 for dims in images)
+        sizes[Role.PIXELS] = _LATENT_PIXELS if is_latent else sizes[Role.PIXELS]
+
+    room = position_limit(model) or math.inf
+    past = given.get(Role.PAST, sizes[Role.PAST]) if Role.PAST in roles else 0
+    sizes[Role.SEQUENCE] = int(max(1, min(sizes[Role.SEQUENCE], room - past)))
+    if Role.SEQUENCE not in roles:  # One token a call: the cache holds the whole sequence.
+        sizes[Role.PAST], sizes[Role.SEQUENCE] = sizes[Role.SEQUENCE], 1
+    sizes |= given
+    past = sizes[Role.PAST] if Role.PAST in roles else 0
+    sizes.setdefault(Role.TOTAL, past + sizes[Role.SEQUENCE])
+
+    if Role.BATCH not in given:
+        filled = {name: list(dims) for name, dims in inputs.items()}
+        for axis in axes:
+            filled[axis.input_name][axis.index] = 1 if axis.role is Role.BATCH else sizes[axis.role]
+        row_elements = sum(math.prod(map(int, dims)) for dims in filled.values())  # type: ignore[arg-type]
+        sizes[Role.BATCH] = _typical_batch(model, row_elements, roles)
+    return sizes
+
+
+def _typical_batch(model: ir.Model, row_elements: int, roles: set[Role]) -> int:
+    weights = [value.const_value for value in model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _LARGE_MODEL_BYTES:
+        return 2
+    if row_elements > _LARGE_ROW_ELEMENTS:
+        return 8 if roles == {Role.BATCH} else 4
+    is_table = roles == {Role.BATCH} and row_elements <= _SMALL_ROW_ELEMENTS
+    return _TYPICAL[Role.ROWS if is_table else Role.BATCH]
+
+
+def _steering_values(
+    model: ir.Model, axes: list[Axis], shapes: Mapping[str, Shape], arrays: Mapping[str, Any]
+) -> dict[str, Shape]:
+    """The contents of inputs that hold one whole number, or one for each row."""
+    values = {}
+    for value in model.graph.inputs:
+        name = value.name or ""
+        if name not in shapes or value.dtype is None or not value.dtype.is_integer():
+            continue
+        shape, count = shapes[name], math.prod(shapes[name])
+        if count > _MAX_STEERING_ELEMENTS or count != math.prod(shape[:1]):
+            continue
+        if name in arrays and all(array.shape == shapes.get(n) for n, array in arrays.items()):
+            values[name] = tuple(map(int, arrays[name].ravel()))
+        elif holds_lengths(value) and (full := length_of_rows(axes, shapes, name)):
+            lengths = np.random.default_rng(0).integers((full + 3) // 4, full + 1, count)
+            lengths[:1] = full
+            values[name] = tuple(map(int, lengths))
+        elif name in arrays:
+            values[name] = tuple(map(int, np.resize(arrays[name], count)))
+        elif count == 1 and any(n.op_type == "Loop" and i == 0 for n, i in value.uses()):
+            values[name] = (8,)
+    return values

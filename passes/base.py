@@ -1,0 +1,67 @@
+"""What every pass has in common."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Self
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal
+from onnx_memopt.options import make_goal
+
+
+class MemoryPass(ir.passes.InPlacePass):
+    """An onnx-ir pass that works towards a goal: input sizes, a provider and limits.
+
+    Args:
+        shapes: The shape to optimise for, by input name.
+        dims: The size to optimise for, by dimension name. The rest get realistic sizes.
+        provider: `cpu`, `cuda` or `cuda:N`.
+        budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
+        max_slowdown: How many times the original's time the result may take.
+    """
+
+    name: ClassVar[str]
+    """What the pass is called on the command line and in reports."""
+
+    def __init__(
+        self,
+        *,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        dims: Mapping[str, int] | None = None,
+        provider: str = "cpu",
+        budget: int | str | None = None,
+        max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+    ) -> None:
+        super().__init__()
+        self.notes: list[str] = []
+        """Short lines on what the last call did, or why it did nothing."""
+        self._shapes = shapes
+        self._dims = dims
+        self._goal = make_goal(provider, budget, max_slowdown)
+        self._has_sizes = False
+
+    @classmethod
+    def for_goal(cls, goal: Goal) -> Self:
+        """The pass for a goal whose sizes are already resolved."""
+        made = cls()
+        made._goal, made._has_sizes = goal, True
+        return made
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self.notes = []
+        model.graph.sort()
+        for function in model.functions.values():
+            function.sort()
+        goal = self._goal
+        if not self._has_sizes:
+            goal = dataclasses.replace(goal, sizes=resolve_sizes(model, self._shapes, self._dims))
+        return ir.passes.PassResult(model, self.run(model, goal))
+
+    @abc.abstractmethod
+    def run(self, model: ir.Model, goal: Goal) -> bool:
+        """Change the sorted `model` in place, and say whether anything changed."""
