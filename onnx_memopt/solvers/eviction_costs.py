@@ -1,0 +1,154 @@
+"""When each buffer is used, and what it would cost to compute it again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx_memopt.solvers.dataflow import Dataflow
+
+_LONGEST_RECIPE = 128  # blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """A way to get a dropped buffer back."""
+
+    seconds: float
+    saved_bytes: int
+    sources: tuple[int, ...]
+    """Buffers that it starts from, and that are wanted at that time anyway."""
+    held: tuple[int, ...]
+    """Smaller buffers that it starts from, and that must be kept longer for it."""
+
+
+class Uses:
+    """What the blocks of a dataflow read, make and cost when they run in `order`.
+
+    Buffers of at most `negligible_bytes`, such as shapes, are taken to be there at all times.
+    """
+
+    def __init__(self, flow: Dataflow, order: Sequence[int], negligible_bytes: int = 0) -> None:
+        self.flow, self.order = flow, order
+        self.position = {block: index for index, block in enumerate(order)}
+        steps = [[flow.steps[index] for index in block] for block in flow.blocks]
+        block_of = [index for index, block in enumerate(flow.blocks) for _ in block]
+        self.maker = [block_of[step] for step in flow.writer]
+        self.seconds = [sum(step.seconds for step in block) for block in steps]
+        self.repeatable = [all(step.repeatable for step in block) for block in steps]
+
+        def counts(tensor: int) -> bool:
+            return flow.tensor_bytes[flow.buffer_of[tensor]] > negligible_bytes
+
+        self.results = [[t for t in block[-1].writes if counts(t)] for block in steps]
+        self.inputs = [
+            {t for step in block for t in step.reads if self.maker[t] != index and counts(t)}
+            for index, block in enumerate(steps)
+        ]
+        self.input_buffers = [{flow.buffer_of[t] for t in inputs} for inputs in self.inputs]
+        self.working_bytes = [_working_bytes(flow, block) for block in flow.blocks]
+        self.overwritten = [
+            flow.buffer_of[block[0].reads[0]] if block[0].overwrites else None for block in steps
+        ]
+
+        self.times: list[list[int]] = [[] for _ in flow.buffer_of]
+        for time, block in enumerate(order):
+            for buffer in self.input_buffers[block]:
+                self.times[buffer].append(time)
+        self.last_use = [times[-1] if times else -1 for times in self.times]
+        self._pinned = {flow.buffer_of[tensor] for tensor in flow.outputs}
+        for buffer in self._pinned:
+            self.last_use[buffer] = len(order)
+        self._recipes: dict[tuple[int, int], list[Recipe]] = {}
+
+    def is_droppable(self, buffer: int) -> bool:
+        """Whether the buffer is no output, and its block may run again."""
+        return buffer not in self._pinned and self.repeatable[self.maker[buffer]]
+
+    def recipes(self, buffer: int, time: int) -> list[Recipe]:
+        """The ways to get the buffer back at `time`: holding nothing for it, or holding little."""
+        if (buffer, time) not in self._recipes:
+            sizes = (0, self.flow.tensor_bytes[buffer] // 2)
+            found = (self._recipe(buffer, time, most_held) for most_held in sizes)
+            self._recipes[buffer, time] = [recipe for recipe in found if recipe]
+        return self._recipes[buffer, time]
+
+    def _recipe(self, buffer: int, time: int, most_held_bytes: int) -> Recipe | None:
+        sizes = self.flow.tensor_bytes
+        blocks = [self.maker[buffer]]
+        seen: set[int] = set()
+        sources, held, held_bytes = [], [], 0
+        for block in blocks:
+            if not self.repeatable[block] or len(blocks) > _LONGEST_RECIPE:
+                return None
+            for source in self.input_buffers[block] - seen:
+                seen.add(source)
+                if self.last_use[source] >= time:
+                    sources.append(source)
+                elif held_bytes + sizes[source] <= most_held_bytes:
+                    held.append(source)
+                    held_bytes += sizes[source]
+                elif self.maker[source] not in blocks:
+                    blocks.append(self.maker[source])
+        seconds = sum(self.seconds[block] for block in blocks)
+        return Recipe(seconds, sizes[buffer] - held_bytes, tuple(sources), tuple(held))
+
+
+@dataclass(slots=True, eq=False)
+class _Neighbourhood:
+    seconds: float
+    joined: _Neighbourhood | None = None
+
+    def root(self) -> _Neighbourhood:
+        root = self
+        while root.joined:
+            root.joined = root.joined.joined or root.joined
+            root = root.joined
+        return root
+
+
+class DroppedCosts:
+    """The cost of each connected group of dropped buffers. Groups join, and never split."""
+
+    def __init__(self) -> None:
+        self._dropped: dict[int, tuple[Recipe, _Neighbourhood]] = {}
+        self._dependants: dict[int, set[int]] = {}
+
+    def cost_of(self, buffer: int, recipe: Recipe) -> float:
+        """The seconds for the buffer and for the dropped ones that it needs or that need it."""
+        return recipe.seconds + sum(group.seconds for group in self._around(buffer, recipe))
+
+    def add(self, buffer: int, recipe: Recipe) -> None:
+        joined = _Neighbourhood(self.cost_of(buffer, recipe))
+        for group in self._around(buffer, recipe):
+            group.joined = joined
+        self._dropped[buffer] = recipe, joined
+        for source in recipe.sources:
+            self._dependants.setdefault(source, set()).add(buffer)
+
+    def remove(self, buffer: int) -> None:
+        if buffer in self._dropped:
+            recipe, group = self._dropped.pop(buffer)
+            group.root().seconds -= recipe.seconds
+            for source in recipe.sources:
+                self._dependants[source].discard(buffer)
+
+    def _around(self, buffer: int, recipe: Recipe) -> list[_Neighbourhood]:
+        neighbours = (*recipe.sources, *self._dependants.get(buffer, ()))
+        groups = (self._dropped[other][1].root() for other in neighbours if other in self._dropped)
+        return list(dict.fromkeys(groups))
+
+
+def _working_bytes(flow: Dataflow, block: range) -> int:
+    """The most that a block needs beside what it reads."""
+    last_read = {buffer: index for index in block for buffer in flow.buffers_read[index]}
+    alive: dict[int, int] = {}
+    most = 0
+    for index in block:
+        step = flow.steps[index]
+        if step.overwrites and last_read[source := flow.buffer_of[step.reads[0]]] == index:
+            alive.pop(source, None)
+        alive.update((tensor, flow.tensor_bytes[tensor]) for tensor in step.writes)
+        most = max(most, sum(alive.values()) + step.scratch_bytes)
+        alive = {buffer: size for buffer, size in alive.items() if last_read.get(buffer, 0) > index}
+    return most

@@ -1,0 +1,139 @@
+"""The order of a dataflow's blocks that keeps the fewest bytes alive at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from onnx_memopt.solvers.dataflow import Dataflow, Memory, block_peaks
+from onnx_memopt.solvers.ordering_heuristics import costliest_first, least_growth, when_needed
+
+# The exact search gives a part up after this many trial runs of a block: enough for any part of
+# a dozen blocks, and for far larger ones that have few branches.
+_TRIALS_PER_PART = 30_000
+_TRIALS_PER_BLOCK = 20
+_LARGEST_EXACT_PART = 300
+
+
+def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> list[int]:
+    """A valid order that is no worse than the flow's own or any of `known_orders`.
+
+    The flow is cut wherever all orders agree. Each part takes the best of several heuristics,
+    and the parts that then set the peak are searched exactly, within a bounded effort.
+    """
+    own = range(len(flow.blocks))
+    greedy = least_growth(flow)
+    orders = [own, *known_orders, when_needed(flow, own), costliest_first(flow)]
+    orders += [greedy, when_needed(flow, greedy)]
+    profiles = [block_peaks(flow, order) for order in orders]
+
+    result: list[int] = []
+    parts = separable_parts(flow)
+    peaks: list[int] = []
+    for part in parts:
+        tops = [max(profile[part.start : part.stop]) for profile in profiles]
+        peaks.append(min(tops))
+        result += orders[tops.index(peaks[-1])][part.start : part.stop]
+    _improve_exactly(flow, result, parts, peaks)
+    return result
+
+
+def separable_parts(flow: Dataflow) -> list[range]:
+    """Runs of blocks that fill the same positions in every valid order."""
+    count = len(flow.blocks)
+    # A block is a waist if each earlier block leads to it and each later block follows from it.
+    first_consumer = (min(consumers, default=count) for consumers in flow.consumers)
+    last_producer = (max(producers, default=-1) for producers in reversed(flow.producers))
+    reach_ahead = [0, *accumulate(first_consumer, max)]
+    reach_back = [count, *accumulate(last_producer, min)][::-1]
+    cuts = {0, count}
+    for block in range(count):
+        if reach_ahead[block] <= block <= reach_back[block + 1]:
+            cuts.update((block, block + 1))
+    return [range(start, stop) for start, stop in pairwise(sorted(cuts))]
+
+
+def _improve_exactly(
+    flow: Dataflow, order: list[int], parts: list[range], peaks: list[int]
+) -> None:
+    """Replace the parts of `order` that set its peak with their best orders."""
+    searchable = [1 < len(part) <= _LARGEST_EXACT_PART for part in parts]
+    floor_bytes = max((p for p, ok in zip(peaks, searchable, strict=True) if not ok), default=0)
+    trials = 10 * _TRIALS_PER_PART + _TRIALS_PER_BLOCK * len(order)
+    memory = Memory(flow)
+    for part, peak in zip(parts, peaks, strict=True):
+        if peak > floor_bytes and trials > 0:
+            search = _Search(flow, memory, part, min(trials, _TRIALS_PER_PART))
+            for found, found_peak in search.better_orders(peak):
+                order[part.start : part.stop], peak = found, found_peak
+                if peak <= floor_bytes:
+                    break
+            trials -= search.trials
+            floor_bytes = max(floor_bytes, peak)
+        for block in order[part.start : part.stop]:
+            memory.run(block)
+
+
+class _Search:
+    """Branch and bound over the sets of blocks already run, which fix the bytes alive."""
+
+    def __init__(self, flow: Dataflow, memory: Memory, part: range, most_trials: int) -> None:
+        self._memory, self._part, self._most_trials = memory, part, most_trials
+        self._needs = [
+            sum(1 << (producer - part.start) for producer in flow.producers[b] if producer in part)
+            for b in part
+        ]
+        self._consumers = [[c for c in flow.consumers[b] if c in part] for b in part]
+        self._dead_ends: set[int] = set()
+        self.trials = 0
+
+    def better_orders(self, peak_bytes: int) -> Iterator[tuple[list[int], int]]:
+        """Ever better orders of the part, with their peaks; the last is the best if trials last."""
+        while found := self._order_below(peak_bytes):
+            peak_bytes = found[1]
+            yield found
+
+    def _order_below(self, limit_bytes: int) -> tuple[list[int], int] | None:
+        memory, start = self._memory, self._part.start
+        ready = [block for block in self._part if not self._needs[block - start]]
+        path: list[tuple[int, int, int]] = []  # block, bytes alive before it, peak in it
+        choices = [(ready, self._moves(ready, limit_bytes))]
+        done = 0
+        while choices and len(path) < len(self._part) and self.trials < self._most_trials:
+            ready, moves = choices[-1]
+            if not moves:
+                # A set that fails under one limit fails under every lower one.
+                self._dead_ends.add(done)
+                choices.pop()
+                if path:
+                    block, before, _ = path.pop()
+                    memory.undo(block, before)
+                    done ^= 1 << (block - start)
+                continue
+            block = moves.pop()
+            if done | 1 << (block - start) in self._dead_ends:
+                continue
+            done |= 1 << (block - start)
+            path.append((block, memory.live_bytes, memory.run(block)))
+            ready = [other for other in ready if other != block]
+            ready += [
+                c for c in self._consumers[block - start] if not self._needs[c - start] & ~done
+            ]
+            choices.append((ready, self._moves(ready, limit_bytes)))
+        for block, before, _ in reversed(path):
+            memory.undo(block, before)
+        if len(path) < len(self._part):
+            return None
+        return [block for block, _, _ in path], max(peak for _, _, peak in path)
+
+    def _moves(self, ready: list[int], limit_bytes: int) -> list[int]:
+        """The blocks worth running next, the most promising last."""
+        moves = []
+        for block in ready:
+            self.trials += 1
+            peak, after = self._memory.preview(block)
+            if peak < limit_bytes:
+                if after <= self._memory.live_bytes:
+                    return [block]  # It fits and leaves no more alive: waiting cannot help.
+                moves.append((after, block))
+        return [block for _, block in sorted(moves, reverse=True)]
