@@ -1,0 +1,183 @@
+"""Reads a model into a private, sorted onnx-ir copy, or says in one line why it cannot."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.limits import MAX_PROTO_BYTES
+from onnx_memopt.modelio import carry
+from onnx_memopt.modelio.external import FileWeight, is_bulky, locate
+from onnx_memopt.modelio.guards import check_model, describe_cycle
+from onnx_memopt.modelio.serialize import lend_tensors
+from onnx_memopt.modelio.walk import replace_tensors
+
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
+
+_ORIGIN = "onnx_memopt.origin"
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+    b"\x80\x02": "a Python pickle, such as a PyTorch checkpoint; export it to ONNX first",
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"\x89HDF": "an HDF5 file, such as a Keras model; export it to ONNX first",
+    b"GGUF": "a GGUF file",
+    b"<!doctype": "a web page; the download went wrong",
+    b"<html": "a web page; the download went wrong",
+}
+_OTHER_FORMATS_AT_4 = {
+    b"ORTM": "in the runtime's own .ort format; give the .onnx file that it was made from",
+    b"TFL3": "a TensorFlow Lite model",
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The files that a model was read from."""
+
+    path: Path | None = None
+    data_files: frozenset[Path] = frozenset()
+
+
+def origin_of(model: ir.Model) -> Origin:
+    origin: Origin = model.graph.meta.get(_ORIGIN, Origin())
+    return origin
+
+
+def has_external_data(model: ir.Model) -> bool:
+    """Whether a loaded model came with weights in files beside it."""
+    return bool(origin_of(model).data_files)
+
+
+def load_model(source: ModelSource) -> ir.Model:
+    """A sorted copy of `source` for the passes to change. External weights stay on disk."""
+    if isinstance(source, ir.Model):
+        return _copy(source)
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        return _adopt(proto, None)
+    if isinstance(source, bytes):
+        return _adopt(_parse(source), None)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}"
+        )
+    path = Path(source)
+    try:
+        return _adopt(_parse(_read(path)), path.absolute())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            inside = ", ".join(sorted(str(found) for found in path.glob("*.onnx"))[:5])
+            raise InputError(f"a folder, not a model file{inside and '; it holds '}{inside}")
+        if path.exists() and not path.is_file():
+            raise InputError("not an ordinary file")
+        if path.stat().st_size > MAX_PROTO_BYTES:
+            raise InputError("over 2 GiB, which no ONNX file can be; is it a model's data file?")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from error
+
+
+def _parse(data: bytes) -> onnx.ModelProto:
+    if not data:
+        raise InputError("not an ONNX model: it is empty")
+    head = data[:64]
+    for start, formats in ((head.lstrip(), _OTHER_FORMATS), (head[4:], _OTHER_FORMATS_AT_4)):
+        for magic, description in formats.items():
+            if start.lower().startswith(magic.lower()):
+                raise InputError(f"not an ONNX model: it is {description}")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise InputError(
+            "not a readable ONNX model: it is cut short, damaged, nested too deeply or in another "
+            "format"
+        ) from error
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    check_model(proto)
+    try:
+        model = carry.to_ir(proto)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise InputError(f"not a valid ONNX model: {first_line(cause)}") from error
+    try:
+        model.graph.sort()
+        for function in model.functions.values():
+            function.sort()
+    except ValueError as error:
+        raise InputError(describe_cycle(proto)) from error
+    return model
+
+
+def _adopt(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
+    model = _deserialize(proto)
+    data_files: set[Path] = set()
+
+    def bind(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return _reveal_sparse(tensor)
+        if path is None:
+            raise InputError(
+                f"tensor {tensor.name!r} is in a data file, and a model in memory has no folder "
+                "to look in; give the model's path"
+            )
+        weight = locate(tensor, path.parent)
+        data_files.add(Path(weight.path))
+        return weight if is_bulky(weight) else _in_memory(weight)
+
+    replace_tensors(model, bind)
+    model.graph.meta[_ORIGIN] = Origin(path, frozenset(data_files))
+    return model
+
+
+def _reveal_sparse(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    sparse = carry.hidden_sparse(tensor.raw) if isinstance(tensor, ir.TensorProtoTensor) else None
+    return tensor if sparse is None else carry.SparseWeight(sparse)
+
+
+def _in_memory(weight: FileWeight) -> ir.TensorProtocol:
+    with Path(weight.path).open("rb") as file:
+        file.seek(weight.offset or 0)
+        data = file.read(weight.nbytes)
+    dims = weight.shape.numpy()
+    return ir.TensorProtoTensor(
+        onnx.TensorProto(name=weight.name, data_type=int(weight.dtype), dims=dims, raw_data=data)
+    )
+
+
+def _copy(source: ir.Model) -> ir.Model:
+    """Go through a proto, so that the same guards apply; the weights are shared, not copied."""
+    proto, lent = lend_tensors(source)
+    model = _deserialize(proto)
+    data_files: set[Path] = set()
+
+    def bind(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return _reveal_sparse(tensor)
+        weight = lent[tensor.offset or 0]
+        if not isinstance(weight, ir.ExternalTensor):
+            # A wrapper of its own, because renaming a value renames its tensor.
+            return ir.LazyTensor(lambda: weight, tensor.dtype, tensor.shape, name=tensor.name)
+        located = locate(weight, Path(weight.base_dir))
+        data_files.add(Path(located.path))
+        return located if is_bulky(located) else _in_memory(located)
+
+    replace_tensors(model, bind)
+    model.graph.meta[_ORIGIN] = Origin(origin_of(source).path, frozenset(data_files))
+    return model
