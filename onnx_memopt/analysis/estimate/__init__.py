@@ -1,0 +1,76 @@
+"""The peak memory of a process that loads a model on a stock runtime and runs it, without a run.
+
+The estimate follows the runtime's own steps: it folds and fuses the graph, plans the buffers, and
+plays two runs through the arena. For a GPU it is the device's memory, above the bare context.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.estimate.loading import estimate_loading
+from onnx_memopt.analysis.estimate.profile import Profile, build_profile
+from onnx_memopt.analysis.estimate.program import lower
+from onnx_memopt.analysis.estimate.replay import Replay
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.goal import Goal
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.units import MIB
+
+_KERNEL_CODE_BYTES = 3 * MIB
+"""The code and thread stacks that the first run touches."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    peak_bytes: int
+    """The whole process, over loading and several runs."""
+    load_peak_bytes: int
+    weight_bytes: int
+    """Resident during a run, in the forms that the kernels use."""
+    activation_bytes: int
+    """Alive at the fullest step, outputs included."""
+    scratch_bytes: int
+    """Inside kernels, at that step."""
+    slack_bytes: int
+    """What the arena holds beyond those after one run: gaps, and dead buffers kept for reuse."""
+    pattern_bytes: int
+    """What the second run adds, for its memory pattern."""
+    runtime_bytes: int
+    """The runtime itself, the graph, and what loading leaves behind."""
+    profile: Profile = field(repr=False, compare=False)
+    unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
+    """Tensors that are left out because only a run can tell their size."""
+
+
+def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> Estimate:
+    """With `goal.external_data`, as if the model had been saved that way."""
+    shapes = shapes or infer_shapes(model, goal.sizes)
+    lowered = lower(model, shapes, goal.device)
+    loading = estimate_loading(model, lowered, shapes, goal)
+    profile = build_profile(lowered.program, shapes)
+    step = profile.peak_step
+    activations = 0 if step is None else profile.activation_bytes[step]
+    scratch = 0 if step is None else profile.steps[step].scratch_bytes
+
+    on_cpu = goal.device == "cpu"
+    replay, after_run = Replay(shapes), []
+    for _ in range(2):
+        replay.run(lowered.program)
+        held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
+        after_run.append(max(held, activations + scratch))
+    runtime = loading.other_bytes + _KERNEL_CODE_BYTES * on_cpu
+    return Estimate(
+        peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
+        load_peak_bytes=loading.peak_bytes,
+        weight_bytes=loading.weight_bytes,
+        activation_bytes=activations,
+        scratch_bytes=scratch,
+        slack_bytes=after_run[0] - activations - scratch,
+        pattern_bytes=after_run[1] - after_run[0],
+        runtime_bytes=runtime,
+        profile=profile,
+        unsized=tuple(lowered.unsized),
+    )

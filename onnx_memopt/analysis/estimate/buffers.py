@@ -1,0 +1,69 @@
+"""The runtime's allocation plan: which tensors share a buffer, and when each buffer is freed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from onnx_memopt.analysis.estimate.program import Program, Tensor
+
+
+@dataclass(eq=False)
+class Lifetime:
+    """A tensor with its views and whatever overwrites it, from one step to another, inclusive."""
+
+    tensor: Tensor
+    first_step: int
+    last_step: int
+    is_output: bool = False
+
+
+def lifetimes(program: Program) -> list[Lifetime]:
+    """In the order of their first steps. An output, or what nothing reads, lasts to the end."""
+    end = len(program.kernels) - 1
+    last_read = {tensor: step for step, k in enumerate(program.kernels) for tensor in k.inputs}
+    outputs = set(program.outputs)
+    found: list[Lifetime] = []
+    owner: dict[Tensor, Lifetime | None] = {}
+    for step, kernel in enumerate(program.kernels):
+        for tensor in kernel.outputs:
+            is_output = tensor in outputs
+            last = end if is_output else last_read.get(tensor, end)
+            source = kernel.source if tensor is kernel.outputs[0] else None
+            shared = None if source is None else owner[source]
+            is_view = kernel.is_view and tensor is kernel.outputs[0]
+            overwrites = (
+                source is not None
+                and shared is not None
+                and (shared.last_step, shared.is_output) == (step, False)
+                and tensor.signature is not None
+                and tensor.signature == source.signature
+            )
+            if is_output or not (is_view or overwrites):
+                found.append(shared := Lifetime(tensor, step, last, is_output))
+            elif shared is not None:
+                shared.last_step = max(shared.last_step, last)
+            owner[tensor] = shared
+    return found
+
+
+def buffers(program: Program) -> list[Lifetime]:
+    """Lifetimes joined as the runtime joins them: a dead buffer waits for an identical shape."""
+    joined: list[Lifetime] = []
+    ending: dict[int, list[Lifetime]] = defaultdict(list)
+    idle: dict[Hashable, list[Lifetime]] = defaultdict(list)
+    step = 0
+    for lifetime in lifetimes(program):
+        while step < lifetime.first_step:
+            for dead in ending.pop(step, ()):
+                idle[dead.tensor.signature].append(dead)
+            step += 1
+        signature = None if lifetime.is_output else lifetime.tensor.signature
+        if signature is not None and idle[signature]:
+            buffer = idle[signature].pop()
+            buffer.last_step = lifetime.last_step
+        else:
+            joined.append(buffer := lifetime)
+        ending[buffer.last_step].append(buffer)
+    return joined

@@ -1,0 +1,229 @@
+"""The runtime's graph optimisations, as far as they decide which tensors ever exist."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.facts import Shapes
+
+ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
+
+# Each is a path from consumer to consumer that reads one tensor and constants, and nothing else.
+_SPELLED_OUT = [
+    (kind, path.split())
+    for kind, path in (
+        ("LayerNormalization", "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add"),
+        ("RMSNormalization", "Pow ReduceMean Add Sqrt Div Mul"),
+        ("Gelu", "Div Erf Add Mul Mul"),
+        ("Gelu", "Div Erf Add Mul"),
+        ("FastGelu", "Pow Mul Add Mul Tanh Add Mul"),
+        ("QuickGelu", "Mul Sigmoid Mul"),
+        ("QuickGelu", "Sigmoid Mul"),
+    )
+]
+
+
+@dataclass(eq=False)
+class Operation:
+    """One kernel call: a node, or several that the runtime fuses."""
+
+    node: ir.Node
+    """The one that gives it its name and attributes."""
+    kind: str
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+    scratch_bytes: int = 0
+    """Beyond what `node` asks for."""
+    has_activation: bool = False
+    fused: list[ir.Node] = field(default_factory=list)
+
+
+class OperationGraph:
+    """Operations in their order of execution, which can be merged."""
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        outputs: Iterable[ir.Value],
+        constants: Container[ir.Value],
+        shapes: Shapes,
+    ) -> None:
+        self.outputs = set(outputs)
+        self.constants = constants
+        self.shapes = shapes
+        self._steps = {operation: step for step, operation in enumerate(operations)}
+        self._makers = {value: op for op in operations for value in op.outputs}
+        self._readers: dict[ir.Value, dict[Operation, None]] = defaultdict(dict)
+        for operation in operations:
+            for value in operation.inputs:
+                self._readers[value][operation] = None
+
+    def operations(self) -> list[Operation]:
+        return sorted(self._steps, key=self._steps.__getitem__)
+
+    def __contains__(self, operation: Operation) -> bool:
+        return operation in self._steps
+
+    def readers(self, value: ir.Value) -> Iterable[Operation]:
+        return self._readers[value]
+
+    def sole_reader(self, value: ir.Value) -> Operation | None:
+        readers = self._readers[value]
+        return next(iter(readers)) if len(readers) == 1 and value not in self.outputs else None
+
+    def private_maker(self, value: ir.Value) -> Operation | None:
+        """The operation that makes a value which only one other sees."""
+        return self._makers.get(value) if self.sole_reader(value) else None
+
+    def variables(self, operation: Operation) -> list[ir.Value]:
+        return [value for value in operation.inputs if value not in self.constants]
+
+    def merge(self, main: Operation, others: Sequence[Operation]) -> None:
+        """Make `main` stand for all of them, where the last of them ran."""
+        members = [main, *others]
+        last = max(members, key=self._steps.__getitem__)
+        inner = {value for member in members for value in member.outputs}
+        inputs = [value for member in members for value in member.inputs if value not in inner]
+        step = self._steps[last]
+        for member in members:
+            del self._steps[member]
+            for value in member.inputs:
+                self._readers[value].pop(member, None)
+        main.inputs, main.outputs, self._steps[main] = inputs, last.outputs, step
+        main.fused += [node for other in others for node in (other.node, *other.fused)]
+        for value in inputs:
+            self._readers[value][main] = None
+        self._makers.update(dict.fromkeys(main.outputs, main))
+
+
+def fuse(graph: OperationGraph) -> None:
+    for rule in (_fuse_spelled_out, _fuse_integer_matmul, _fuse_neighbours):
+        for operation in graph.operations():
+            if operation in graph:
+                rule(graph, operation)
+
+
+def absorb_next(
+    graph: OperationGraph, operation: Operation, accepts: Callable[[Operation], bool]
+) -> bool:
+    """Merge the only reader of an operation's result into it, if that reader is accepted."""
+    reader = graph.sole_reader(operation.outputs[0])
+    if reader is None or not accepts(reader):
+        return False
+    graph.merge(operation, [reader])
+    return True
+
+
+def absorb_activation(graph: OperationGraph, operation: Operation) -> None:
+    if not operation.has_activation:
+        operation.has_activation = absorb_next(graph, operation, lambda r: r.kind in ACTIVATIONS)
+
+
+def _fuse_spelled_out(graph: OperationGraph, first: Operation) -> None:
+    for kind, path in _SPELLED_OUT:
+        if first.kind == path[0] and (members := _follow(graph, first, path[1:])):
+            graph.merge(first, members[1:])
+            first.kind = kind
+            return
+
+
+def _follow(graph: OperationGraph, first: Operation, path: list[str]) -> list[Operation] | None:
+    """The operations along a path, if they form a closed function of one tensor."""
+    seen, members, current = set(graph.variables(first)), [first], first
+    if len(seen) != 1:
+        return None
+    for kind in path:
+        seen.update(current.outputs)
+        following = next((op for op in graph.readers(current.outputs[0]) if op.kind == kind), None)
+        if following is None:
+            return None
+        for value in set(graph.variables(following)) - seen:
+            side = graph.private_maker(value)  # The half of a Gelu's input.
+            if side is None or side.kind != "Mul" or not seen.issuperset(graph.variables(side)):
+                return None
+            members.append(side)
+        members.append(current := following)
+    inner = [value for member in members[:-1] for value in member.outputs]
+    escapes = any(v in graph.outputs or set(graph.readers(v)) - set(members) for v in inner)
+    reads_source_again = graph.variables(first)[0] in [v for op in members[1:] for v in op.inputs]
+    return members if reads_source_again and not escapes else None
+
+
+def _fuse_integer_matmul(graph: OperationGraph, operation: Operation) -> None:
+    """The product is scaled to floats in its own buffer."""
+    if operation.kind == "MatMulInteger" and absorb_next(
+        graph, operation, lambda reader: reader.kind == "Cast"
+    ):
+        absorb_next(graph, operation, lambda reader: reader.kind == "Mul")
+        absorb_next(graph, operation, lambda reader: _applies_constant(graph, reader, "Add"))
+
+
+def _fuse_neighbours(graph: OperationGraph, operation: Operation) -> None:
+    if operation.kind == "Conv":
+        while absorb_next(graph, operation, lambda reader: _scales_channels(graph, reader)):
+            pass
+        absorb_activation(graph, operation)
+    elif operation.kind == "MatMul":
+        _fuse_into_matmul(graph, operation)
+    elif operation.kind == "Gemm":
+        absorb_activation(graph, operation)
+    elif operation.kind in ("Gelu", "FastGelu") and operation.inputs:
+        bias = graph.private_maker(operation.inputs[0])
+        if bias is not None and _applies_constant(graph, bias, "Add"):
+            graph.merge(operation, [bias])
+            operation.scratch_bytes = graph.shapes.nbytes(operation.outputs[0]) or 0
+
+
+def _fuse_into_matmul(graph: OperationGraph, matmul: Operation) -> None:
+    for operand in matmul.inputs[:2]:
+        while (maker := graph.private_maker(operand)) and maker is not matmul:
+            if not (_is_scaling(graph, maker) or _swaps_last_axes(maker)):
+                break
+            operand = graph.variables(maker)[0]
+            graph.merge(matmul, [maker])
+    absorb_next(graph, matmul, lambda reader: _is_scaling(graph, reader))
+    result = graph.shapes.concrete(matmul.outputs[0]) or ()
+    if len(result) == 2 and absorb_next(graph, matmul, lambda reader: reader.kind == "Add"):
+        absorb_activation(graph, matmul)
+
+
+def _constant_operand(graph: OperationGraph, op: Operation) -> tuple[int, ...] | None:
+    """The shape of the constant, for an operation on one constant and one variable."""
+    constants = [value for value in op.inputs if value in graph.constants]
+    return (
+        graph.shapes.concrete(constants[0]) if (len(constants), len(op.inputs)) == (1, 2) else None
+    )
+
+
+def _applies_constant(graph: OperationGraph, operation: Operation, kind: str) -> bool:
+    return operation.kind == kind and len(_constant_operand(graph, operation) or ()) == 1
+
+
+def _is_scaling(graph: OperationGraph, operation: Operation) -> bool:
+    return operation.kind in ("Mul", "Div") and _constant_operand(graph, operation) in ((), (1,))
+
+
+def _scales_channels(graph: OperationGraph, operation: Operation) -> bool:
+    """Whether it can be folded into the weights and bias of the convolution before it."""
+    if operation.kind == "BatchNormalization":
+        return len(graph.variables(operation)) == 1
+    shape = _constant_operand(graph, operation)
+    if operation.kind not in ("Add", "Mul") or shape is None:
+        return False
+    if operation.inputs[1] not in graph.constants:
+        return False
+    result = graph.shapes.concrete(operation.outputs[0]) or ()
+    per_channel = (*result[1:2], *[1] * (len(result) - 2))
+    return shape in (per_channel, (1, *per_channel)) or (operation.kind, shape) == ("Mul", ())
+
+
+def _swaps_last_axes(operation: Operation) -> bool:
+    if operation.kind != "Transpose":
+        return False
+    perm = list(operation.node.attributes.get_ints("perm", ()))
+    rank = len(perm)
+    return perm == [*range(rank - 2), rank - 1, rank - 2]

@@ -1,0 +1,107 @@
+"""The blocked channel layout (NCHWc) in which the runtime runs 2-D convolutions on x86 CPUs.
+
+A tensor that crosses the edge of a blocked region exists twice, once in each layout.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.estimate.fusion import (
+    ACTIVATIONS,
+    Operation,
+    OperationGraph,
+    absorb_activation,
+    absorb_next,
+)
+
+CHANNEL_BLOCK = 16
+"""With AVX-512. Other processors use 8, which changes little."""
+_CHANNEL_ALIGNMENT = 4
+_POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"})
+_FOLLOWERS = ACTIVATIONS - {"LeakyRelu", "Clip"} | {"Resize", "Upsample", "BatchNormalization"}
+
+
+@dataclass
+class Layout:
+    reads_blocked: set[Operation] = field(default_factory=set)
+    writes_blocked: set[Operation] = field(default_factory=set)
+    accumulators: dict[Operation, ir.Value] = field(default_factory=dict)
+    """For a convolution fused with an Add: the summand, which it may add to in place."""
+
+
+def choose_layout(graph: OperationGraph, local_constants: set[ir.Value]) -> Layout:
+    """Only a convolution whose weights are in its own graph can have them reordered."""
+    layout, blocked = Layout(), set[ir.Value]()
+    for operation in graph.operations():
+        variables = graph.variables(operation)
+        shape = graph.shapes.concrete(variables[0]) if variables else None
+        if operation not in graph or shape is None or len(shape) != 4:
+            continue
+        if graph.shapes.dtype(variables[0]) != ir.DataType.FLOAT:
+            continue
+        is_aligned = shape[1] % CHANNEL_BLOCK == 0
+        if operation.kind == "Conv":
+            if not _is_blockable(graph, operation, local_constants):
+                continue
+        elif operation.kind in _POOLS:
+            if not is_aligned or (
+                operation.kind.startswith("Global") and variables[0] not in blocked
+            ):
+                continue
+        elif not (blocked.issuperset(variables) and _keeps_layout(graph, operation, is_aligned)):
+            continue
+        layout.writes_blocked.add(operation)
+        if operation.kind != "Conv" or shape[1] >= CHANNEL_BLOCK or _groups(operation) > 1:
+            layout.reads_blocked.add(operation)
+        if operation.kind == "Add":
+            _accumulate(graph, operation, layout)
+        blocked.update(operation.outputs)
+    return layout
+
+
+def blocked_bytes(shape: tuple[int, ...], nbytes: int) -> int:
+    """The size of a tensor once its channels are padded to whole blocks."""
+    channels = shape[1] if len(shape) > 1 else 0
+    return nbytes // channels * (channels + -channels % CHANNEL_BLOCK) if channels else nbytes
+
+
+def _groups(conv: Operation) -> int:
+    return conv.node.attributes.get_int("group", 1)
+
+
+def _is_blockable(graph: OperationGraph, conv: Operation, local_constants: set[ir.Value]) -> bool:
+    weight = graph.shapes.concrete(conv.inputs[1]) if conv.inputs[1] in local_constants else None
+    if weight is None or len(weight) != 4:
+        return False
+    outputs, inputs, groups = weight[0], weight[1], _groups(conv)
+    if groups == 1:
+        return inputs < CHANNEL_BLOCK or inputs % _CHANNEL_ALIGNMENT == 0
+    if inputs == 1 and outputs == groups:
+        return outputs % _CHANNEL_ALIGNMENT == 0
+    return inputs % CHANNEL_BLOCK == 0 and outputs % (groups * CHANNEL_BLOCK) == 0
+
+
+def _keeps_layout(graph: OperationGraph, operation: Operation, is_aligned: bool) -> bool:
+    if operation.kind in ("Add", "Sum", "Mul"):
+        return len(graph.variables(operation)) == len(operation.inputs)
+    if operation.kind == "Concat":
+        return is_aligned and operation.node.attributes.get_int("axis", 0) == 1
+    return operation.kind in _FOLLOWERS
+
+
+def _accumulate(graph: OperationGraph, add: Operation, layout: Layout) -> None:
+    first, second = add.inputs
+    if graph.shapes.concrete(first) != graph.shapes.concrete(second):
+        return
+    for result, summand in ((first, second), (second, first)):
+        conv = graph.private_maker(result)
+        if conv is None or conv.kind != "Conv" or conv.has_activation:
+            continue
+        if conv not in layout.accumulators and absorb_next(graph, conv, lambda op: op is add):
+            layout.accumulators[conv] = summand
+            absorb_activation(graph, conv)
+            add.outputs = conv.outputs
+            return

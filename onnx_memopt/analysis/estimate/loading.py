@@ -1,0 +1,160 @@
+"""What loading a model costs: its weights, and the copies that the runtime makes of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import subgraphs
+from onnx_memopt.analysis.estimate.fusion import Operation
+from onnx_memopt.analysis.estimate.program import Lowered
+from onnx_memopt.goal import Goal
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.units import KIB, MIB
+
+_RUNTIME_BYTES = 10 * MIB
+"""The runtime's code that loading touches, and its tables of operators."""
+_NODE_BYTES = 3 * KIB
+_LARGEST_HEAP_BYTES = 32 * MIB
+"""Larger blocks are mapped by `malloc` one by one, and go back to the system when freed."""
+_STRANDED_SHARE = 0.7
+"""Of the smaller blocks that loading frees, about this much stays in the heap as holes."""
+_FAULT_BYTES = 64 * KIB
+"""Reading one byte of a mapped file maps this much around it."""
+
+# The inputs that a kernel copies into a layout of its own, after which it drops the original.
+_PACKED_INPUTS = {
+    **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "ConvTranspose"), (1,)),
+    **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"), (1,)),
+    **dict.fromkeys(("MatMulNBits", "Attention", "QAttention"), (1,)),
+    **dict.fromkeys(("LSTM", "GRU", "DynamicQuantizeLSTM"), (1, 2)),
+    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (3,)),
+}
+
+
+@dataclass(frozen=True)
+class Loading:
+    weight_bytes: int
+    """Resident while the model runs, in the forms that its kernels use."""
+    other_bytes: int
+    """Resident too: the runtime itself, the graph, and what loading leaves in the heap."""
+    peak_bytes: int
+
+
+@dataclass
+class _Weight:
+    nbytes: int
+    is_mapped: bool = False
+    depth: int = 0
+    """How many bodies it lies within."""
+    read_bytes: int = 0
+    """How much of it kernels read as it is stored."""
+    copies: frozenset[object] = frozenset()
+    is_reordered: bool = False
+    is_folded_from: bool = False
+
+
+def estimate_loading(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal) -> Loading:
+    weights = _stored_weights(model.graph, shapes, goal, 0)
+    embedded = [weight for weight in weights.values() if not weight.is_mapped]
+    stored = sum(weight.nbytes for weight in embedded)
+    # A body stays in its node as it was parsed, weights and all.
+    nested = sum(weight.nbytes * weight.depth for weight in embedded)
+    folding = _add_folded(weights, lowered, shapes)
+    for value, operation in lowered.weight_reads:
+        if value in weights:
+            _note_read(weights[value], value, operation, lowered, shapes, goal.device)
+
+    resident = stranded = largest_copy = 0
+    for weight in weights.values():
+        in_heap = weight.nbytes if weight.nbytes <= _LARGEST_HEAP_BYTES else 0
+        resident += weight.nbytes * (len(weight.copies) + weight.is_reordered)
+        stranded += in_heap * weight.is_reordered  # The reordering goes through a copy.
+        if weight.copies or weight.is_reordered:
+            largest_copy = max(largest_copy, weight.nbytes)
+        if weight.read_bytes:
+            resident += min(weight.read_bytes, weight.nbytes) if weight.is_mapped else weight.nbytes
+        elif not weight.is_mapped:
+            stranded += in_heap
+        elif weight.depth and weight.copies:
+            resident += weight.nbytes  # A body's mapping outlives the packing.
+    if goal.device != "cpu":
+        return Loading(resident, 0, resident)
+
+    own = _RUNTIME_BYTES + _NODE_BYTES * sum(1 for _ in model.graph.all_nodes())
+    other = own + nested + int(stranded * _STRANDED_SHARE)
+    untouched = sum(min(w.read_bytes, w.nbytes) for w in weights.values() if w.is_mapped)
+    parsing = max((weight.nbytes for weight in embedded), default=0)
+    peak = max(
+        own + nested + stored + max(parsing, folding),
+        other + resident - untouched + largest_copy,
+    )
+    return Loading(resident, other, peak)
+
+
+def _stored_weights(
+    graph: ir.Graph, shapes: Shapes, goal: Goal, depth: int
+) -> dict[ir.Value, _Weight]:
+    weights = {}
+    for value in graph.initializers.values():
+        if (tensor := value.const_value) is not None:
+            is_mapped = goal.external_data or isinstance(tensor, ir.ExternalTensor)
+            weights[value] = _Weight(shapes.nbytes(value) or 0, is_mapped, depth)
+    for node in graph:
+        if node.op_type == "Constant":
+            weights[node.outputs[0]] = _Weight(shapes.nbytes(node.outputs[0]) or 0, False, depth)
+        for body in subgraphs(node):
+            weights |= _stored_weights(body, shapes, goal, depth + 1)
+    return weights
+
+
+def _add_folded(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes) -> int:
+    """Add the results of constant folding, and give what it holds beyond the embedded weights."""
+    held = 0
+    for node in lowered.folded:
+        if node.op_type in ("Constant", "Shape"):
+            continue
+        for value in node.inputs:
+            if value in weights and weights[value].is_mapped and not weights[value].is_folded_from:
+                weights[value].is_folded_from = True
+                held += weights[value].nbytes
+        for value in node.outputs:
+            weights[value] = _Weight(shapes.nbytes(value) or 0)
+            held += weights[value].nbytes
+    return held
+
+
+def _note_read(
+    weight: _Weight,
+    value: ir.Value,
+    operation: Operation,
+    lowered: Lowered,
+    shapes: Shapes,
+    device: str,
+) -> None:
+    node, shape = operation.node, shapes.concrete(value) or ()
+    index = operation.inputs.index(value)
+    if device != "cpu":
+        weight.read_bytes = weight.nbytes
+    elif any(subgraphs(node)) and value not in node.inputs:
+        pass  # The kernels of its bodies tell how it is read.
+    elif operation in lowered.blocked:
+        weight.is_reordered = True
+    elif _is_packed(node, value, shape):
+        weight.copies |= {(node.op_type, node.attributes.get_int("transB", 0))}
+    elif node.op_type == "Gather" and index == 0 and len(shape) > 1:
+        rows = math.prod(shapes.concrete(node.inputs[1]) or shape[:1])
+        weight.read_bytes += (shapes.nbytes(node.outputs[0]) or 0) + rows * _FAULT_BYTES
+    else:
+        weight.read_bytes = weight.nbytes
+
+
+def _is_packed(node: ir.Node, value: ir.Value, shape: tuple[int, ...]) -> bool:
+    if value.is_graph_input() or (node.op_type.endswith("MatMul") and len(shape) != 2):
+        return False
+    operands = [
+        node.inputs[i] for i in _PACKED_INPUTS.get(node.op_type, ()) if i < len(node.inputs)
+    ]
+    return value in operands
