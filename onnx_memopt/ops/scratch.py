@@ -15,7 +15,7 @@ from onnx_memopt.ops.aliasing import CONTRIB, OperatorKey, operator_key
 if TYPE_CHECKING:
     from onnx_memopt.ops.facts import Shapes
 
-_ACCUMULATOR_BYTES = 4
+_DEFAULT_ITEMSIZE = 4
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def _softmax(call: KernelCall) -> int:
 
 
 def _recurrent(call: KernelCall) -> int:
-    """The input projections of all steps, for one direction at a time."""
-    rows, gate_width = math.prod(call.shape(0)[:2]), math.prod(call.shape(1)[1:2])
+    """The input projections of all steps, in every direction."""
+    rows, gate_width = math.prod(call.shape(0)[:2]), math.prod(call.shape(1)[:2])
     return rows * gate_width * call.itemsize
 
 
@@ -157,7 +157,7 @@ def kernel_call(node: ir.Node, shapes: Shapes) -> KernelCall | None:
     first = node.inputs[0] if node.inputs else None
     dtype = None if first is None else shapes.dtype(first)
     sized = dtype not in (None, ir.DataType.STRING, ir.DataType.UNDEFINED)
-    itemsize = math.ceil(dtype.itemsize) if dtype and sized else _ACCUMULATOR_BYTES
+    itemsize = math.ceil(dtype.itemsize) if dtype and sized else _DEFAULT_ITEMSIZE
     return KernelCall(node, inputs, outputs, itemsize, shapes.opset)
 
 
