@@ -1,0 +1,143 @@
+"""Shape rules of If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import contents
+from onnx_memopt.ops.dims import Dim, unknown
+from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.nodes import NotKnownError, attribute, operand
+
+Walk: TypeAlias = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
+FIRST_OPSET_OF_PLAIN_SCAN = 9
+
+
+def leaving(fact: Fact, body: ir.Graph) -> Fact:
+    """The fact as the enclosing scope knows it, which cannot read the body's values."""
+
+    def outside(size: Dim) -> Dim:
+        is_local = any(s.anchor is not None and s.anchor.graph is body for s in size.symbols)
+        return unknown(size.hint) if is_local else size
+
+    dims = None if fact.dims is None else tuple(map(outside, fact.dims))
+    return Fact(fact.dtype, dims, contents.loosened(fact.contents), fact.guessed)
+
+
+def _either(likely: Fact, other: Fact) -> Fact:
+    """What holds of both, with the hints of the first."""
+    dtype = likely.dtype or other.dtype
+    if likely.dims is None:
+        return Fact(dtype)
+    if other.dims is None or len(likely.dims) != len(other.dims):
+        return Fact(dtype, likely.dims, guessed=True)
+    pairs = zip(likely.dims, other.dims, strict=True)
+    dims = tuple(a if a == b else unknown(a.hint) for a, b in pairs)
+    return Fact(dtype, dims, guessed=likely.guessed or other.guessed)
+
+
+def _if(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
+    bodies = [attribute(node, "then_branch"), attribute(node, "else_branch")]
+    results = [[leaving(fact, body) for fact in walk(body, [])] for body in bodies]
+    condition = (shapes.elements(node.inputs[0]) or (unknown(),))[0]
+    if condition.hint == 0:
+        results.reverse()
+    if condition.value is not None:
+        return results[0]
+    return [_either(a, b) for a, b in zip(*results, strict=True)]
+
+
+def _iterate(
+    body: ir.Graph,
+    shapes: Shapes,
+    walk: Walk,
+    before: list[Fact],
+    start: list[Fact],
+    after: list[Fact],
+) -> tuple[list[Fact], list[Fact]]:
+    """Widen the carried facts until a step keeps them. Returns them and the per-step results."""
+    skipped = 1 if before else 0  # a Loop's body returns its condition first
+    carried = [Fact(fact.dtype, fact.dims, guessed=fact.guessed) for fact in start]
+    while True:
+        results = walk(body, [*before, *carried, *after])[skipped:]
+        entered = [shapes.fact(value) for value in body.inputs[len(before) :]]
+        widened = [
+            _widened(*facts) for facts in zip(carried, entered, results[: len(start)], strict=False)
+        ]
+        if all(new is old for new, old in zip(widened, carried, strict=True)):
+            return carried, [leaving(fact, body) for fact in results[len(start) :]]
+        carried = widened
+
+
+def _widened(carried: Fact, entered: Fact, result: Fact) -> Fact:
+    if carried.dims is None or entered.dims is None or carried.guessed:
+        return carried
+    if result.dims is None or result.guessed or len(result.dims) != len(carried.dims):
+        return Fact(carried.dtype, carried.dims, guessed=True)
+    dims = tuple(
+        size if size.is_loose or going_in == coming_out else unknown(size.hint)
+        for size, going_in, coming_out in zip(carried.dims, entered.dims, result.dims, strict=True)
+    )
+    return carried if dims == carried.dims else Fact(carried.dtype, dims)
+
+
+def _stacked(fact: Fact, trips: Dim, axis: int = 0) -> Fact:
+    if fact.dims is None:
+        return Fact(fact.dtype)
+    axis %= len(fact.dims) + 1
+    return Fact(fact.dtype, (*fact.dims[:axis], trips, *fact.dims[axis:]), guessed=fact.guessed)
+
+
+def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
+    body = attribute(node, "body")
+
+    def scalar(index: int, dtype: ir.DataType, hint: int) -> Fact:
+        declared = body.inputs[index].shape
+        rank = 0 if declared is None else len(declared)
+        ones = contents.ones(rank)
+        return Fact(dtype, ones, contents.array([unknown(hint)], [1] * rank))
+
+    before = [scalar(0, ir.DataType.INT64, 0), scalar(1, ir.DataType.BOOL, 1)]
+    start = [shapes.fact(value) for value in node.inputs[2:]]
+    carried, per_step = _iterate(body, shapes, walk, before, start, [])
+    limit = (shapes.elements(operand(node, 0)) or (unknown(),))[0].hint
+    trips = unknown(limit if limit is not None and limit < 2**31 - 1 else None)
+    # With no trips, the runtime makes up the other lengths of a per-step output.
+    loose = [
+        Fact(f.dtype, f.dims and tuple(unknown(size.hint) for size in f.dims), guessed=f.guessed)
+        for f in per_step
+    ]
+    return [*carried, *(_stacked(fact, trips) for fact in loose)]
+
+
+def _scan(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
+    if shapes.opset < FIRST_OPSET_OF_PLAIN_SCAN:
+        raise NotKnownError("Scan with a batch axis")
+    count = attribute(node, "num_scan_inputs")
+    facts = [shapes.fact(value) for value in node.inputs]
+    trips, steps = unknown(), []
+    for fact, axis in zip(
+        facts[-count:], attribute(node, "scan_input_axes", [0] * count), strict=True
+    ):
+        if fact.dims is None:
+            steps.append(Fact(fact.dtype))
+            continue
+        axis %= len(fact.dims)
+        trips, dims = fact.dims[axis], (*fact.dims[:axis], *fact.dims[axis + 1 :])
+        # A scanned index is sized as on the first step.
+        is_index = fact.dtype == ir.DataType.INT64 and all(size == 1 for size in dims)
+        first = contents.array([unknown(0)], [1] * len(dims)) if is_index else None
+        steps.append(Fact(fact.dtype, dims, first, fact.guessed))
+    carried, per_step = _iterate(attribute(node, "body"), shapes, walk, [], facts[:-count], steps)
+    axes = attribute(node, "scan_output_axes", [0] * len(per_step))
+    return [*carried, *(_stacked(f, trips, axis) for f, axis in zip(per_step, axes, strict=True))]
+
+
+RULES: dict[str, Callable[[ir.Node, Shapes, Walk], list[Fact]]] = {
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+}

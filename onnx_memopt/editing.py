@@ -1,0 +1,63 @@
+"""Small edits of a graph that several passes make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads, subgraphs
+from onnx_memopt.builder import Builder
+from onnx_memopt.ops.nodes import attribute, is_used, operator_name
+
+
+def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or a Constant node. The caller rules out overridable ones."""
+    producer = value.producer()
+    if producer is None:
+        return value.const_value
+    tensor: ir.TensorProtocol | None = attribute(producer, "value")
+    return tensor if operator_name(producer) == "Constant" else None
+
+
+def copy_node(builder: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
+    """The same operator on other inputs, named after the original. It must hold no subgraph."""
+    outputs = [ir.Value(name=builder.name(v.name) if v.name else "") for v in node.outputs]
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        inputs,
+        node.attributes.values(),
+        overload=node.overload,
+        outputs=outputs,
+        name=builder.name(node.name or node.op_type),
+    )
+    return builder.add(copy)
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """Hand every use of `old` to `new`, with its name and declared type."""
+    new.name, old.name = old.name, new.name
+    new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def remove_unused(nodes: Iterable[ir.Node]) -> None:
+    """Remove those of `nodes` that nothing reads, then what only they read, weights included."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node.graph is None or any(map(is_used, node.outputs)):
+            continue
+        sources = reads(node)
+        for body in subgraphs(node):
+            for inner in body.all_nodes():
+                inner.resize_inputs(0)
+        node.graph.remove(node, safe=True)
+        for value in sources:
+            if (producer := value.producer()) is not None:
+                pending.append(producer)
+            elif value.is_initializer() and not value.is_graph_input() and not is_used(value):
+                assert value.graph is not None and value.name is not None
+                del value.graph.initializers[value.name]

@@ -1,0 +1,140 @@
+"""Carrying a cut from one operand of a node to all the others."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import ONE, ZERO, Dim, product
+from onnx_memopt.ops.factors import Factor, Guard
+from onnx_memopt.ops.facts import Dims, Shapes
+from onnx_memopt.ops.nodes import attribute, operator_name
+
+REGROUPING = ("Reshape", "Flatten")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a tensor is cut. A tile drops whole *units* from both ends of every cut tensor.
+
+    The axis holds `runs` equal runs, as after a Reshape that merged the batch into it, and a unit
+    is `step` elements of each.
+    """
+
+    axis: int
+    step: Dim
+    runs: Dim = ONE
+
+    def matches(self, other: Cut) -> bool:
+        """Whether the two are the same at the target size."""
+        return self.axis == other.axis and (self.step.hint, self.runs.hint) == (
+            other.step.hint,
+            other.runs.hint,
+        )
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A node with all its operands cut to fit each other."""
+
+    factor: Factor
+    inputs: tuple[Cut | None, ...]
+    outputs: tuple[Cut | None, ...]
+
+
+def place(
+    node: ir.Node,
+    shapes: Shapes,
+    factors: Sequence[Factor],
+    index: int,
+    cut: Cut,
+    *,
+    is_input: bool,
+) -> Placement | None:
+    """Cut the node's other operands, given the cut of input or output number `index`."""
+    if operator_name(node) in REGROUPING:
+        return None if index else _place_regrouping(node, shapes, cut, is_input=is_input)
+    factor = next(
+        (f for f in factors if (f.inputs if is_input else f.outputs)[index] == cut.axis), None
+    )
+    if factor is None or (cut.runs != 1 and (factor.window or factor.diagonal_shift)):
+        return None
+    step_in = step_out = cut.step
+    if factor.window is not None:
+        ratio = factor.window.ratio if is_input else 1 / factor.window.ratio
+        if cut.step.value is None or (other := _scaled(cut.step, ratio)) is None:
+            return None
+        step_in, step_out = (cut.step, other) if is_input else (other, cut.step)
+    return Placement(
+        factor,
+        tuple(None if axis is None else Cut(axis, step_in, cut.runs) for axis in factor.inputs),
+        tuple(None if axis is None else Cut(axis, step_out, cut.runs) for axis in factor.outputs),
+    )
+
+
+def _scaled(step: Dim, ratio: Fraction) -> Dim | None:
+    return (step * ratio.numerator).divided_exactly(ONE * ratio.denominator)
+
+
+def _quotient(size: Dim, divisor: Dim, guards: list[Guard]) -> Dim | None:
+    """`size / divisor`, with a guard if only the target size shows that nothing is left over."""
+    if (exact := size.divided_exactly(divisor)) is not None:
+        return exact
+    if not size.hint or not divisor.hint or size.hint % divisor.hint:
+        return None
+    if size.hint == divisor.hint:
+        guards.append((size, divisor))
+        return ONE
+    guards.append((size % divisor, ZERO))
+    return size // divisor
+
+
+def _regrouped(source: Dims, target: Dims, cut: Cut, guards: list[Guard]) -> Cut | None:
+    """The same elements in memory, described by the axes of another shape."""
+    rows = product(source[: cut.axis]) * cut.runs
+    totals = itertools.accumulate((size.hint or 0 for size in target), lambda a, b: a * b)
+    axis = next((i for i, total in enumerate(totals) if total > (rows.hint or math.inf)), None)
+    if axis is None:
+        return None
+    runs = _quotient(rows, product(target[:axis]), guards)
+    if runs is None or _quotient(target[axis], runs, guards) is None:
+        return None
+    inner, new_inner = product(source[cut.axis + 1 :]), product(target[axis + 1 :])
+    step = (cut.step * inner).divided_exactly(new_inner)
+    if step is None and (ratio := _quotient(inner, new_inner, guards)) is not None:
+        step = cut.step * ratio
+    return None if step is None else Cut(axis, step, runs)
+
+
+def _place_regrouping(
+    node: ir.Node, shapes: Shapes, cut: Cut, *, is_input: bool
+) -> Placement | None:
+    source, result = shapes.dims(node.inputs[0]), shapes.dims(node.outputs[0])
+    if source is None or result is None:
+        return None
+    guards: list[Guard] = []
+    other = _regrouped(*((source, result) if is_input else (result, source)), cut, guards)
+    if other is None:
+        return None
+    before, after = (cut, other) if is_input else (other, cut)
+    entry = None
+    if node.op_type == "Reshape":
+        target = shapes.elements(node.inputs[1])
+        if target is None or any(size.is_loose for size in target):
+            return None
+        copies = [] if attribute(node, "allowzero") else [i for i, s in enumerate(target) if s == 0]
+        if before.axis in copies or after.axis in copies:
+            # A zero copies the tile's length, which is right only if the cut stays where it is.
+            if not before.matches(after):
+                return None
+            guards += [(before.step, after.step), (before.runs, after.runs)]
+        elif target[after.axis] != -1:
+            entry = (1, after.axis)
+    rest = [None] * (len(node.inputs) - 1)
+    factor = Factor((before.axis, *rest), (after.axis,), tuple(guards), length_entry=entry)
+    return Placement(factor, (before, *rest), (after,))

@@ -1,0 +1,165 @@
+"""Factors: the axes of an operator that move together, as the letters of an einsum do."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import ONE, Dim
+from onnx_memopt.ops.facts import Dims, Shapes
+from onnx_memopt.ops.nodes import NotKnownError, is_used, operand
+
+Guard: TypeAlias = tuple[Dim, Dim]
+"""Two sizes that are equal at the target size, and must be compared again at run time."""
+Term: TypeAlias = Sequence[Hashable | None]
+"""A label for each axis of an operand, aligned at the last. None marks an axis read whole."""
+
+
+class Combiner(enum.Enum):
+    """How the results of tiles make the result of the whole."""
+
+    SUM = "ReduceSum"
+    MAX = "ReduceMax"
+    MIN = "ReduceMin"
+    PRODUCT = "ReduceProd"
+    NORM = "ReduceL2"
+    LOG_SUM_EXP = "ReduceLogSumExp"
+    MEAN = "mean"
+    MOMENTS = "moments"
+    """Mean and variance, with which the operator then normalises each tile."""
+    RANGE = "range"
+    """Least and greatest value, with which the operator then quantises each tile."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Dropping n elements from an end of the input drops n * `ratio` from that end of the output.
+
+    The operator takes the new end for an edge, which spoils the outputs that reach beyond it.
+    """
+
+    ratio: Fraction
+    before: Fraction | int = 0
+    after: Fraction | int = 0
+    """How far beyond each end it reaches, in input elements."""
+    min_length: int = 1
+    """The shortest input that it treats like a long one."""
+
+    def spoiled(self, at_start: int, at_end: int) -> tuple[int, int]:
+        """The wrong outputs at each end, given the wrong inputs."""
+        return (
+            max(0, math.ceil((at_start + self.before) * self.ratio)),
+            max(0, math.ceil((at_end + self.after) * self.ratio)),
+        )
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Parallel, unless it has a window or a combiner. An axis in no factor is needed whole."""
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+    """The axis of each operand; None where every tile reads or shares all of it."""
+    guards: tuple[Guard, ...] = ()
+    window: Window | None = None
+    combiner: Combiner | None = None
+    length_entry: tuple[int, int] | None = None
+    """The input, and the position in it, that states the output's length along this factor."""
+    diagonal_shift: int = 0
+    """How input 1, a diagonal, moves with each element that is dropped from the start."""
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.window is None and self.combiner is None
+
+
+def proven_dims(node: ir.Node, shapes: Shapes, index: int = 0) -> Dims:
+    dims = shapes.dims(operand(node, index))
+    if dims is None:
+        raise NotKnownError("shape")
+    return dims
+
+
+def output_rank(node: ir.Node, shapes: Shapes) -> int:
+    dims = shapes.dims(node.outputs[0])
+    if dims is None:
+        raise NotKnownError("shape")
+    return len(dims)
+
+
+def labels(rank: int, whole: Sequence[int] | range = ()) -> list[int | None]:
+    """Each axis under its own number, apart from those that are needed whole."""
+    excluded = {axis % rank for axis in whole}
+    return [None if axis in excluded else axis for axis in range(rank)]
+
+
+def one_axis(node: ir.Node, axis: int, index: int = 0) -> tuple[int | None, ...]:
+    return tuple(axis if position == index else None for position in range(len(node.inputs)))
+
+
+def first_output(node: ir.Node, axis: int | None) -> tuple[int | None, ...]:
+    return (axis, *[None] * (len(node.outputs) - 1))
+
+
+def parallel(
+    node: ir.Node, shapes: Shapes, inputs: Sequence[Term], outputs: Sequence[Term]
+) -> list[Factor]:
+    """A factor for each label that every used output has. Inputs without a term are read whole."""
+    lengths = shapes.dims(node.outputs[0])
+    if lengths is None:
+        raise NotKnownError("shape")
+    found = [
+        _parallel_factor(node, shapes, inputs, outputs, label, length)
+        for label, length in zip(reversed(outputs[0]), reversed(lengths), strict=False)
+        if label is not None and (length.hint or 0) > 1
+    ]
+    return [factor for factor in reversed(found) if factor is not None]
+
+
+def _axis(shapes: Shapes, value: ir.Value, term: Term, label: Hashable) -> tuple[int, Dim] | None:
+    if label not in term:
+        return None
+    dims = shapes.dims(value)
+    if dims is None or term.count(label) > 1:
+        raise NotKnownError("shape")
+    axis = term.index(label) + len(dims) - len(term)
+    return (axis, dims[axis]) if axis >= 0 else None
+
+
+def _parallel_factor(
+    node: ir.Node,
+    shapes: Shapes,
+    inputs: Sequence[Term],
+    outputs: Sequence[Term],
+    label: Hashable,
+    length: Dim,
+) -> Factor | None:
+    input_axes: list[int | None] = [None] * len(node.inputs)
+    guards: list[Guard] = []
+    for index, (value, term) in enumerate(zip(node.inputs, inputs, strict=False)):
+        found = None if value is None else _axis(shapes, value, term, label)
+        if found is None:
+            continue
+        axis, size = found
+        if size.hint == length.hint:
+            input_axes[index] = axis
+            guards.append((size, length))
+        elif size.hint == 1:
+            guards.append((size, ONE))
+        else:
+            return None
+    output_axes: list[int | None] = []
+    for index, value in enumerate(node.outputs):
+        if index and not is_used(value):
+            output_axes.append(None)
+        elif index < len(outputs) and (found := _axis(shapes, value, outputs[index], label)):
+            output_axes.append(found[0])
+        else:
+            return None
+    return Factor(tuple(input_axes), tuple(output_axes), tuple(g for g in guards if g[0] != g[1]))

@@ -1,0 +1,108 @@
+"""What is known about each value, as the operator tables read it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import Dim
+
+Dims: TypeAlias = tuple[Dim, ...]
+Contents: TypeAlias = npt.NDArray[np.object_]
+"""The elements of a small tensor: a `Dim` for each integer, a `float` otherwise."""
+
+MAX_CONTENTS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    dtype: ir.DataType | None = None
+    dims: Dims | None = None
+    contents: Contents | None = None
+    guessed: bool = False
+    """The rank is only that of the target size, so the dims size things but prove nothing."""
+
+
+NOTHING = Fact()
+
+
+class Shapes:
+    """Types, symbolic shapes and small contents of the values of every scope of one model."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.facts: dict[ir.Value, Fact] = {}
+        self.unsized: list[ir.Value] = []
+        """Values whose shapes only a run can tell."""
+        self.fixed: set[ir.Value] = set()
+        """Weights, and values that are computed from weights alone."""
+        self._lengths: dict[Dim, None] = {}
+        self._concrete: dict[ir.Value, tuple[int, ...] | None] = {}
+
+    def record(self, value: ir.Value, fact: Fact) -> None:
+        self.facts[value] = fact
+        hints = tuple(size.hint for size in fact.dims or () if size.hint is not None)
+        is_sized = fact.dims is not None and len(hints) == len(fact.dims)
+        self._concrete[value] = hints if is_sized and min(hints, default=0) >= 0 else None
+        self._lengths.update(dict.fromkeys(fact.dims or ()))
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is a length inside a branch or a body may be negative when that does not run."""
+        count = len(self._lengths)
+        try:
+            yield
+        finally:
+            while len(self._lengths) > count:
+                self._lengths.popitem()
+
+    def fact(self, value: ir.Value | None) -> Fact:
+        return NOTHING if value is None else self.facts.get(value, NOTHING)
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        """The element type of a tensor; None for sequences, maps and unknown types."""
+        return self.fact(value).dtype
+
+    def dims(self, value: ir.Value | None) -> Dims | None:
+        """The shape at every input size."""
+        fact = self.fact(value)
+        return None if fact.guessed else fact.dims
+
+    def concrete(self, value: ir.Value | None) -> tuple[int, ...] | None:
+        """The shape at the target size."""
+        return None if value is None else self._concrete.get(value)
+
+    def nbytes(self, value: ir.Value | None) -> int | None:
+        """The bytes at the target size; None if unknown, as for strings."""
+        shape, dtype = self.concrete(value), self.dtype(value)
+        if shape is None or dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+            return None
+        assert dtype is not None
+        return (math.prod(shape) * dtype.bitwidth + 7) // 8
+
+    def elements(self, value: ir.Value | None) -> Dims | None:
+        """The flattened contents of a small tensor of integers, such as a shape."""
+        contents = self.fact(value).contents
+        if contents is None or not all(isinstance(item, Dim) for item in contents.flat):
+            return None
+        return tuple(contents.flat)
+
+    def constant(self, value: ir.Value | None) -> npt.NDArray[Any] | None:
+        """The contents of a small tensor that is the same on every run."""
+        fact = self.fact(value)
+        if fact.contents is None or fact.dtype is None:
+            return None
+        numbers = [item.value if isinstance(item, Dim) else item for item in fact.contents.flat]
+        if None in numbers:
+            return None
+        return np.array(numbers).astype(fact.dtype.numpy()).reshape(fact.contents.shape)
+
+    def is_nonnegative(self, size: Dim) -> bool:
+        return size.is_nonnegative or size in self._lengths
