@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.timeline import is_folded_transpose
 from onnx_memopt.ops.facts import Shapes
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
@@ -181,7 +182,7 @@ def _fuse_neighbours(graph: OperationGraph, operation: Operation) -> None:
 def _fuse_into_matmul(graph: OperationGraph, matmul: Operation) -> None:
     for operand in matmul.inputs[:2]:
         while (maker := graph.private_maker(operand)) and maker is not matmul:
-            if not (_is_scaling(graph, maker) or _swaps_last_axes(maker)):
+            if not (_is_scaling(graph, maker) or is_folded_transpose(maker.node)):
                 break
             operand = graph.variables(maker)[0]
             graph.merge(matmul, [maker])
@@ -219,11 +220,3 @@ def _scales_channels(graph: OperationGraph, operation: Operation) -> bool:
     result = graph.shapes.concrete(operation.outputs[0]) or ()
     per_channel = (*result[1:2], *[1] * (len(result) - 2))
     return shape in (per_channel, (1, *per_channel)) or (operation.kind, shape) == ("Mul", ())
-
-
-def _swaps_last_axes(operation: Operation) -> bool:
-    if operation.kind != "Transpose":
-        return False
-    perm = list(operation.node.attributes.get_ints("perm", ()))
-    rank = len(perm)
-    return perm == [*range(rank - 2), rank - 1, rank - 2]

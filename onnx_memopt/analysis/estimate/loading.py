@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.dependencies import subgraphs
 from onnx_memopt.analysis.estimate.fusion import Operation
-from onnx_memopt.analysis.estimate.program import Lowered
+from onnx_memopt.analysis.estimate.program import Lowered, widening
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.units import KIB, MIB
@@ -63,6 +63,7 @@ def estimate_loading(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Go
     # A body stays in its node as it was parsed, weights and all.
     nested = sum(weight.nbytes * weight.depth for weight in embedded)
     folding = _add_folded(weights, lowered, shapes)
+    folding += _add_widened(weights, lowered, shapes, goal.device)
     for value, operation in lowered.weight_reads:
         if value in weights:
             _note_read(weights[value], value, operation, lowered, shapes, goal.device)
@@ -124,6 +125,17 @@ def _add_folded(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shap
             weights[value] = _Weight(shapes.nbytes(value) or 0)
             held += weights[value].nbytes
     return held
+
+
+def _add_widened(
+    weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes, device: str
+) -> int:
+    """Replace the weights that are cast for their kernels, and give the bytes of the casts."""
+    computed = {value for value, op in lowered.weight_reads if op.kind != "Gather"}
+    widened = [v for v in computed if v in weights and widening(shapes.dtype(v), device) > 1]
+    for value in widened:
+        weights[value] = _Weight(2 * weights[value].nbytes)
+    return sum(weights[value].nbytes for value in widened)
 
 
 def _note_read(

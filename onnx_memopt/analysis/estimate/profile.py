@@ -72,7 +72,7 @@ def _add_program(
     made_at: dict[Tensor, int] = {}
     for kernel in program.kernels:
         starts.append(len(profile.steps))
-        scratch = held + kernel.scratch_bytes
+        scratch = held + sum(kernel.scratch_bytes)
         if body := running_body(kernel, shapes):
             made_at |= _add_body(profile, kernel, body, shapes, repeated, held)
             scratch += _stacking_bytes(kernel)

@@ -11,10 +11,11 @@ from onnx_memopt.analysis.dependencies import reads, runtime_order, subgraphs
 from onnx_memopt.analysis.estimate.fusion import Operation, OperationGraph, fuse
 from onnx_memopt.analysis.estimate.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.analysis.estimate.runtime_shapes import RuntimeShapes
+from onnx_memopt.analysis.interface import is_tensor
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.purity import is_repeatable
-from onnx_memopt.ops.scratch import scratch_bytes
+from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.units import GIB
 
 _LARGEST_FOLDED_BYTES = GIB
@@ -37,7 +38,7 @@ class Kernel:
     inputs: list[Tensor]
     """Only those that were made in the same graph."""
     outputs: list[Tensor]
-    scratch_bytes: int = 0
+    scratch_bytes: list[int] = field(default_factory=list)
     is_view: bool = False
     source: Tensor | None = None
     """What the first output is a view of, or may overwrite."""
@@ -70,6 +71,11 @@ def lower(model: ir.Model, shapes: Shapes, device: str) -> Lowered:
     )
 
 
+def widening(dtype: ir.DataType | None, device: str) -> int:
+    """A CPU has few kernels for half precision, so the runtime computes in single."""
+    return 2 if device == "cpu" and dtype == ir.DataType.FLOAT16 else 1
+
+
 class _Lowering:
     def __init__(self, shapes: Shapes, device: str, has_defaults: bool) -> None:
         self.shapes, self.device, self.has_defaults = shapes, device, has_defaults
@@ -96,7 +102,7 @@ class _Lowering:
             self.known.add_input(value, sources[index] if index < len(sources) else None)
         if holder is not None:
             fed += reads(holder)[sum(value is not None for value in holder.inputs) :]
-        has_pattern = all(map(self.known.has_rank, fed))
+        has_pattern = all(map(self.known.has_rank if holder else is_tensor, fed))
 
         operations = list(self._simplified(graph, local))
         outputs = [self.replaced.get(value, value) for value in graph.outputs]
@@ -146,6 +152,7 @@ class _Lowering:
         return (
             self.constants.issuperset(inputs)
             and node.op_type != "DequantizeLinear"
+            and not node.op_type.startswith(("Sequence", "Optional"))
             and (self.shapes.nbytes(node.outputs[0]) or 0) <= _LARGEST_FOLDED_BYTES
         )
 
@@ -185,8 +192,9 @@ class _Emitter:
             elif tensor := self._read(value, operation in layout.reads_blocked or value is summand):
                 found[value] = tensor
         outputs = [self._new(value, is_blocked) for value in operation.outputs]
-        hidden = operation.scratch_bytes + scratch_bytes(node, self._shapes)
-        kernel = Kernel(node, list(found.values()), outputs, hidden)
+        requests = [request.nbytes for request in scratch_requests(node, self._shapes)]
+        scratch = [nbytes for nbytes in (*requests, operation.scratch_bytes) if nbytes]
+        kernel = Kernel(node, list(found.values()), outputs, scratch)
         kernel.bodies = self._lowering.bodies.get(node, [])
         if summand is not None:
             kernel.source = found.get(summand)
@@ -220,6 +228,8 @@ class _Emitter:
         if nbytes is None and dtype is not None:
             self._lowering.unsized.append(value)
         nbytes, shape = nbytes or 0, self._lowering.known.named_shape(value)
+        if not value.is_graph_output():
+            nbytes *= widening(dtype, self._lowering.device)
         if blocked:
             nbytes = blocked_bytes(self._shapes.concrete(value) or (), nbytes)
             shape = shape if self._lowering.known.is_static(value) else None

@@ -87,8 +87,8 @@ class Replay:
                 self._run_body(kernel, starting, place)
             for buffer in starting:
                 place(buffer)
-            if kernel.scratch_bytes:
-                self.arena.free(self._take(kernel.scratch_bytes))
+            for address in [self._take(nbytes) for nbytes in kernel.scratch_bytes]:
+                self.arena.free(address)
             for buffer in schedule.ending.get(step, ()):
                 if buffer in addresses:
                     self.arena.free(addresses.pop(buffer))
