@@ -1,1 +1,48 @@
 """Make an ONNX model need far less memory, with the same outputs."""
+
+from typing import TYPE_CHECKING
+
+from onnx_memopt.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from onnx_memopt.errors import InputError, MemoptError, ValidationError
+    from onnx_memopt.ops.aliasing import register_inplace
+    from onnx_memopt.ops.scratch import register_scratch
+    from onnx_memopt.pipeline.optimize import optimize
+    from onnx_memopt.pipeline.result import Result
+    from onnx_memopt.plan import Plan, read_plan
+    from onnx_memopt.report.summary import Report
+    from onnx_memopt.runtime.operators import register_operator
+    from onnx_memopt.runtime.session import Session
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "errors": ["InputError", "MemoptError", "ValidationError"],
+            "ops.aliasing": ["register_inplace"],
+            "ops.scratch": ["register_scratch"],
+            "pipeline.optimize": ["optimize"],
+            "pipeline.result": ["Result"],
+            "plan": ["Plan", "read_plan"],
+            "report.summary": ["Report"],
+            "runtime.operators": ["register_operator"],
+            "runtime.session": ["Session"],
+        },
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "MemoptError",
+    "Plan",
+    "Report",
+    "Result",
+    "Session",
+    "ValidationError",
+    "optimize",
+    "read_plan",
+    "register_inplace",
+    "register_operator",
+    "register_scratch",
+]

@@ -16,8 +16,9 @@ from onnx_memopt.errors import InputError
 class Staging:
     """Temporary files beside a target, which are removed unless they are committed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, durable: bool) -> None:
         self._folder = folder
+        self._durable = durable
         self._temporary: set[Path] = set()
 
     def name(self) -> Path:
@@ -30,8 +31,9 @@ class Staging:
         path = self.name()
         with path.open("xb") as file:
             yield file, path
-            file.flush()
-            os.fsync(file.fileno())
+            if self._durable:
+                file.flush()
+                os.fsync(file.fileno())
 
     def commit(self, temporary: Path, target: Path) -> None:
         with contextlib.suppress(OSError):  # There is no earlier file, or no modes on this disk.
@@ -69,10 +71,13 @@ def check_writable(target: Path) -> None:
 
 
 @contextlib.contextmanager
-def staging(target: Path) -> Iterator[Staging]:
-    """Stage files in the folder of `target`, which is made if need be."""
+def staging(target: Path, *, durable: bool = True) -> Iterator[Staging]:
+    """Stage files in the folder of `target`, which is made if need be.
+
+    Durable files are on the disk before they are committed, so they outlast a loss of power.
+    """
     check_writable(target)
-    stage = Staging(target.parent)
+    stage = Staging(target.parent, durable=durable)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield stage

@@ -32,7 +32,11 @@ _Layout = dict[int, tuple[ir.TensorProtocol, int]]
 
 
 def save_model(
-    model: ir.Model, path: str | os.PathLike[str], external_data: bool | None = None
+    model: ir.Model,
+    path: str | os.PathLike[str],
+    external_data: bool | None = None,
+    *,
+    durable: bool = True,
 ) -> list[Path]:
     """Write `model`, and return the files written. Missing folders are made.
 
@@ -43,7 +47,7 @@ def save_model(
         raise InputError(f"cannot write {target}: it holds the weights of the input model")
     if external_data is None:
         external_data = has_external_data(model)
-    with staging(target) as stage:
+    with staging(target, durable=durable) as stage:
         layout = _lay_out(model)
         if not (external_data and layout):
             pieces = embedded_pieces(model)

@@ -1,0 +1,150 @@
+"""Settles the sizes, and runs the original at them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.estimate import estimate_peak
+from onnx_memopt.analysis.interface import dynamic_axes
+from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.errors import InputError, describe_fault
+from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.modelio import ModelSource, load_model
+from onnx_memopt.pipeline.stages import Progress
+from onnx_memopt.units import format_bytes
+from onnx_memopt.validate.bench import Bench
+from onnx_memopt.validate.child import available_bytes
+from onnx_memopt.validate.feed_files import Feed, FeedSource, describe_missing, read_feed
+from onnx_memopt.validate.feeds import make_feed
+from onnx_memopt.validate.numerics import Tolerance
+from onnx_memopt.validate.other_sizes import plainer_shapes
+from onnx_memopt.validate.reference import Reference, RefusedFeedError
+from onnx_memopt.validate.seeding import number_draws, random_nodes
+
+_HOPELESS_RATIO = 2
+"""An estimate this many times the free memory is believed without a run."""
+
+
+@dataclass
+class Subject:
+    """The original, and what the user said of its inputs."""
+
+    model: ir.Model
+    path: Path | None
+    shapes: Mapping[str, Sequence[int]]
+    dims: Mapping[str, int]
+    given: Feed
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.sizes = resolve_sizes(self.model, self.shapes, self.dims, self.given)
+        if missing := describe_missing(self.model, self.given):
+            self.notes.append(missing)
+
+    def assumed(self) -> dict[str, int]:
+        """The size of each dimension that nobody gave."""
+        axes = dynamic_axes(self.model)
+        told = {*self.shapes, *self.given}
+        labels = {a.label for a in axes if a.input_name in told or "" in told} | set(self.dims)
+        return {
+            axis.label: self.sizes.shapes[axis.input_name][axis.index]
+            for axis in axes
+            if axis.label not in labels
+        }
+
+    def estimate_bytes(self, model: ir.Model, goal: Goal) -> int | None:
+        try:
+            return estimate_peak(model, goal).peak_bytes
+        except Exception as error:
+            self.notes.append(f"no peak was estimated, after {describe_fault(error)}")
+            return None
+
+
+def open_subject(
+    source: ModelSource,
+    shapes: Mapping[str, Sequence[int]] | None,
+    dims: Mapping[str, int] | None,
+    inputs: FeedSource | None,
+) -> Subject:
+    model = load_model(source)
+    number_draws(model)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    given = {} if inputs is None else read_feed(model, inputs)
+    return Subject(model, path, shapes or {}, dims or {}, given)
+
+
+def run_original(
+    subject: Subject,
+    bench: Bench,
+    tolerance: Tolerance | None,
+    *,
+    measure: bool,
+    progress: Progress,
+) -> Reference:
+    """The reference. Assumed sizes that the model refuses give way to others in `subject`."""
+    model = subject.model
+    is_reusable = subject.path is not None and not random_nodes(model)
+    model_file = subject.path if subject.path and is_reusable else bench.stage_model(model)
+
+    def too_large(feed: Feed) -> bool:
+        if bench.settings.provider != "cpu":
+            return False
+        estimate = subject.estimate_bytes(model, Goal(resolve_sizes(model, feed=feed)))
+        return (estimate or 0) > _HOPELESS_RATIO * available_bytes()
+
+    def reference_at(sizes: Sizes) -> Reference:
+        _check_inputs_fit(model, sizes)
+        feed = make_feed(model, sizes, subject.given)
+        return Reference(
+            bench,
+            model,
+            model_file,
+            feed,
+            tolerance=tolerance,
+            measure=measure,
+            too_large=too_large,
+            progress=progress,
+        )
+
+    try:
+        return reference_at(subject.sizes)
+    except RefusedFeedError as error:
+        refusal = error
+    assumed = subject.assumed().keys()
+    tried = [subject.sizes]
+    for shapes in plainer_shapes(model, subject.sizes.shapes) if assumed else ():
+        free = [axis for axis in dynamic_axes(model) if axis.label in assumed]
+        dims = {**subject.dims, **{a.label: shapes[a.input_name][a.index] for a in free}}
+        sizes = resolve_sizes(model, subject.shapes, dims, subject.given)
+        if sizes in tried:
+            continue
+        tried.append(sizes)
+        try:
+            reference = reference_at(sizes)
+        except RefusedFeedError:
+            continue
+        subject.sizes = sizes
+        return reference
+    if describe_missing(model, subject.given) is None and subject.given:
+        raise refusal
+    raise InputError(f"{refusal}; the inputs were generated, so try real ones with --inputs")
+
+
+def _check_inputs_fit(model: ir.Model, sizes: Sizes) -> None:
+    nbytes = sum(
+        math.prod(sizes.shapes[value.name])
+        * (8 if value.dtype.is_string() else value.dtype.itemsize)
+        for value in model.graph.inputs
+        if value.name in sizes.shapes and value.name and value.dtype is not None
+    )
+    if 3 * nbytes > available_bytes():  # This process, a file and a child each hold them.
+        raise InputError(
+            f"the inputs alone take {format_bytes(nbytes)}, too much to run here; "
+            "give smaller sizes, or --no-verify --no-measure"
+        )

@@ -1,0 +1,165 @@
+"""The whole pipeline: load, rewrite, validate, plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnx_memopt.errors import InputError, describe_fault
+from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal, Sizes
+from onnx_memopt.limits import MAX_PROTO_BYTES
+from onnx_memopt.modelio import ModelSource, has_external_data
+from onnx_memopt.modelio.walk import tensors
+from onnx_memopt.options import make_goal
+from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
+from onnx_memopt.pipeline.baseline import Subject, open_subject, run_original
+from onnx_memopt.pipeline.catalogue import Entry, select_passes
+from onnx_memopt.pipeline.result import Result
+from onnx_memopt.pipeline.sample import observe_sizes
+from onnx_memopt.pipeline.stages import Progress, run_passes
+from onnx_memopt.plan import read_plan
+from onnx_memopt.report.summary import Figures, PlanFigures, Report
+from onnx_memopt.units import format_bytes
+from onnx_memopt.validate.bench import Bench, make_settings, open_bench
+from onnx_memopt.validate.feed_files import FeedSource
+from onnx_memopt.validate.job import Measurement
+from onnx_memopt.validate.numerics import Tolerance
+from onnx_memopt.validate.plan_check import check_plan
+
+
+def optimize(
+    model: ModelSource,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: FeedSource | None = None,
+    budget: int | str | None = None,
+    max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+    provider: str = "cpu",
+    passes: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] = (),
+    external_data: bool = False,
+    verify: bool = True,
+    measure: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    custom_ops: Iterable[str | os.PathLike[str]] = (),
+    progress: Progress | None = None,
+) -> Result:
+    """Rewrite a model to need less memory, and check it on ONNX Runtime. `model` is not changed.
+
+    Args:
+        model: A path, a ModelProto, its bytes or an onnx_ir.Model.
+        shapes: The shape to optimise for, by input name.
+        dims: The size to optimise for, by dimension name. The rest get realistic sizes.
+        inputs: Real inputs, as arrays by name or as the files that `--inputs` takes.
+        budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
+            If it is missed, the best result is returned and `report.budget_met` is false.
+        max_slowdown: How many times the original's time the result may take.
+        provider: `cpu`, `cuda` or `cuda:N`.
+        passes: The names of the passes to run; all by default.
+        skip: The names of passes to leave out.
+        external_data: Optimise for, and later save with, weights in a file beside the model.
+        verify: Compare the outputs with the original's, at several sizes.
+        measure: Measure peak and time, and keep a rewrite only if it helps.
+        rtol: The error allowed as a share of an output's largest magnitude.
+        atol: The error allowed on top of that. Without both, type and noise decide.
+        custom_ops: Libraries of custom operators that the model needs to run.
+        progress: Called with a short text as each slow step begins.
+
+    Raises:
+        InputError: The model, an input or an option cannot be used.
+        ValidationError: The result's outputs differ from the original's.
+    """
+    progress = progress or (lambda text: None)
+    goal, tolerance = make_goal(provider, budget, max_slowdown), Tolerance(rtol, atol)
+    entries = select_passes(passes, skip)
+    rewrites = [entry for entry in entries if entry.kind != "annotate"]
+    progress("Loading the model")
+    subject = open_subject(model, shapes, dims, inputs)
+    is_huge = sum(tensor.nbytes for tensor in tensors(subject.model)) > MAX_PROTO_BYTES
+    external_data = external_data or is_huge or has_external_data(subject.model)
+
+    # Without any checks, the sample run must work on a machine that lacks the device.
+    settings = make_settings(goal.provider if verify or measure else "cpu", custom_ops)
+    with open_bench(settings) as bench:
+        reference = None
+        if verify or measure:
+            reference = run_original(
+                subject, bench, tolerance if verify else None, measure=measure, progress=progress
+            )
+            subject.notes += reference.notes
+        sizes = _observe(subject, bench, progress) if entries else subject.sizes
+        goal = dataclasses.replace(goal, sizes=sizes, external_data=external_data)
+        if reference is None:
+            attempt, before = Attempt(run_passes(subject.model, goal, rewrites, progress)), None
+        else:
+            trials = Trials(subject.model, goal, reference, bench, progress)
+            attempt, before = trials.best(rewrites), trials.before
+            subject.notes += trials.notes + attempt.check.notes
+    annotations = [entry for entry in entries if entry.kind == "annotate"]
+    return _finish(subject, goal, attempt, before, annotations, progress)
+
+
+def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
+    progress("Working out shapes")
+    try:
+        return observe_sizes(subject.model, subject.sizes, subject.given, bench)
+    except InputError as error:
+        subject.notes.append(f"some lengths depend on the data, and a sample run failed: {error}")
+    except Exception as error:
+        subject.notes.append(f"no sample run was made, after {describe_fault(error)}")
+    return subject.sizes
+
+
+def _finish(
+    subject: Subject,
+    goal: Goal,
+    attempt: Attempt,
+    measured_before: Measurement | None,
+    annotations: Sequence[Entry],
+    progress: Progress,
+) -> Result:
+    """Plan the kept graph, and gather the report."""
+    original, draft, measured = subject.model, attempt.draft, attempt.check.measurement
+    as_it_came = dataclasses.replace(goal, external_data=has_external_data(original))
+    before = Figures.of(measured_before, subject.estimate_bytes(original, as_it_came))
+    after = Figures.of(measured, subject.estimate_bytes(draft.model, goal))
+    was, now = before.estimated_peak_bytes, after.estimated_peak_bytes
+    if measured is None and draft.changed and was and now and now > was + peak_noise_bytes(was):
+        subject.notes.append(
+            f"the rewritten graph was estimated to peak higher ({format_bytes(now)}), "
+            "so the graph is written as it was"
+        )
+        draft = undone(draft, original)
+        after = Figures.of(None, subject.estimate_bytes(original, goal))
+    if attempt.check.out_of_memory:
+        subject.notes.append("the result does not fit in this machine's memory at that size either")
+    if measured and not measured.is_own_peak:
+        subject.notes.append("the driver reports only the whole device's memory, others' included")
+
+    planned = run_passes(draft.model, goal, annotations, progress)
+    has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)
+    plan = read_plan(planned.model) if has_plan else None
+    if plan is not None:
+        check_plan(planned.model, plan)
+
+    peak_bytes = after.estimated_peak_bytes if after.peak_bytes is None else after.peak_bytes
+    is_within = peak_bytes is not None and peak_bytes <= (goal.budget_bytes or 0)
+    report = Report(
+        shapes=dict(goal.sizes.shapes),
+        assumed=subject.assumed(),
+        provider=goal.provider,
+        before=before,
+        after=after,
+        comparisons=tuple(attempt.check.comparisons),
+        notes=tuple(dict.fromkeys(subject.notes)),
+        rewritten=draft.changed,
+        passes=(*draft.passes, *planned.passes),
+        plan=plan and PlanFigures(plan.arena_bytes, plan.lower_bound_bytes),
+        budget_bytes=goal.budget_bytes,
+        budget_met=None if goal.budget_bytes is None else is_within,
+        obstacles=tuple(draft.obstacles),
+    )
+    return Result(planned.model, plan, report, original, goal)

@@ -1,0 +1,56 @@
+"""Compares any two models: outputs, peak and time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.interface import required_inputs
+from onnx_memopt.analysis.sizes import describe_inputs
+from onnx_memopt.errors import InputError
+from onnx_memopt.modelio import load_model
+from onnx_memopt.pipeline.baseline import Subject, run_original
+from onnx_memopt.pipeline.stages import Progress
+from onnx_memopt.report.summary import Figures, Report
+from onnx_memopt.validate.bench import open_bench
+from onnx_memopt.validate.job import Settings
+from onnx_memopt.validate.numerics import Tolerance
+from onnx_memopt.validate.seeding import number_draws, random_nodes
+
+
+def compare_models(
+    subject: Subject,
+    other_file: Path,
+    settings: Settings,
+    tolerance: Tolerance,
+    *,
+    measure: bool,
+    progress: Progress,
+) -> tuple[Report, str | None]:
+    """The figures of both, and how the other model differs from the subject, if it does."""
+    other = load_model(other_file)
+    if _input_names(other) != _input_names(subject.model):
+        raise InputError(
+            f"the models take different inputs: {describe_inputs(subject.model)} "
+            f"against {describe_inputs(other)}"
+        )
+    number_draws(other, like=subject.model)
+    with open_bench(settings) as bench:
+        reference = run_original(subject, bench, tolerance, measure=measure, progress=progress)
+        progress("Running the second model")
+        check = reference.check(bench.stage_model(other) if random_nodes(other) else other_file)
+    report = Report(
+        shapes=dict(subject.sizes.shapes),
+        assumed=subject.assumed(),
+        provider=settings.provider,
+        before=Figures.of(reference.measurement),
+        after=Figures.of(check.measurement),
+        comparisons=tuple(check.comparisons),
+        notes=(*subject.notes, *reference.notes, *check.notes),
+    )
+    return report, check.problem
+
+
+def _input_names(model: ir.Model) -> set[str | None]:
+    return {value.name for value in required_inputs(model)}

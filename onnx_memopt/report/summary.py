@@ -1,0 +1,89 @@
+"""What a run found and did, as records. docs/cli.md describes their JSON form."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnx_memopt import __version__
+from onnx_memopt.validate.job import Measurement
+from onnx_memopt.validate.numerics import Comparison
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One model's memory and time. All but the estimate are measured, or else None."""
+
+    peak_bytes: int | None = None
+    load_peak_bytes: int | None = None
+    seconds: float | None = None
+    estimated_peak_bytes: int | None = None
+
+    @classmethod
+    def of(cls, measured: Measurement | None, estimated_peak_bytes: int | None = None) -> Figures:
+        if measured is None:
+            return cls(estimated_peak_bytes=estimated_peak_bytes)
+        return cls(
+            measured.peak_bytes, measured.load_peak_bytes, measured.seconds, estimated_peak_bytes
+        )
+
+
+@dataclass(frozen=True)
+class PassReport:
+    name: str
+    changed: bool = False
+    notes: tuple[str, ...] = ()
+    seconds: float = 0.0
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class PlanFigures:
+    arena_bytes: int
+    lower_bound_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    shapes: Mapping[str, tuple[int, ...]]
+    """The shape of each input at which the figures hold."""
+    assumed: Mapping[str, int]
+    """The dimensions whose size nobody gave."""
+    provider: str
+    before: Figures
+    after: Figures
+    comparisons: tuple[Comparison, ...] = ()
+    """Empty if outputs were not compared."""
+    notes: tuple[str, ...] = ()
+    rewritten: bool = False
+    """False if the graph is as it was."""
+    passes: tuple[PassReport, ...] = ()
+    plan: PlanFigures | None = None
+    budget_bytes: int | None = None
+    budget_met: bool | None = None
+    obstacles: tuple[str, ...] = ()
+    """The tensors that stand in the way of a lower peak."""
+    version: str = field(default=__version__)
+
+    @property
+    def largest_error(self) -> float | None:
+        """As a share of the output's largest magnitude; None if outputs were not compared."""
+        return max((comparison.error for comparison in self.comparisons), default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types; an infinite error is None."""
+        plain: dict[str, Any] = _plain(
+            {**dataclasses.asdict(self), "largest_error": self.largest_error}
+        )
+        return plain
+
+
+def _plain(content: object) -> Any:
+    if isinstance(content, Mapping):
+        return {key: _plain(value) for key, value in content.items()}
+    if isinstance(content, tuple):
+        return [_plain(item) for item in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

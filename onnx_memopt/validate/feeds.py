@@ -1,0 +1,133 @@
+"""Valid inputs at given sizes: real ones cut or repeated to fit, and generated ones."""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_memopt.analysis.interface import (
+    dynamic_axes,
+    holds_lengths,
+    index_limit,
+    is_tensor,
+    likely_dims,
+    required_inputs,
+)
+from onnx_memopt.analysis.sizes import Shape, length_of_rows
+from onnx_memopt.errors import InputError
+from onnx_memopt.goal import Sizes
+from onnx_memopt.validate.feed_files import Feed
+
+Array = NDArray[Any]
+
+_WORDS = ("the", "a", "model", "memory", "", "größe", "two words")
+_MOST_SETTINGS = 8
+"""A float input of so few elements holds settings, such as scales, which must be positive."""
+
+
+def make_feed(model: ir.Model, sizes: Sizes, given: Feed) -> Feed:
+    """A feed of `sizes`, which holds the `given` inputs where there are any."""
+    feed = resize_feed(model, given, sizes.shapes)
+    for value in required_inputs(model):
+        name = value.name or ""
+        if name in sizes.values and value.dtype is not None:
+            feed[name] = np.array(sizes.values[name], value.dtype.numpy()).reshape(
+                sizes.shapes[name]
+            )
+        elif name not in feed:
+            feed[name] = _generate(value, sizes.shapes.get(name))
+    return feed
+
+
+def resize_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Feed:
+    """`feed` at other shapes, with its lengths clamped so that the longest row is still full."""
+    resized = dict(feed)
+    for name, array in feed.items():
+        if name in shapes and array.shape != shapes[name]:
+            resized[name] = _fit(array, shapes[name])
+    axes = dynamic_axes(model)
+    earlier = {name: array.shape for name, array in feed.items() if name in shapes}
+    for value in filter(holds_lengths, model.graph.inputs):
+        if (name := value.name or "") not in earlier:
+            continue
+        was, full = length_of_rows(axes, earlier, name), length_of_rows(axes, shapes, name)
+        if was and full and was != full:
+            lengths = resized[name]
+            resized[name] = np.where(lengths >= min(was, full), full, lengths).astype(lengths.dtype)
+    return resized
+
+
+def _fit(array: Array, shape: Shape) -> Array:
+    if array.ndim != len(shape) or not array.size:
+        return np.resize(array, shape)
+    for axis, size in enumerate(shape):
+        if size != array.shape[axis]:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array
+
+
+def _generate(value: ir.Value, shape: Shape | None) -> Any:
+    kind = value.type
+    if isinstance(kind, ir.OptionalType):
+        kind = kind.elem_type
+    is_sequence = isinstance(kind, ir.SequenceType)
+    if isinstance(kind, ir.SequenceType):
+        kind = kind.elem_type
+    if not isinstance(kind, ir.TensorType):
+        raise InputError(
+            f"no sample can be generated for input {value.name!r}; pass one to `optimize` as "
+            "`inputs`, or give --no-verify --no-measure"
+        )
+    if shape is None or not is_tensor(value):
+        shape = tuple(dim if isinstance(dim, int) else 8 for dim in likely_dims(value))
+    array = _sample(value, kind.dtype, shape)
+    return [array, array[::-1].copy() if shape else array] if is_sequence else array
+
+
+def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape) -> Array:
+    name = (value.name or "").lower()
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    count = math.prod(shape)
+    made: Any
+    if dtype == ir.DataType.STRING:
+        made = rng.choice(_WORDS, shape)
+    elif "mask" in name and len(shape) >= 2:
+        lengths = np.random.default_rng(0).integers((shape[-1] + 1) // 2, shape[-1] + 1, shape[0])
+        lengths[:1] = shape[-1]
+        is_real = np.arange(shape[-1]) < lengths.reshape(-1, *[1] * (len(shape) - 1))
+        made = np.broadcast_to(
+            ~is_real if "padding" in name and dtype == ir.DataType.BOOL else is_real, shape
+        )
+    elif dtype == ir.DataType.BOOL:
+        made = rng.random(shape) < 0.75 if count > 1 else np.ones(shape)
+    elif dtype.is_integer():
+        made = _sample_integers(value, dtype, shape, rng)
+    elif count <= _MOST_SETTINGS and len(shape) <= 1:
+        made = rng.uniform(0.5, 1, shape)
+    else:
+        made = rng.standard_normal(shape, np.float32)
+    return np.asarray(made).astype(dtype.numpy(), order="C", copy=False)
+
+
+def _sample_integers(
+    value: ir.Value, dtype: ir.DataType, shape: Shape, rng: np.random.Generator
+) -> Any:
+    name, limit = (value.name or "").lower(), index_limit(value)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % (limit or shape[-1] or 1), shape).copy()
+    if limit:
+        return rng.integers(0, min(limit, int(dtype.max) + 1), shape)
+    if re.fullmatch(r"sr|sampl\w*_rate", name):
+        return np.full(shape, 16_000)
+    if math.prod(shape) <= _MOST_SETTINGS and len(shape) <= 1:
+        return np.ones(shape)
+    if dtype.bitwidth <= 8:
+        return rng.integers(int(dtype.min), int(dtype.max) + 1, shape, np.int16)
+    return rng.integers(0, 2, shape)

@@ -1,0 +1,97 @@
+"""The records that pass between this process and a child that runs a model.
+
+They are pickled into a private temporary folder; no file of the user's is ever unpickled.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+LOAD = -1
+"""The index under which a failure to load the model is reported."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the runtime is set up. The defaults are the runtime's own."""
+
+    provider: str = "cpu"
+    custom_ops: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Attributes of `SessionOptions`."""
+    config: Mapping[str, str] = field(default_factory=dict)
+    """Entries for `add_session_config_entry`."""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """A tensor of a type that NumPy lacks, such as bfloat16 or int4."""
+
+    element_type: int
+    shape: tuple[int, ...]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One feed. Of the trials of one group, only the first that succeeds is wanted."""
+
+    feed_file: Path
+    sizes: str
+    group: str = "target"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Peak memory over loading and all runs, and the best time of a run."""
+
+    peak_bytes: int
+    seconds: float
+    load_peak_bytes: int
+    cpu_seconds: float
+    runs: int
+    is_own_peak: bool = True
+    """False if the device could only tell the memory of all its processes together."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["error", "memory", "crash", "setup"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Job:
+    model_file: Path
+    settings: Settings
+    trials: Mapping[int, Trial]
+    folder: Path
+    measure: bool
+    """Whether to measure the first trial."""
+    keep: Literal["values", "shapes", "nothing"]
+    reload: bool
+    """Whether each trial gets a new session, so that seeded operators start afresh."""
+
+    def outputs_file(self, index: int) -> Path:
+        return self.folder / f"outputs{index}"
+
+    def verdict_file(self, index: int) -> Path:
+        """Holds a Failure, a Measurement or None once the trial has ended."""
+        return self.folder / f"verdict{index}"
+
+
+def store(path: Path, content: object) -> None:
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        pickle.dump(content, file, protocol=5)  # The first to write arrays without a copy.
+    partial.replace(path)
+
+
+def fetch(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)

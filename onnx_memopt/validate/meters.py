@@ -1,0 +1,130 @@
+"""Meters of a process's peak memory above what it held when they were made."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+_SAMPLE_SECONDS = 0.001
+
+
+class Meter(Protocol):
+    is_own: bool
+
+    def peak_bytes(self) -> int: ...
+
+    def stop(self) -> None: ...
+
+
+class KernelMeter:
+    """Linux's exact high-water mark of the resident size."""
+
+    is_own = True
+
+    def __init__(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")
+        self._start = self._read("VmRSS")
+        self._read("VmHWM")
+
+    @staticmethod
+    def _read(field: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024
+
+    def peak_bytes(self) -> int:
+        return max(0, self._read("VmHWM") - self._start)
+
+    def stop(self) -> None:
+        pass
+
+
+class SampledMeter:
+    """The most that a thread sees. The runtime's arenas only grow, so little slips between."""
+
+    def __init__(
+        self, read: Callable[[], int], seconds: float = _SAMPLE_SECONDS, *, is_own: bool = True
+    ) -> None:
+        self.is_own = is_own
+        self._read = read
+        self._start = self._most = read()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._sample, args=(seconds,), daemon=True).start()
+
+    def _sample(self, seconds: float) -> None:
+        while not self._stopped.wait(seconds):
+            self._most = max(self._most, self._read())
+
+    def peak_bytes(self) -> int:
+        return max(self._most, self._read()) - self._start
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+
+class PortableMeter(SampledMeter):
+    """Samples, and the system's own high-water mark where that has risen since the start.
+
+    The mark catches the peak of loading, during which the runtime lets no Python thread run.
+    """
+
+    def __init__(self) -> None:
+        import psutil
+
+        self._process = psutil.Process()
+        self._start_mark = self._high_water_mark()
+        super().__init__(lambda: self._process.memory_info().rss)
+
+    def _high_water_mark(self) -> int:
+        if sys.platform == "win32":
+            return int(self._process.memory_info().peak_wset)
+        import resource
+
+        unit_bytes = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+
+    def peak_bytes(self) -> int:
+        mark = self._high_water_mark()
+        return max(super().peak_bytes(), mark - self._start if mark > self._start_mark else 0)
+
+
+def host_meter() -> Meter:
+    try:
+        return KernelMeter()
+    except (OSError, IndexError):
+        return PortableMeter()
+
+
+def device_meter(nvml: Any, open_context: Callable[[], str]) -> Meter:
+    """A meter of this process's memory on a CUDA device, above its bare context.
+
+    `open_context` makes the context and returns the device's PCI address.
+    """
+    nvml.nvmlInit()
+
+    def usage(handle: Any) -> dict[int, int]:
+        try:
+            processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        except nvml.NVMLError:
+            return {}
+        return {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory is not None}
+
+    earlier: set[int] = set()
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            earlier.update(usage(nvml.nvmlDeviceGetHandleByIndex(index)))
+        except nvml.NVMLError:  # A device that this user may not open.
+            continue
+    handle = nvml.nvmlDeviceGetHandleByPciBusId(open_context())
+    # In a container the driver knows this process by another number: that of the newcomer.
+    newcomers = usage(handle).keys() - earlier
+    own = {os.getpid()} & newcomers or newcomers
+    if len(own) == 1:
+        (pid,) = own
+        return SampledMeter(lambda: usage(handle).get(pid, 0), 10 * _SAMPLE_SECONDS)
+    return SampledMeter(
+        lambda: int(nvml.nvmlDeviceGetMemoryInfo(handle).used), 10 * _SAMPLE_SECONDS, is_own=False
+    )

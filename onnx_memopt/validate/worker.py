@@ -1,0 +1,188 @@
+"""The child process: runs a model on stock ONNX Runtime, and imports little else."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.validate.cuda import CUDA, cuda_meter, prepare_cuda, unavailable
+from onnx_memopt.validate.job import LOAD, Failure, Job, Measurement, RawTensor, fetch, store
+from onnx_memopt.validate.meters import Meter, host_meter
+
+_OUT_OF_MEMORY = re.compile(
+    r"bad.alloc|failed to allocate|out of memory|cannot allocate|alloc(ation)?_failed", re.I
+)
+_TYPE_THAT_NUMPY_LACKS = re.compile(r"tensor\((bfloat16|float[468]e.*|u?int[24])\)")
+_SOURCE_LOCATION = re.compile(
+    r"\S+\.(cc|h|cu):\d+ (\S+ )*?[\w:<>]+\(.*?\)( const)?( \[with .*?\])? "
+)
+_ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
+
+# The runtime allocates its memory pattern in the second run, so the third is the first warm one.
+_LEAST_RUNS, _USUAL_RUNS, _MOST_RUNS = 2, 3, 200
+_LONG_RUN_SECONDS = 5.0
+_LEAST_TIMED_SECONDS = 0.2
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(OSError):  # If memory runs out, Linux is to kill this process.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    ort.set_default_logger_severity(4)
+    work(fetch(Path(sys.argv[1])))
+    os._exit(0)  # Tearing a large session down takes time and serves nobody.
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def work(job: Job) -> None:
+    """Run the trials in order, leaving a verdict for each; stop if the target fails."""
+    session, settled = None, set()
+    for position, (index, trial) in enumerate(job.trials.items()):
+        if trial.group in settled:
+            continue
+        feed = fetch(trial.feed_file)
+        meter = None
+        try:
+            if session is None or job.reload:
+                session = None
+                if job.measure and position == 0:
+                    meter = _start_meter(job)
+                session = _open(job)
+                store(job.verdict_file(LOAD), None)
+        except Exception as error:  # The runtime's errors share no base class.
+            store(job.verdict_file(LOAD), _failure(error))
+            return
+        try:
+            store(job.verdict_file(index), _run_trial(job, index, session, feed, meter))
+            settled.add(trial.group)
+        except Exception as error:
+            store(job.verdict_file(index), _failure(error))
+            if trial.group == "target":
+                return
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, InputError):
+        return Failure("setup", str(error))
+    text = _SOURCE_LOCATION.sub("", _ERROR_CODE.sub("", first_line(error, 2000)))
+    is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)
+    return Failure("memory" if is_memory else "error", first_line(text))
+
+
+def _device_id(job: Job) -> int | None:
+    device, _, number = job.settings.provider.partition(":")
+    return int(number or 0) if device == "cuda" else None
+
+
+def _start_meter(job: Job) -> Meter:
+    if (device_id := _device_id(job)) is None:
+        return host_meter()
+    prepare_cuda()
+    return cuda_meter(device_id)
+
+
+def _open(job: Job) -> Any:
+    settings = job.settings
+    options = ort.SessionOptions()
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
+        # The runtime would start a thread for each core of the host, however few it may use.
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    for name, value in settings.options.items():
+        setattr(options, name, value)
+    for key, text in settings.config.items():
+        options.add_session_config_entry(key, text)
+    for library in settings.custom_ops:
+        try:
+            options.register_custom_ops_library(library)
+        except Exception as error:
+            cause = _failure(error).message
+            raise InputError(f"cannot load the custom operators in {library}: {cause}") from error
+
+    if (device_id := _device_id(job)) is None:
+        provider = ("CPUExecutionProvider", dict(settings.provider_options))
+    else:
+        prepare_cuda()
+        provider = (CUDA, {"device_id": str(device_id), **settings.provider_options})
+    session = ort.InferenceSession(str(job.model_file), options, providers=[provider])
+    if provider[0] not in session.get_providers():  # The runtime fell back to the CPU.
+        raise unavailable(f"the CUDA provider does not start on device {device_id}")
+    session.disable_fallback()
+    return session
+
+
+def _run_trial(
+    job: Job, index: int, session: Any, feed: dict[str, Any], meter: Meter | None
+) -> Measurement | None:
+    load_peak_bytes = meter.peak_bytes() if meter else 0
+    names = [output.name for output in session.get_outputs()]
+    is_raw = any(_TYPE_THAT_NUMPY_LACKS.fullmatch(output.type) for output in session.get_outputs())
+    feed = {name: _to_runtime(value, always=is_raw) for name, value in feed.items()}
+    run = session.run_with_ort_values if is_raw else session.run
+    seconds: list[float] = []
+    cpu_seconds: list[float] = []
+    while not seconds or (meter and _needs_another_run(seconds)):
+        start, cpu_start = time.perf_counter(), time.process_time()
+        outputs = run(names, feed)
+        seconds.append(time.perf_counter() - start)
+        cpu_seconds.append(time.process_time() - cpu_start)
+        if len(seconds) == 1 and job.keep != "nothing":
+            kept = map(_from_runtime if job.keep == "values" else _shape_of, outputs)
+            store(job.outputs_file(index), dict(zip(names, kept, strict=True)))
+        del outputs
+    if meter is None:
+        return None
+    meter.stop()
+    # Clocks of CPU time tick too coarsely for the least of many short runs to mean anything.
+    warm = sorted(cpu_seconds)[: max(1, len(seconds) * 2 // 3)]
+    return Measurement(
+        meter.peak_bytes(),
+        min(seconds),
+        load_peak_bytes,
+        sum(warm) / len(warm) if len(seconds) > _USUAL_RUNS else warm[0],
+        len(seconds),
+        meter.is_own,
+    )
+
+
+def _needs_another_run(seconds: list[float]) -> bool:
+    if len(seconds) < _USUAL_RUNS:
+        return len(seconds) < _LEAST_RUNS or min(seconds) < _LONG_RUN_SECONDS
+    return len(seconds) < _MOST_RUNS and sum(seconds[_LEAST_RUNS:]) < _LEAST_TIMED_SECONDS
+
+
+def _to_runtime(value: Any, *, always: bool) -> Any:
+    if isinstance(value, RawTensor):
+        made = ort.OrtValue.ortvalue_from_shape_and_type(list(value.shape), value.element_type)
+        ctypes.memmove(made.data_ptr(), value.data, len(value.data))
+        return made
+    return ort.OrtValue.ortvalue_from_numpy(value) if always else value
+
+
+def _from_runtime(value: Any) -> Any:
+    if isinstance(value, ort.OrtValue):
+        if not _TYPE_THAT_NUMPY_LACKS.fullmatch(value.data_type()):
+            return value.numpy()
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return RawTensor(value.element_type(), tuple(value.shape()), data)
+    return value
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    if isinstance(value, ort.OrtValue):
+        return tuple(value.shape()) if value.is_tensor() else None
+    return value.shape if isinstance(value, np.ndarray) else None
