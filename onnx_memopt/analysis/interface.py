@@ -127,7 +127,7 @@ def _constant_shape(value: ir.Value | None) -> tuple[int, ...] | None:
             tensor = producer.attributes.get_tensor("value") if _is_plain(producer) else None
         elif producer.op_type in ("DequantizeLinear", "Cast") and producer.inputs[0] is not None:
             tensor = producer.inputs[0].const_value
-    return None if tensor is None else tensor.shape.numpy()
+    return None if tensor is None else tuple(tensor.shape.numpy())
 
 
 def _is_plain(node: ir.Node) -> bool:

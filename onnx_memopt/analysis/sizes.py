@@ -220,11 +220,10 @@ def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) ->
     sizes.setdefault(Role.TOTAL, past + sizes[Role.SEQUENCE])
 
     if Role.BATCH not in given:
-        filled = {name: list(dims) for name, dims in inputs.items()}
+        rows = {n: math.prod(d for d in dims if isinstance(d, int)) for n, dims in inputs.items()}
         for axis in axes:
-            filled[axis.input_name][axis.index] = 1 if axis.role is Role.BATCH else sizes[axis.role]
-        row_elements = sum(math.prod(map(int, dims)) for dims in filled.values())  # type: ignore[arg-type]
-        sizes[Role.BATCH] = _typical_batch(model, row_elements, roles)
+            rows[axis.input_name] *= 1 if axis.role is Role.BATCH else sizes[axis.role]
+        sizes[Role.BATCH] = _typical_batch(model, sum(rows.values()), roles)
     return sizes
 
 

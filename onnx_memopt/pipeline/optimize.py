@@ -157,7 +157,7 @@ def _finish(
         notes=tuple(dict.fromkeys(subject.notes)),
         rewritten=draft.changed,
         passes=(*draft.passes, *planned.passes),
-        plan=plan and PlanFigures(plan.arena_bytes, plan.lower_bound_bytes),
+        plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
         budget_bytes=goal.budget_bytes,
         budget_met=None if goal.budget_bytes is None else is_within,
         obstacles=tuple(draft.obstacles),

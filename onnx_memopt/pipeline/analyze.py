@@ -1,0 +1,108 @@
+"""Where a model's memory goes, what fits a budget, and which runtime options help."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.scaling import dimensions, growth, largest_fit
+from onnx_memopt.goal import Goal
+from onnx_memopt.modelio import has_external_data
+from onnx_memopt.pipeline.baseline import Subject, run_original
+from onnx_memopt.pipeline.catalogue import PASSES
+from onnx_memopt.pipeline.sample import observe_sizes
+from onnx_memopt.pipeline.stages import Progress, run_passes
+from onnx_memopt.report.analysis import Analysis
+from onnx_memopt.report.findings import study
+from onnx_memopt.report.summary import Figures
+from onnx_memopt.report.tables import DimensionFit
+from onnx_memopt.validate.advice import Advice, advise
+from onnx_memopt.validate.bench import Bench, open_bench
+from onnx_memopt.validate.job import Measurement, Settings, Trial
+
+_MOST_DIMENSIONS = 8
+
+
+def analyze(
+    subject: Subject,
+    goal: Goal,
+    settings: Settings | None,
+    *,
+    with_advice: bool,
+    with_result: bool,
+    progress: Progress,
+) -> Analysis:
+    """The model runs only if there are `settings`. `with_result` also optimises it, in memory."""
+    measured, advice = None, None
+    if settings is not None:
+        with open_bench(settings) as bench:
+            reference = run_original(subject, bench, None, measure=True, progress=progress)
+            subject.notes += reference.notes
+            measured = reference.measurement
+            subject.sizes = observe_sizes(subject.model, subject.sizes, subject.given, bench)
+            if with_advice and measured and subject.path:
+                advice = advise_on(
+                    subject.model, subject.path, bench, reference.target, measured, goal, progress
+                )
+
+    progress("Estimating")
+    model, goal = subject.model, replace(goal, sizes=subject.sizes)
+    before = study(model, replace(goal, external_data=False))
+    varied = dimensions(model, goal.sizes)
+    if len(varied) > _MOST_DIMENSIONS:
+        subject.notes.append(f"only {_MOST_DIMENSIONS} of {len(varied)} dimensions are varied")
+        del varied[_MOST_DIMENSIONS:]
+    analysis = Analysis(
+        before,
+        subject.assumed(),
+        [growth(model, before.goal, dimension) for dimension in varied],
+        Figures.of(measured),
+        goal.budget_bytes,
+        subject.notes,
+        advice,
+    )
+    if not with_result:
+        return analysis
+
+    # A budget would stop the search at this size's needs, and the question is how far it can go.
+    leanest = replace(
+        goal, budget_bytes=None, external_data=goal.external_data or has_external_data(model)
+    )
+    draft = run_passes(model, leanest, PASSES, progress)
+    subject.notes += [f"{one.name} was {one.notes[0]}" for one in draft.passes if one.failed]
+    fits = []
+    if budget := goal.budget_bytes:
+        for dimension in varied:
+            progress(f"Looking for the largest {dimension.label}")
+            original = largest_fit(model, before.goal, dimension, budget)
+            optimised = largest_fit(draft.model, leanest, dimension, budget)
+            fits.append(DimensionFit(dimension.label, original, optimised))
+    after = study(draft.model, leanest)
+    return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=draft.obstacles)
+
+
+def advise_on(
+    model: ir.Model,
+    model_file: Path,
+    bench: Bench,
+    trial: Trial,
+    default: Measurement,
+    goal: Goal,
+    progress: Progress,
+) -> Advice:
+    """Measure runtime options on a saved model, whose figures without them are `default`."""
+
+    def measure(option: str, settings: Settings) -> Measurement | None:
+        progress(f"Measuring {option}")
+        return bench.measure(model_file, trial, settings)
+
+    return advise(
+        measure,
+        bench.settings,
+        default,
+        operators={node.op_type for node in model.graph.all_nodes()},
+        max_slowdown=goal.max_slowdown,
+        model_file=str(model_file),
+    )
