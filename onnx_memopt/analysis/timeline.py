@@ -99,7 +99,9 @@ def build_timeline(
         for request in saved_scratch(node, shapes):
             until = (s for s in range(step, len(order)) if order[s].name == request.until)
             buffers.append(Buffer([], request.nbytes, step, next(until, len(order) - 1)))
-        if inner := [build_timeline(body, shapes) for body in subgraphs(node)]:
+        taken = shapes.taken(node)
+        running = subgraphs(node) if taken is None else [taken]
+        if inner := [build_timeline(body, shapes) for body in running]:
             bodies[node] = inner
             scratch[step] += _body_bytes(node, shapes, inner)
 

@@ -84,6 +84,8 @@ def node_seconds(node: ir.Node, shapes: Shapes, device: str = "cpu") -> float:
     prices = PRICES[device]
     if node.op_type in ("If", "Loop", "Scan"):
         bodies = [a.value for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH]
+        if (taken := shapes.taken(node)) is not None:
+            bodies = [taken]
         once = max((graph_seconds(body, shapes, device) for body in bodies), default=0.0)
         return prices.seconds_per_trip + trip_count(node, shapes) * once
     return (

@@ -64,7 +64,9 @@ class Call:
             any(signs) if kind is Kind.MAX else all(signs)
         )
         hints = [arg.hint for arg in args if arg.hint is not None]
-        self.hint: int | None = _evaluate(kind, hints) if len(hints) == len(args) else None
+        # A least value is at most the known ones, and sizing by a bound errs on the safe side.
+        is_sized = len(hints) == len(args) or (kind is Kind.MIN and any(hint > 1 for hint in hints))
+        self.hint: int | None = _evaluate(kind, hints) if is_sized else None
 
     def __hash__(self) -> int:
         return self.key

@@ -104,5 +104,12 @@ class Shapes:
             return None
         return np.array(numbers).astype(fact.dtype.numpy()).reshape(fact.contents.shape)
 
+    def taken(self, node: ir.Node) -> ir.Graph | None:
+        """The branch that an If runs at the target size, if the sizes decide it."""
+        condition = self.elements(node.inputs[0]) if node.op_type == "If" else None
+        if not condition or condition[0].hint is None:
+            return None
+        return node.attributes["then_branch" if condition[0].hint else "else_branch"].as_graph()
+
     def is_nonnegative(self, size: Dim) -> bool:
         return size.is_nonnegative or size in self._lengths

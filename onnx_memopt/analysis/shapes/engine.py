@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -26,16 +27,22 @@ _MAX_INPUT_CONTENTS = 4096
 _MAX_VISITS = 2_000_000
 
 
-def infer_shapes(model: ir.Model, sizes: Sizes) -> Shapes:
-    """Work out every value's type and shape. The model must be sorted, and is not changed."""
-    inference = _Inference(model, sizes)
+Rules: TypeAlias = Mapping[str, Callable[[ir.Node, Shapes], list[Fact]]]
+
+
+def infer_shapes(model: ir.Model, sizes: Sizes, rules: Rules | None = None) -> Shapes:
+    """Work out every value's type and shape. The model must be sorted, and is not changed.
+
+    `rules`, by operator name, take precedence over the built-in ones.
+    """
+    inference = _Inference(model, sizes, rules or {})
     inference.walk(model.graph, [inference.input_fact(value) for value in model.graph.inputs])
     return inference.shapes
 
 
 class _Inference:
-    def __init__(self, model: ir.Model, sizes: Sizes) -> None:
-        self.model, self.sizes = model, sizes
+    def __init__(self, model: ir.Model, sizes: Sizes, rules: Rules) -> None:
+        self.model, self.sizes, self.rules = model, sizes, rules
         self.shapes = Shapes(model.opset_imports.get("", model.opset_imports.get("ai.onnx", 1)))
         self._calls: list[ir.OperatorIdentifier] = []
         self._visits_left = _MAX_VISITS
@@ -96,11 +103,14 @@ class _Inference:
         if (
             name in RULES
             and name not in RANDOM
+            and facts
             and all(value is None or value in self.shapes.fixed for value in node.inputs)
         ):
             self.shapes.fixed.update(node.outputs)
 
     def _apply_rule(self, node: ir.Node, name: str) -> list[Fact]:
+        if name in self.rules:
+            return self.rules[name](node, self.shapes)
         if node.op_identifier() in self.model.functions:
             return self._call(node)
         if name in control_flow.RULES:

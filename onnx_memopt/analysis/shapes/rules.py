@@ -38,6 +38,12 @@ def _constant(node: ir.Node, _: Shapes) -> list[Fact]:
     return [contents.tensor_fact(ir.tensor(np.array(found.value, dtype)))]
 
 
+def _sequence_length(node: ir.Node, _: Shapes) -> list[Fact]:
+    producer = node.inputs[0].producer() if node.inputs[0] is not None else None
+    is_empty = producer is not None and producer.op_type == "SequenceEmpty"
+    return [Fact(_TYPE.INT64, (), contents.array([dim(0) if is_empty else unknown()], ()))]
+
+
 def _elementwise(node: ir.Node, shapes: Shapes) -> list[Fact]:
     dtype = shapes.dtype(node.inputs[1 if node.op_type == "Where" else 0])
     if node.op_type in families.PREDICATES:
@@ -236,6 +242,8 @@ RULES: dict[str, Callable[[ir.Node, Shapes], list[Fact]]] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
     "Resize": _resize,
+    "SequenceEmpty": lambda node, shapes: [],
+    "SequenceLength": _sequence_length,
     "TopK": _top_k,
     "Upsample": _resize,
     "com.microsoft.FusedGemm": _gemm,

@@ -47,7 +47,7 @@ def _kernel_window(kernel: Kernel, is_ceil: bool) -> Window | None:
         if kernel.span < kernel.stride:  # the padding is then negative, and kernels disagree
             return None
     after += kernel.stride - 1 if is_ceil else 0
-    return Window(Fraction(1, kernel.stride), before, after, min_length=kernel.span)
+    return Window(Fraction(1, kernel.stride), before, after)
 
 
 def _convolution(node: ir.Node, shapes: Shapes) -> list[Factor]:
