@@ -12,14 +12,18 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.baseline import Subject, run_original
 from onnx_memopt.pipeline.catalogue import PASSES
+from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Progress, run_passes
 from onnx_memopt.report.analysis import Analysis
 from onnx_memopt.report.findings import study
+from onnx_memopt.report.html import Page
 from onnx_memopt.report.summary import Figures
 from onnx_memopt.report.tables import DimensionFit
 from onnx_memopt.validate.advice import Advice, advise
 from onnx_memopt.validate.bench import Bench, open_bench
+from onnx_memopt.validate.feed_files import FeedSource, read_feed
+from onnx_memopt.validate.feeds import make_feed
 from onnx_memopt.validate.job import Measurement, Settings, Trial
 
 _MOST_DIMENSIONS = 8
@@ -43,7 +47,7 @@ def analyze(
             measured = reference.measurement
             subject.sizes = observe_sizes(subject.model, subject.sizes, subject.given, bench)
             if with_advice and measured and subject.path:
-                advice = advise_on(
+                advice = _advise_on(
                     subject.model, subject.path, bench, reference.target, measured, goal, progress
                 )
 
@@ -83,7 +87,30 @@ def analyze(
     return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=draft.obstacles)
 
 
-def advise_on(
+def advise_on_result(
+    result: Result,
+    model_file: Path,
+    inputs: FeedSource | None,
+    settings: Settings,
+    progress: Progress,
+) -> Advice | None:
+    """Measure runtime options on a saved result; None if it does not run at its sizes."""
+    model, goal = result.model, result._goal
+    feed = make_feed(model, goal.sizes, read_feed(model, inputs) if inputs else {})
+    with open_bench(settings) as bench:
+        progress("Measuring the default options")
+        default = bench.measure(model_file, trial := bench.stage_feed(feed))
+        if default is None:
+            return None
+        return _advise_on(model, model_file, bench, trial, default, goal, progress)
+
+
+def page_of(result: Result, model_name: str, advice: Advice | None) -> Page:
+    before = study(result._original, replace(result._goal, external_data=False))
+    return Page(model_name, before, study(result.model, result._goal), result.report, (), advice)
+
+
+def _advise_on(
     model: ir.Model,
     model_file: Path,
     bench: Bench,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.analysis.estimate.loading import estimate_loading
 from onnx_memopt.analysis.estimate.profile import Profile, build_profile
@@ -40,6 +41,7 @@ class Estimate:
     """What the second run adds, for its memory pattern."""
     runtime_bytes: int
     """The runtime itself, the graph, and what loading leaves behind."""
+    output_bytes: int
     profile: Profile = field(repr=False, compare=False)
     unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
     """Tensors that are left out because only a run can tell their size."""
@@ -47,6 +49,8 @@ class Estimate:
 
 def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> Estimate:
     """With `goal.external_data`, as if the model had been saved that way."""
+    if model.functions:  # The runtime inlines them.
+        model, shapes = InlinePass()(model.clone()).model, None
     shapes = shapes or infer_shapes(model, goal.sizes)
     lowered = lower(model, shapes, goal.device)
     loading = estimate_loading(model, lowered, shapes, goal)
@@ -71,6 +75,7 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         slack_bytes=after_run[0] - activations - scratch,
         pattern_bytes=after_run[1] - after_run[0],
         runtime_bytes=runtime,
+        output_bytes=sum(tensor.nbytes for tensor in lowered.program.outputs),
         profile=profile,
         unsized=tuple(lowered.unsized),
     )

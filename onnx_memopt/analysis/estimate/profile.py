@@ -25,6 +25,7 @@ class Step:
 
 @dataclass
 class Profile:
+    shapes: Shapes
     steps: list[Step] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
 
@@ -53,15 +54,14 @@ class Profile:
 
 
 def build_profile(program: Program, shapes: Shapes) -> Profile:
-    profile = Profile()
-    _add_program(profile, program, shapes, repeated=False, held=0)
+    profile = Profile(shapes)
+    _add_program(profile, program, repeated=False, held=0)
     return profile
 
 
 def _add_program(
     profile: Profile,
     program: Program,
-    shapes: Shapes,
     *,
     repeated: bool,
     held: int,
@@ -73,8 +73,8 @@ def _add_program(
     for kernel in program.kernels:
         starts.append(len(profile.steps))
         scratch = held + sum(kernel.scratch_bytes)
-        if body := running_body(kernel, shapes):
-            made_at |= _add_body(profile, kernel, body, shapes, repeated, held)
+        if body := running_body(kernel, profile.shapes):
+            made_at |= _add_body(profile, kernel, body, repeated, held)
             scratch += _stacking_bytes(kernel)
         ends.append(len(profile.steps))
         profile.steps.append(Step(kernel.node, scratch, repeated))
@@ -89,16 +89,15 @@ def _add_program(
 
 
 def _add_body(
-    profile: Profile, kernel: Kernel, body: Program, shapes: Shapes, repeated: bool, held: int
+    profile: Profile, kernel: Kernel, body: Program, repeated: bool, held: int
 ) -> dict[Tensor, int]:
     """Append a body. A branch makes its node's outputs one by one; a loop has them throughout."""
     op_type = kernel.node.op_type
     made_at = _add_program(
         profile,
         body,
-        shapes,
         repeated=repeated or op_type != "If",
-        held=held + sum(held_bytes(kernel, shapes)),
+        held=held + sum(held_bytes(kernel, profile.shapes)),
         lent=() if op_type == "Loop" else set(body.outputs),
     )
     pairs = zip(body.outputs, kernel.outputs, strict=False)

@@ -33,7 +33,7 @@ SCAN = """g(float[n,m] x) => (float[2] y) {{
 SOFTMAX = """g(float[n,m] x) => (float y) {{
     {target}  a = Exp(x)  b = Reshape(a, t)  c = Softmax(b)  y = ReduceMax<keepdims=0>(c) }}"""
 ARENA_CASES = {
-    "the second run adds a pattern": f"g(float[n,m] x) => (float y) {{ {WIDENING.format('x', 'y')} }}",
+    "run two adds a pattern": f"g(float[n,m] x) => (float y) {{ {WIDENING.format('x', 'y')} }}",
     "an input without a rank leaves it on": (
         f"g(float[] x) => (float y) {{ {WIDENING.format('x', 'y')} }}"
     ),
@@ -47,7 +47,7 @@ ARENA_CASES = {
         chain=WIDENING.format("s", "z"),
     ),
     "a captured value without a rank does too": SCAN.format(
-        outer="top = ReduceMax(x)  wide = Expand(top, steps)  some = NonZero(wide)  none = Squeeze(some)",
+        outer="top = ReduceMax(x)  some = NonZero(top)  none = Squeeze(some)",
         inner="zero = Size(none)  j = Add(i, zero)",
         counter="j",
         chain=WIDENING.format("s", "z"),
@@ -100,8 +100,9 @@ GELU = "a = Div(x, root)  b = Erf(a)  c = Add(b, one)"
 FUSION_CASES = {
     "layer normalisation": (
         (4, 8, 16),
-        """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  p = Pow(d, two)  v = ReduceMean<axes=[-1]>(p)
-        e = Add(v, eps)  s = Sqrt(e)  n = Div(d, s)  g = Mul(n, w)  r = Add(g, b)""",
+        """m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  p = Pow(d, two)
+        v = ReduceMean<axes=[-1]>(p)  e = Add(v, eps)  s = Sqrt(e)  n = Div(d, s)
+        g = Mul(n, w)  r = Add(g, b)""",
         {"w": (16,), "b": (16,), **scalars(two=2, eps=1e-5)},
     ),
     "gelu": (

@@ -69,6 +69,13 @@ def test_each_level_of_nesting_holds_embedded_weights_again():
     assert [peak(1) - peak(0), peak(2) - peak(0)] == [8, 16]
 
 
+def test_a_local_function_is_seen_through():
+    found = estimate("""g(float[n,m] x) => (float[] y) { y = local.f(x) }
+        <domain: "local", opset_import: ["": 18]>
+        f(p) => (q) { wide = Concat<axis=0>(p, p, p)  q = ReduceMax(wide) }""")
+    assert found.activation_bytes // MIB == 3
+
+
 def test_what_cannot_be_sized_is_named():
     found = estimate("g(float[n,m] x) => (int64[] y) { y = NonZero(x) }")
     assert [value.name for value in found.unsized] == ["y"]
@@ -80,7 +87,7 @@ def test_what_cannot_be_sized_is_named():
         "g(float[n,m] x) => (float[n,m] x) {}",
         "g(float[n,m] x) => (float[] y) { y = Constant<value=float[2]{1, 2}>() }",
         "g(float[n,m] x) => (float[] y, float[] y) { y = Relu(x) }",
-        "g(float[n,m] x) => (float[] y) { a = local.Conv(x)  b = local.Gelu()  y = local.If(a, b) }",
+        "g(float[n,m] x) => (float[] y) { a = local.Conv(x) b = local.Gelu() y = local.If(b) }",
         "g(float[n,m] x) => (string[] y) { y = Cast<to=8>(x) }",
         "g(float[n,m] x) => (seq(float[]) y) { y = SplitToSequence(x) }",
         """g(float[n,m] x) => (float[] y) { s = SplitToSequence(x)

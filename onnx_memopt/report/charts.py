@@ -1,0 +1,85 @@
+"""The data behind the HTML report's charts, as page.js reads it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.estimate.profile import Profile
+from onnx_memopt.analysis.sizes import format_shape
+from onnx_memopt.plan import BODIES, Buffer, Plan, Scope, Scratch
+from onnx_memopt.report.findings import name_node
+
+Json = dict[str, Any]
+
+
+def profile_chart(profile: Profile) -> Json:
+    scratch = [step.scratch_bytes for step in profile.steps]
+    alive, peak = profile.activation_bytes, profile.peak_step
+    tensors = []
+    for life in sorted(profile.lifetimes, key=lambda life: -life.tensor.nbytes):
+        value = life.tensor.value
+        name = f"{value.name} ({format_shape(profile.shapes.concrete(value))})"
+        tensors.append((life.first_step, life.last_step, life.tensor.nbytes, name))
+    return {
+        "nodes": [_label(step.node) + ", in a loop" * step.repeated for step in profile.steps],
+        "alive": alive,
+        "scratch": scratch,
+        "top": 0 if peak is None else alive[peak] + scratch[peak],
+        "tensors": tensors,
+    }
+
+
+def arena_charts(model: ir.Model, plan: Plan) -> list[Json]:
+    """One for each scope of the plan that has anything in its arena."""
+    graphs: list[list[ir.Node]] = []
+    charts = []
+    for scope in plan.scopes:
+        graph, title = model.graph, "main graph"
+        if owner := scope.owner:
+            holder = graphs[owner.scope][owner.node]
+            bodies = holder.attributes[owner.attribute].value
+            graph = bodies if isinstance(bodies, ir.Graph) else bodies[owner.index]
+            title = f"{owner.attribute} of {_label(holder)}"
+        graphs.append(nodes := list(graph))
+        if scope.arena_bytes:
+            charts.append({"title": title, **_arena_chart(scope, nodes)})
+    return charts
+
+
+def _arena_chart(scope: Scope, nodes: list[ir.Node]) -> Json:
+    steps = {value.name: step for step, i in enumerate(scope.order) for value in nodes[i].outputs}
+    kinds = {nodes[pair.node].outputs[pair.output].name: pair.kind for pair in scope.pairs}
+    blocks: list[tuple[Buffer | Scratch, str, list[tuple[int, str, str]]]] = []
+    for buffer in scope.buffers:
+        values = sorted(
+            (steps.get(n, buffer.first_step), n, kinds.get(n, "")) for n in buffer.values
+        )
+        is_chain = any(how == "overwrite" for _, _, how in values)
+        blocks.append((buffer, "chain" if is_chain else "buffer", values))
+    for request in scope.scratch:
+        name = f"{request.name} of {_label(nodes[request.node])}"
+        kind = "body" if request.name == BODIES else "scratch"
+        blocks.append((request, kind, [(request.first_step, name, "")]))
+    return {
+        "arena_bytes": scope.arena_bytes,
+        "lower_bound_bytes": scope.lower_bound_bytes,
+        "nodes": [_label(nodes[index]) for index in scope.order],
+        "blocks": [
+            {
+                "kind": kind,
+                "values": values,
+                "offset": block.offset,
+                "size": block.size_bytes,
+                "first": block.first_step,
+                "last": block.last_step,
+            }
+            for block, kind, values in blocks
+        ],
+    }
+
+
+def _label(node: ir.Node) -> str:
+    named = name_node(node)
+    return f"{named.op_type} {named.layer}"
