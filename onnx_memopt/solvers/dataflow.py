@@ -35,13 +35,14 @@ class Dataflow:
     """Tensors that stay alive to the end."""
 
     @cached_property
-    def writer(self) -> list[int]:
-        """The step that writes each tensor."""
-        writer = [0] * len(self.buffer_of)
-        for index, step in enumerate(self.steps):
-            for tensor in step.writes:
-                writer[tensor] = index
-        return writer
+    def maker(self) -> list[int]:
+        """The block that writes each tensor."""
+        maker = [0] * len(self.buffer_of)
+        for index, block in enumerate(self.blocks):
+            for step in block:
+                for tensor in self.steps[step].writes:
+                    maker[tensor] = index
+        return maker
 
     @cached_property
     def buffers_read(self) -> list[tuple[int, ...]]:
@@ -60,12 +61,8 @@ class Dataflow:
     @cached_property
     def producers(self) -> list[list[int]]:
         """For each block, the other blocks that it reads from, in ascending order."""
-        block_of = [index for index, block in enumerate(self.blocks) for _ in block]
         return [
-            sorted(
-                {block_of[self.writer[tensor]] for i in block for tensor in self.steps[i].reads}
-                - {index}
-            )
+            sorted({self.maker[tensor] for i in block for tensor in self.steps[i].reads} - {index})
             for index, block in enumerate(self.blocks)
         ]
 
@@ -131,6 +128,18 @@ def block_peaks(flow: Dataflow, order: Iterable[int]) -> list[int]:
 def peak_bytes(flow: Dataflow, order: Iterable[int]) -> int:
     """The most bytes alive at once when the blocks run in `order`."""
     return max(block_peaks(flow, order), default=0)
+
+
+def unavoidable_bytes(flow: Dataflow) -> int:
+    """What the hungriest step needs by itself: no order or recomputation has a lower peak."""
+    sizes = flow.tensor_bytes
+    return max(
+        (
+            step.scratch_bytes + sum(sizes[t] for t in (*buffers, *step.writes[step.overwrites :]))
+            for step, buffers in zip(flow.steps, flow.buffers_read, strict=True)
+        ),
+        default=0,
+    )
 
 
 def depth_first(roots: Iterable[int], producers: Sequence[Sequence[int]]) -> list[int]:

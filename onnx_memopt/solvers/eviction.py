@@ -76,7 +76,7 @@ class _Simulation:
         wanted = list(uses.inputs[block])
         while wanted:
             tensor = wanted.pop()
-            buffer, maker = self._flow.buffer_of[tensor], uses.maker[tensor]
+            buffer, maker = self._flow.buffer_of[tensor], self._flow.maker[tensor]
             if tensor in self._resident.get(buffer, ()) or maker in repeats:
                 continue
             if uses.repeatable[maker]:
@@ -90,11 +90,17 @@ class _Simulation:
     def _execute(self, block: int) -> tuple[int, ...]:
         """Run the block, and return the tensors that it brought up to date."""
         uses, flow = self._uses, self._flow
-        needed_bytes = uses.working_bytes[block]
-        source = uses.overwritten[block]
-        if source is not None and self._locks[source] == 1 and not self._is_wanted_later(source):
-            needed_bytes -= flow.tensor_bytes[source]
-        self._make_room(needed_bytes)
+        dying = {
+            buffer
+            for buffer in uses.input_buffers[block]
+            if self._locks[buffer] == 1 and not self._is_wanted_later(buffer)
+        }
+        self._make_room(
+            max(
+                own_bytes - sum(flow.tensor_bytes[buffer] for buffer in done & dying)
+                for own_bytes, done in uses.stages[block]
+            )
+        )
 
         renewed = []
         for tensor in uses.results[block]:
@@ -123,7 +129,7 @@ class _Simulation:
             self._free(buffer)
         elif self._uses.is_droppable(buffer) and self._uses.last_use[buffer] > self._now:
             self._idle_since[buffer] = self._now
-            least_seconds = self._uses.seconds[self._uses.maker[buffer]]
+            least_seconds = self._uses.seconds[self._flow.maker[buffer]]
             score = self._score(buffer, least_seconds, self._flow.tensor_bytes[buffer])
             heapq.heappush(self._idle, (score, buffer, self._now))
 

@@ -32,8 +32,6 @@ class Uses:
         self.flow, self.order = flow, order
         self.position = {block: index for index, block in enumerate(order)}
         steps = [[flow.steps[index] for index in block] for block in flow.blocks]
-        block_of = [index for index, block in enumerate(flow.blocks) for _ in block]
-        self.maker = [block_of[step] for step in flow.writer]
         self.seconds = [sum(step.seconds for step in block) for block in steps]
         self.repeatable = [all(step.repeatable for step in block) for block in steps]
 
@@ -42,13 +40,13 @@ class Uses:
 
         self.results = [[t for t in block[-1].writes if counts(t)] for block in steps]
         self.inputs = [
-            {t for step in block for t in step.reads if self.maker[t] != index and counts(t)}
+            {t for step in block for t in step.reads if flow.maker[t] != index and counts(t)}
             for index, block in enumerate(steps)
         ]
         self.input_buffers = [{flow.buffer_of[t] for t in inputs} for inputs in self.inputs]
-        self.working_bytes = [_working_bytes(flow, block) for block in flow.blocks]
-        self.overwritten = [
-            flow.buffer_of[block[0].reads[0]] if block[0].overwrites else None for block in steps
+        self.stages = [
+            _stages(flow, block, inputs)
+            for block, inputs in zip(flow.blocks, self.input_buffers, strict=True)
         ]
 
         self.times: list[list[int]] = [[] for _ in flow.buffer_of]
@@ -63,7 +61,7 @@ class Uses:
 
     def is_droppable(self, buffer: int) -> bool:
         """Whether the buffer is no output, and its block may run again."""
-        return buffer not in self._pinned and self.repeatable[self.maker[buffer]]
+        return buffer not in self._pinned and self.repeatable[self.flow.maker[buffer]]
 
     def recipes(self, buffer: int, time: int) -> list[Recipe]:
         """The ways to get the buffer back at `time`: holding nothing for it, or holding little."""
@@ -75,7 +73,7 @@ class Uses:
 
     def _recipe(self, buffer: int, time: int, most_held_bytes: int) -> Recipe | None:
         sizes = self.flow.tensor_bytes
-        blocks = [self.maker[buffer]]
+        blocks = [self.flow.maker[buffer]]
         seen: set[int] = set()
         sources, held, held_bytes = [], [], 0
         for block in blocks:
@@ -88,8 +86,8 @@ class Uses:
                 elif held_bytes + sizes[source] <= most_held_bytes:
                     held.append(source)
                     held_bytes += sizes[source]
-                elif self.maker[source] not in blocks:
-                    blocks.append(self.maker[source])
+                elif self.flow.maker[source] not in blocks:
+                    blocks.append(self.flow.maker[source])
         seconds = sum(self.seconds[block] for block in blocks)
         return Recipe(seconds, sizes[buffer] - held_bytes, tuple(sources), tuple(held))
 
@@ -139,16 +137,19 @@ class DroppedCosts:
         return list(dict.fromkeys(groups))
 
 
-def _working_bytes(flow: Dataflow, block: range) -> int:
-    """The most that a block needs beside what it reads."""
+def _stages(flow: Dataflow, block: range, inputs: set[int]) -> list[tuple[int, frozenset[int]]]:
+    """For each step: the bytes that the block has allocated, and the inputs it is done with."""
     last_read = {buffer: index for index in block for buffer in flow.buffers_read[index]}
     alive: dict[int, int] = {}
-    most = 0
+    done: frozenset[int] = frozenset()
+    stages = []
     for index in block:
         step = flow.steps[index]
         if step.overwrites and last_read[source := flow.buffer_of[step.reads[0]]] == index:
+            done |= {source} & inputs
             alive.pop(source, None)
         alive.update((tensor, flow.tensor_bytes[tensor]) for tensor in step.writes)
-        most = max(most, sum(alive.values()) + step.scratch_bytes)
+        stages.append((sum(alive.values()) + step.scratch_bytes, done))
+        done |= {b for b in flow.buffers_read[index] if b in inputs and last_read[b] == index}
         alive = {buffer: size for buffer, size in alive.items() if last_read.get(buffer, 0) > index}
-    return most
+    return stages

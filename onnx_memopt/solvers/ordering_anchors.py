@@ -31,13 +31,14 @@ def choose_anchors(
 
     if len(leaves) == 1 and holds([]):
         return []
-    # A leaf without an anchor could be visited before all the anchors.
-    fixed = [leaf for leaf in leaves if leaf not in barred]
+    # An end of the graph without an anchor could be visited before all the anchors.
+    ends = {*leaves, *(flow.maker[tensor] for tensor in flow.outputs)}
+    fixed = [block for block in ends if block not in barred]
     # A block that the next one reads from is run on the way to it.
     optional = [
         block
         for block in order
-        if flow.consumers[block]
+        if block not in ends
         and block not in barred
         and block not in flow.producers[order[position[block] + 1]]
     ]

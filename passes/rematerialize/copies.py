@@ -1,0 +1,91 @@
+"""Writing repeated blocks into the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import subgraphs
+from onnx_memopt.builder import Builder
+from onnx_memopt.editing import copy_node
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.passes.gates import gate
+from onnx_memopt.passes.schedule.anchors import Anchor, impose
+from onnx_memopt.passes.schedule.scope import Scope
+from onnx_memopt.solvers.eviction_replay import Replay
+
+
+def write_replay(
+    model: ir.Model, scope: Scope, shapes: Shapes, played: Replay, anchors: Sequence[Anchor]
+) -> None:
+    """Add a copy for each repeat, hand it the later readers, and force the order."""
+    builder = Builder(model)
+    newest: dict[ir.Value, ir.Value] = {}
+    rewiring: list[tuple[ir.Node, int, ir.Value]] = []  # Left to the end: copies read originals.
+    written: list[ir.Value] = []  # by tensor of `played.flow`
+    last_nodes: list[ir.Node] = []
+    for run, steps in zip(played.runs, played.flow.blocks, strict=True):
+        nodes = scope.groups[run.block]
+        if run.renews is None:
+            builder.nodes += nodes
+            rewiring += [
+                (reader, index, newest[value])
+                for node in nodes
+                for reader in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
+                for index, value in enumerate(reader.inputs)
+                if value in newest
+            ]
+        else:
+            triggers = {
+                _entrance(node, nodes, shapes): written[played.triggers[step]]
+                for node, step in zip(nodes, steps, strict=True)
+                if step in played.triggers
+            }
+            made = _copy_group(builder, nodes, shapes, newest, triggers)
+            newest.update((scope.values[t], made[scope.values[t]]) for t in run.renews)
+            nodes = builder.nodes[-len(nodes) :]
+        written += [value for node in nodes for value in node.outputs]
+        last_nodes.append(nodes[-1])
+
+    for reader, index, value in rewiring:
+        reader.replace_input_with(index, value)
+    anchored = [last_nodes[anchor.block].outputs[anchor.output] for anchor in anchors]
+    impose(model, scope.graph, builder.nodes, anchored)
+
+
+def _entrance(node: ir.Node, group: Sequence[ir.Node], shapes: Shapes) -> ir.Value:
+    """A value from outside the group that `node` depends on: a gate there splits no fusion."""
+    while True:
+        inputs = [v for v in node.inputs if v is not None and v not in shapes.fixed]
+        for value in inputs:
+            if (producer := value.producer()) is None or producer not in group:
+                return value
+            node = producer
+
+
+def _copy_group(
+    builder: Builder,
+    nodes: Sequence[ir.Node],
+    shapes: Shapes,
+    newest: Mapping[ir.Value, ir.Value],
+    triggers: Mapping[ir.Value, ir.Value],
+) -> dict[ir.Value, ir.Value]:
+    """Copy the nodes behind their gates, and return what stands in for each value."""
+    made = {
+        value: gate(builder, newest.get(value, value), len(shapes.dims(value) or ()), trigger)
+        for value, trigger in triggers.items()
+    }
+    for node in nodes:
+        inputs = [None if v is None else made.get(v, newest.get(v, v)) for v in node.inputs]
+        for old, new in zip(node.outputs, copy_node(builder, node, inputs).outputs, strict=True):
+            made[old] = new
+            _declare_fixed_shape(new, old, shapes)
+    return made
+
+
+def _declare_fixed_shape(copy: ir.Value, original: ir.Value, shapes: Shapes) -> None:
+    """The runtime cannot infer shapes past a gate, and reuses buffers only where it knows them."""
+    dims, dtype = shapes.dims(original), shapes.dtype(original)
+    if dims is not None and dtype is not None and all(size.value is not None for size in dims):
+        copy.type, copy.shape = ir.TensorType(dtype), ir.Shape([size.value for size in dims])

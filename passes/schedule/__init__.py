@@ -1,0 +1,97 @@
+"""The `schedule` pass: run the nodes in the order that keeps the fewest bytes alive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import Shapes, infer_shapes
+from onnx_memopt.analysis.timeline import Timeline, build_timeline
+from onnx_memopt.goal import Goal
+from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.schedule.anchors import are_anchors_sound, impose, plan_anchors
+from onnx_memopt.passes.schedule.scope import read_scope
+from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
+from onnx_memopt.units import KIB, format_bytes
+
+__all__ = ["SchedulePass"]
+
+_LEAST_GAIN_SHARE = 0.03
+_LEAST_GAIN_BYTES = 4 * KIB
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An order for one graph, and the values to anchor so that the runtime keeps to it."""
+
+    order: list[ir.Node]
+    anchored: list[ir.Value]
+    peak_bytes: int
+
+
+def plan_schedule(
+    timeline: Timeline, shapes: Shapes, device: str, most_bytes: float
+) -> Schedule | None:
+    """The best order that was found, if its peak is at most `most_bytes` and it can be forced."""
+    scope = read_scope(timeline, shapes, device)
+    if unavoidable_bytes(scope.flow) > most_bytes:
+        return None
+    order = scope.best_order()
+    peak = peak_bytes(scope.flow, order)
+    if peak > most_bytes:
+        return None
+    last_nodes = [group[-1] for group in scope.groups]
+    anchors = plan_anchors(scope.flow, order, peak, last_nodes, shapes, device)
+    if anchors is None:
+        return None
+    return Schedule(
+        [node for block in order for node in scope.groups[block]],
+        [last_nodes[anchor.block].outputs[anchor.output] for anchor in anchors],
+        peak,
+    )
+
+
+class SchedulePass(MemoryPass):
+    """Reorder each graph for the least peak, in a way that a stock runtime follows."""
+
+    name = "schedule"
+
+    def run(self, model: ir.Model, goal: Goal) -> bool:
+        if "" not in model.opset_imports:
+            self.notes.append("the model uses no standard operators")
+            return False
+        shapes = infer_shapes(model, goal.sizes)
+        before = build_timeline(model.graph, shapes)
+        least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
+        after, anchor_counts = self._reorder(model, before, shapes, goal.device, least_gain)
+        if not anchor_counts:
+            self.notes.append("found no order that is worth forcing on the runtime")
+            return False
+        self.notes.append(
+            f"reordered with {sum(anchor_counts)} anchors: planned activations "
+            f"{format_bytes(before.peak_bytes)} -> {format_bytes(after.peak_bytes)}"
+        )
+        return True
+
+    def _reorder(
+        self, model: ir.Model, timeline: Timeline, shapes: Shapes, device: str, least_gain: float
+    ) -> tuple[Timeline, list[int]]:
+        """Bodies first. Returns the new timeline, and the anchors in each graph that changed."""
+        graph = timeline.graph
+        counts = [
+            count
+            for bodies in timeline.bodies.values()
+            for body in bodies
+            for count in self._reorder(model, body, shapes, device, least_gain)[1]
+        ]
+        if counts:
+            timeline = build_timeline(graph, shapes)
+
+        is_sound = are_anchors_sound(graph)
+        most_bytes = timeline.peak_bytes - least_gain if is_sound else float("inf")
+        schedule = plan_schedule(timeline, shapes, device, most_bytes) if most_bytes > 0 else None
+        if schedule is None:
+            return timeline, counts
+        impose(model, graph, schedule.order, schedule.anchored)
+        return build_timeline(graph, shapes), [*counts, len(schedule.anchored)]

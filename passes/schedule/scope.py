@@ -1,0 +1,89 @@
+"""One graph of a model as a problem for the ordering and eviction solvers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads
+from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.analysis.timeline import _reuse as stock_reuse
+from onnx_memopt.ops.cost import node_seconds
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import operand
+from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.passes.gates import can_gate
+from onnx_memopt.passes.schedule.anchors import is_anchor
+from onnx_memopt.passes.schedule.fusions import fusion_groups
+from onnx_memopt.solvers.dataflow import Dataflow, Step
+from onnx_memopt.solvers.ordering import best_order
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Block `i` of `flow` is `groups[i]`, and tensor `i` is `values[i]`."""
+
+    graph: ir.Graph
+    groups: Sequence[Sequence[ir.Node]]
+    values: Sequence[ir.Value]
+    flow: Dataflow
+    runtime_order: Sequence[int]
+
+    def best_order(self) -> list[int]:
+        return best_order(self.flow, [self.runtime_order])
+
+
+def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
+    """Leaves out what the runtime folds, and the anchors of an earlier order."""
+    nodes = [
+        node
+        for node in timeline.graph
+        if not is_anchor(node) and not any(value in shapes.fixed for value in node.outputs)
+    ]
+    groups = fusion_groups(nodes, shapes.fixed)
+    tensor_of: dict[ir.Value, int] = {}
+    steps: list[Step] = []
+    blocks: list[range] = []
+    buffer_of: list[int] = []
+    tensor_bytes: list[int] = []
+
+    for group in groups:
+        blocks.append(range(len(steps), len(steps) + len(group)))
+        for node in group:
+            read = tuple(tensor_of[value] for value in reads(node) if value in tensor_of)
+            source = buffer_of[read[0]] if operand(node, 0) in tensor_of else None
+            is_shareable = bool(node.outputs) and not node.outputs[0].is_graph_output()
+            reuse = stock_reuse(node, shapes) if is_shareable else None
+            writes = tuple(range(len(tensor_of), len(tensor_of) + len(node.outputs)))
+            for tensor, value in zip(writes, node.outputs, strict=True):
+                is_view = reuse == "view" and tensor == writes[0]
+                tensor_of[value] = tensor
+                buffer_of.append(source if is_view and source is not None else tensor)
+                tensor_bytes.append(0 if is_view or not value.name else shapes.nbytes(value) or 0)
+            overwrites = (
+                reuse == "overwrite"
+                and source is not None
+                and tensor_bytes[source] == tensor_bytes[writes[0]]
+            )
+            scratch_bytes = timeline.scratch_bytes[timeline.step_of[node]]
+            seconds = node_seconds(node, shapes, device)
+            repeatable = _can_copy(node, shapes)
+            steps.append(Step(read, writes, scratch_bytes, overwrites, seconds, repeatable))
+
+    outputs = frozenset(tensor_of[value] for value in timeline.graph.outputs if value in tensor_of)
+    flow = Dataflow(steps, blocks, buffer_of, tensor_bytes, outputs)
+    order = sorted(range(len(groups)), key=lambda block: timeline.step_of[groups[block][-1]])
+    return Scope(timeline.graph, groups, list(tensor_of), flow, order)
+
+
+def _can_copy(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether a copy would be right, of known size, and able to hide from the runtime's merging."""
+    varying = [value for value in node.inputs if value is not None and value not in shapes.fixed]
+    return (
+        is_repeatable(node)
+        and bool(varying)
+        and all(shapes.nbytes(value) is not None for value in node.outputs if value.name)
+        and all(can_gate(value, shapes) for value in varying)
+    )

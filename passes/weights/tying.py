@@ -1,0 +1,128 @@
+"""Holding a matrix once where the runtime would also keep it transposed or packed.
+
+Behind a gate the matrix is no constant. So no Transpose of it is folded and no product packs it:
+each reads the one stored copy, with the Transpose fused into it as a flag.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from onnx_memopt.builder import Builder
+from onnx_memopt.editing import remove_unused
+from onnx_memopt.goal import Goal
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import attribute, operator_name
+from onnx_memopt.passes.gates import can_gate, gate
+from onnx_memopt.passes.weights.duplicates import Weight, transposed_pairs
+from onnx_memopt.passes.weights.merging import replace_weight
+from onnx_memopt.passes.weights.savings import (
+    LEAST_SAVING_BYTES,
+    Saving,
+    is_packed,
+    packing_seconds,
+)
+
+
+def tied_weights(
+    model: ir.Model, weights: Sequence[Weight], shapes: Shapes, goal: Goal
+) -> Iterator[Saving]:
+    """A saving for each matrix of the main graph that would be held in several layouts."""
+    trigger = next((v for v in model.graph.inputs if _is_fed(v, shapes)), None)
+    matrices = [
+        weight
+        for weight in weights
+        if weight.value.graph is model.graph
+        and weight.tensor.dtype == ir.DataType.FLOAT
+        and len(weight.tensor.shape) == 2
+        and weight.tensor.nbytes >= LEAST_SAVING_BYTES
+    ]
+    if trigger is None:
+        return
+    twins: dict[Weight, ir.Value] = {}
+    for pair in transposed_pairs(matrices):
+        kept, twin = pair if _feeds_only_products(pair[1].value) else pair[::-1]
+        if _feeds_only_products(twin.value):
+            twins[kept] = twin.value
+
+    for weight in matrices:
+        if weight.value in twins.values():
+            continue
+        transposes = [node.outputs[0] for node in weight.value.consumers() if is_flag(node)]
+        transposes += [twins[weight]] if weight in twins else []
+        direct = [use for use in weight.value.uses() if not is_flag(use.node)]
+        turned = [use for value in transposes for use in value.uses()]
+        if any(use.node.graph is not model.graph for use in (*direct, *turned)):
+            continue  # A body would pack it on every trip.
+        saved_bytes = _spare_bytes(model, weight, direct, turned, shapes, goal)
+        if saved_bytes >= LEAST_SAVING_BYTES:
+            seconds = sum(packing_seconds(use, shapes, goal.device) for use in (*direct, *turned))
+            apply = partial(_tie, model, weight.value, transposes, trigger)
+            yield Saving("tied weights held once", saved_bytes, seconds, apply)
+
+
+def _is_fed(value: ir.Value, shapes: Shapes) -> bool:
+    return not value.is_initializer() and can_gate(value, shapes)
+
+
+def _feeds_only_products(value: ir.Value) -> bool:
+    return not value.is_graph_output() and all(
+        operator_name(use.node) in ("MatMul", "Gemm") and use.idx < 2 for use in value.uses()
+    )
+
+
+def is_flag(node: ir.Node) -> bool:
+    """Whether the node transposes a matrix for products that can do so themselves."""
+    is_transpose = operator_name(node) == "Transpose" and tuple(
+        attribute(node, "perm", (1, 0))
+    ) == (1, 0)
+    return is_transpose and _feeds_only_products(node.outputs[0])
+
+
+def _spare_bytes(
+    model: ir.Model,
+    weight: Weight,
+    direct: Sequence[ir.Usage],
+    turned: Sequence[ir.Usage],
+    shapes: Shapes,
+    goal: Goal,
+) -> int:
+    """What the runtime would hold of the weight beyond one copy."""
+
+    def layout(use: ir.Usage) -> object:
+        packs = is_packed(use, shapes, goal.device)
+        return (use.node.op_type, attribute(use.node, "transB", 0)) if packs else None
+
+    stored = [use for use in direct if layout(use) is None]
+    if any(use.node.outputs[0] in shapes.fixed for use in stored):
+        return 0  # Something else is folded from it, which has its own price.
+    layouts = len({layout(use) for use in direct}) + len({layout(use) for use in turned})
+    spare_bytes = (layouts - 1) * weight.tensor.nbytes
+    is_mapped = goal.external_data or isinstance(weight.tensor, ir.ExternalTensor)
+    if is_mapped and stored and all(use.node.op_type == "Gather" for use in stored):
+        # A mapped table is whole only while it is loaded, before there are any outputs.
+        output_bytes = sum(shapes.nbytes(value) or 0 for value in model.graph.outputs)
+        spare_bytes -= min(weight.tensor.nbytes, output_bytes)
+    return spare_bytes
+
+
+def _tie(
+    model: ir.Model, weight: ir.Value, transposes: Sequence[ir.Value], trigger: ir.Value
+) -> None:
+    products = [use for use in weight.uses() if use.node.op_type in ("MatMul", "Gemm")]
+    builder = Builder(model)
+    view = gate(builder, weight, 2, trigger)
+    for use in products:
+        if use.idx == 1:
+            use.node.replace_input_with(1, view)
+    for value in transposes:
+        for use in tuple(value.uses()):
+            use.node.replace_input_with(use.idx, builder.op("Transpose", view, perm=[1, 0]))
+        if (transpose := value.producer()) is not None:
+            remove_unused([transpose])
+        else:
+            replace_weight(value, view)
+    model.graph.extend(builder.nodes)
