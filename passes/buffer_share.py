@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_memopt.analysis.liveness import Liveness, analyse_liveness, scopes
-from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
@@ -69,7 +69,7 @@ class BufferSharePass(MemoryPass):
     name = "buffer-share"
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
-        shapes, graphs = infer_shapes(model, goal.sizes), scopes(model)
+        shapes, graphs = planning_shapes(model, goal.sizes), scopes(model)
         plan = Plan(fingerprint(model), goal.provider, goal.sizes, ALIGNMENT_BYTES, ())
         granted = _granted_pairs(model, plan)
         planner = _Planner(model, shapes, goal.device)

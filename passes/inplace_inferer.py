@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.dependencies import captured
 from onnx_memopt.analysis.liveness import Liveness, analyse_liveness, scopes
-from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.aliasing import InplacePair, declared_pairs
@@ -22,9 +22,6 @@ from onnx_memopt.solvers.placement import ALIGNMENT_BYTES
 
 GRANTS_KEY = "onnx_memopt.inplace"
 """Where the pairs wait for buffer-share: a plan in which nothing is placed yet."""
-
-Veto = Callable[[ir.Node, InplacePair], str | None]
-"""A further reason not to overwrite, or None."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +54,11 @@ class Grants:
         device: str,
         *,
         donated: Collection[ir.Value] = (),
-        veto: Veto | None = None,
     ) -> None:
         self.pairs: list[Pair] = []
         self._verdicts: dict[tuple[ir.Node, int], Verdict] = {}
         self._liveness, self._shapes, self._device = liveness, shapes, device
-        self._donated, self._veto = donated, veto
+        self._donated = donated
         self._contents: dict[ir.Value, _Contents] = {}
         declared = [(step, declared_pairs(node)) for step, node in enumerate(liveness.order)]
         # Views come first, since a view made later in the graph still keeps its source alive.
@@ -141,11 +137,7 @@ class Grants:
         if contents.last_read > step:
             reader = self._liveness.order[contents.last_read]
             return f"its buffer is read later, by {reader.op_type} {reader.name or ''!r}"
-        return (
-            self._size_refusal(source, target)
-            or self._sharing_refusal(node, pair, source)
-            or (self._veto(node, pair) if self._veto else None)
-        )
+        return self._size_refusal(source, target) or self._sharing_refusal(node, pair, source)
 
     def _size_refusal(self, source: ir.Value, target: ir.Value) -> str | None:
         sizes = [self._shapes.nbytes(value) for value in (source, target)]
@@ -177,7 +169,7 @@ class InplaceInfererPass(MemoryPass):
     _grants: dict[ir.Graph, Grants] | None = None
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
-        shapes = infer_shapes(model, goal.sizes)
+        shapes = planning_shapes(model, goal.sizes)
         self._grants = {}
         planned = []
         for graph, owner in scopes(model):

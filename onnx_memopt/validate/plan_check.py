@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.dependencies import reads, reads_bytes, subgraphs
-from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
@@ -24,7 +24,7 @@ from onnx_memopt.plan import BODIES, Buffer, Pair, Plan, Scope, Scratch
 def check_plan(model: ir.Model, plan: Plan) -> None:
     """Raise `ValidationError` if carrying out the plan on this model could go wrong."""
     _require(plan.matches(model), "it was made for another graph")
-    shapes = infer_shapes(model, plan.sizes)
+    shapes = planning_shapes(model, plan.sizes)
     owned: dict[tuple[int, int], dict[tuple[str, int], int]] = defaultdict(dict)
     for index, scope in enumerate(plan.scopes):
         if owner := scope.owner:
