@@ -1,1 +1,89 @@
-"""Shrinking recurrent state."""
+"""`shrink-memory`: recurrent layers and loops stop working on rows that have finished."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import subgraphs
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.builder import FIRST_OPSET
+from onnx_memopt.goal import Goal
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.shrink_memory.groups import apply_groups
+from onnx_memopt.passes.shrink_memory.guarded import is_own_branch
+from onnx_memopt.passes.shrink_memory.kernels import plan_groups
+from onnx_memopt.passes.shrink_memory.loop_view import LOOPS
+from onnx_memopt.passes.shrink_memory.masked import plan_shrinking
+from onnx_memopt.passes.shrink_memory.shrink import apply_shrinking
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
+from onnx_memopt.passes.shrink_memory.trace import has_lengths
+
+__all__ = ["ShrinkMemoryPass"]
+
+_FEWEST_ROWS = 8
+"""On a CPU, a batch no larger than this runs the original nodes."""
+_ROW_SCALE = {"cpu": 1, "cuda": 16}
+"""A GPU takes the same time for a step of many more rows."""
+
+
+class ShrinkMemoryPass(MemoryPass):
+    """Sorts the rows of a padded batch by length at run time, and skips those that have finished.
+
+    It rewrites LSTM, GRU and RNN nodes that are given lengths, and Loop and Scan nodes whose
+    bodies keep the state of a finished row by a mask. `notes` says why any of those was left.
+    """
+
+    name = "shrink-memory"
+
+    def run(self, model: ir.Model, goal: Goal) -> bool:
+        shapes: Shapes | None = None
+        is_modified = False
+        for node in _recurrences(model.graph):
+            if node.graph is None:  # it joined the groups of an earlier kernel
+                continue
+            shapes = shapes or infer_shapes(model, goal.sizes)
+            try:
+                note = _rewrite(model, Site(node, node.graph, shapes), goal.device)
+            except DeclinedError as reason:
+                self.notes.append(f"left {describe(node)} as it is: {reason}")
+                continue
+            if note is not None:
+                self.notes.append(note)
+                is_modified, shapes = True, None
+        return is_modified
+
+
+def _recurrences(graph: ir.Graph) -> list[ir.Node]:
+    """Those of inner scopes first, each scope in order."""
+    if is_own_branch(graph):
+        return []
+    inner = [found for node in graph for body in subgraphs(node) for found in _recurrences(body)]
+    return inner + [node for node in graph if has_lengths(node) or operator_name(node) in LOOPS]
+
+
+def _rewrite(model: ir.Model, site: Site, device: str) -> str | None:
+    """Rewrite one recurrence and say how. None for a loop that has no masked state."""
+    label, fewest_rows = describe(site.node), _FEWEST_ROWS * _ROW_SCALE[device]
+    if site.shapes.opset < FIRST_OPSET:
+        raise DeclinedError(f"the rewrite needs opset {FIRST_OPSET}, not {site.shapes.opset}")
+    if has_lengths(site.node):
+        groups = plan_groups(site)
+        _check_rows(groups.rows, fewest_rows)
+        apply_groups(model, groups, fewest_rows, _ROW_SCALE[device])
+        others = len(groups.kernels) - 1
+        layers = f"{label} and {others} more" if others else label
+        return f"{layers}: rows run in groups of similar length"
+    shrinking = plan_shrinking(site, device)
+    if shrinking is None:
+        return None
+    _check_rows(shrinking.rows, fewest_rows)
+    apply_shrinking(model, shrinking, fewest_rows)
+    return f"{label}: each step computes only the rows that are still running"
+
+
+def _check_rows(rows: Dim, fewest_rows: int) -> None:
+    if (rows.hint or 0) < 2 or (rows.value is not None and rows.value <= fewest_rows):
+        raise DeclinedError(f"a batch of {rows.hint or 'unknown size'} has too few rows to sort")

@@ -1,0 +1,109 @@
+"""Rewriting recurrent kernels into a Scan over groups of rows of similar length."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_memopt.builder import Builder
+from onnx_memopt.ops.dims import Dim, maximum, minimum
+from onnx_memopt.ops.nodes import is_used
+from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite, declare
+from onnx_memopt.passes.shrink_memory.kernels import Grouping, hidden_size, lengths_source
+from onnx_memopt.passes.shrink_memory.rank_table import build_rank_table, rank_of_each_row
+from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
+from onnx_memopt.passes.shrink_memory.routes import LENGTHS_INPUT, Indices, Pick, Route, rows_at
+from onnx_memopt.passes.shrink_memory.trace import has_lengths
+
+_INT64 = ir.DataType.INT64
+# A step needs this many rows, and this many elements of state, to run at the speed of a full batch.
+_FULL_SPEED_ROWS = 64
+_FULL_SPEED_ELEMENTS = 8192
+_SMALLEST_SHARE = 4
+"""Groups of a ragged batch are down to this many times smaller: the skipped steps pay for it."""
+
+
+def apply_groups(model: ir.Model, plan: Grouping, fewest_rows: int, row_scale: int) -> None:
+    """Batches of up to `fewest_rows` run as before. Groups are `row_scale` times a CPU's."""
+    site, rows = plan.site, plan.rows
+    rewrite = GuardedRewrite(model, site, plan.trace, list(plan.results))
+    rewrite.require_above(rows, fewest_rows)
+    for steps in dict.fromkeys(plan.steps.values()):
+        rewrite.require_above(steps, 0)
+    rewrite.require_equal(plan.guards)
+
+    builder = rewrite.shrunk
+    lengths = _lengths_by_result_row(builder, plan)
+    table = build_rank_table(builder, lengths, rows, _group_rows(builder, plan, row_scale))
+    longest = builder.reduce(
+        "ReduceMax", builder.op("Gather", lengths, table.blocks), [1], keepdims=True
+    )
+    # Counted from the end, so that an analysis that takes an index for zero sees the longest group.
+    skipped = builder.op("Sub", builder.dim(plan.steps[site.node]), longest)
+    body = _group_body(builder.nested(), plan, table.block_rows)
+    stacks = builder.ops(
+        "Scan", [table.blocks, skipped], len(plan.results), body=body, num_scan_inputs=2
+    )
+    ranks = rank_of_each_row(builder, table, rows)
+    outputs = []
+    for (value, axis), stack in zip(plan.results.items(), stacks, strict=True):
+        # Indexing group and row together needs no Reshape, which a length of zero would confuse.
+        pair = [builder.op(name, ranks, builder.dim(table.block_rows)) for name in ("Div", "Mod")]
+        places = builder.op("Concat", *(builder.unsqueeze(part, [1]) for part in pair), axis=1)
+        in_order = builder.op("GatherND", stack, places)
+        outputs.append(move_axis(builder, in_order, len(site.dims(value)), 0, axis))
+    rewrite.install(outputs)
+
+
+def _lengths_by_result_row(builder: Builder, plan: Grouping) -> ir.Value:
+    lengths = plan.site.node.inputs[LENGTHS_INPUT]
+    assert lengths is not None
+    everything = {Indices.ROWS: (builder.range(0, plan.rows), plan.rows)}
+    selection = (Pick(0, Indices.ROWS, plan.tables),) if plan.tables else ()
+    ordered = Replica(builder, plan.site, everything).part(lengths, selection)
+    return builder.op("Cast", ordered, to=_INT64)
+
+
+def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
+    """The rows of a group, in proportion to how much of the padded batch is real."""
+    site = plan.site
+    width = max(1, *(hidden_size(site, node) for node in plan.kernels))
+    most = row_scale * max(_FULL_SPEED_ROWS, _FULL_SPEED_ELEMENTS // width)
+    # Sample inputs tell the analysis the sum of the lengths only from before they are sorted.
+    lengths = lengths_source(site.node, may_sort=True)
+    if site.shapes.dtype(lengths) != _INT64:
+        lengths = builder.op("Cast", lengths, to=_INT64)
+    real_steps = builder.named(builder.reshape(builder.op("ReduceSum", lengths), [1]))
+    share = real_steps * most // (plan.rows * plan.steps[site.node])
+    return builder.named(minimum(maximum(builder.named(share), most // _SMALLEST_SHARE), most))
+
+
+def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
+    site = plan.site
+    rows, skipped = builder.input("rows", _INT64, [None]), builder.input("skipped", _INT64, [1])
+    builder.without_memory_pattern()
+    longest = builder.op("Sub", builder.dim(plan.steps[site.node]), skipped)
+    steps = builder.named(maximum(builder.named(longest), 1))
+    indices = {Indices.ROWS: (rows, group_rows), Indices.PREFIX: (builder.range(0, steps), steps)}
+    replica = Replica(builder, site, indices)
+    padded: list[ir.Node] = []
+    for route in plan.trace.routes:
+        replica.run(route)
+        if has_lengths(route.node) and is_used(route.node.outputs[0]):
+            padded.append(_pad_steps(replica, route, plan.steps[route.node] - steps))
+    results = [
+        move_axis(builder, replica.part(value, rows_at(axis)), len(site.dims(value)), axis, 0)
+        for value, axis in plan.results.items()
+    ]
+    body = builder.graph([rows, skipped], results)
+    for value, result in zip(plan.results, body.outputs, strict=True):
+        declare(result, site.shapes.dtype(value), len(site.dims(value)))
+    body.remove([node for node in padded if not is_used(node.outputs[0])], safe=True)
+    return body
+
+
+def _pad_steps(replica: Replica, route: Route, missing: Dim) -> ir.Node:
+    """The per-step output at full length too. The kernel itself leaves zeros in the padding."""
+    builder, value, trimmed = replica.builder, route.node.outputs[0], route.outputs[0]
+    pads = builder.vector([0, 0, 0, 0, missing, 0, 0, 0])
+    replica.made[value, trimmed[:1]] = builder.op("Pad", replica.part(value, trimmed), pads)
+    return builder.nodes[-1]

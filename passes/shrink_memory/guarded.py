@@ -1,0 +1,126 @@
+"""Putting a rewrite into the graph, behind an If that falls back on the original nodes.
+
+The original runs where sizes that were equal at the target size differ, as when one operand is
+broadcast, and where the batch is too small to gain.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads, subgraphs
+from onnx_memopt.builder import Builder
+from onnx_memopt.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.factors import Guard
+from onnx_memopt.passes.shrink_memory.replica import stated_value
+from onnx_memopt.passes.shrink_memory.site import Site
+from onnx_memopt.passes.shrink_memory.trace import Trace
+
+_BRANCH_NAME = "shrink_memory"
+
+
+def is_own_branch(graph: ir.Graph) -> bool:
+    """Whether an earlier run made this graph, which is then not rewritten again."""
+    return (graph.name or "").startswith(_BRANCH_NAME)
+
+
+def declare(value: ir.Value, dtype: ir.DataType | None, rank: int) -> ir.Value:
+    """State a body output's rank, without which the runtime's Scan refuses it."""
+    if dtype is not None:
+        value.type = ir.TensorType(dtype)
+    value.shape = ir.Shape([None] * rank)
+    return value
+
+
+class GuardedRewrite:
+    """Collects the two branches that replace `results`, and swaps them in."""
+
+    def __init__(
+        self, model: ir.Model, site: Site, trace: Trace, results: Sequence[ir.Value]
+    ) -> None:
+        self.outer = Builder(model)
+        self.shrunk = self.outer.nested()
+        self._site, self._results = site, results
+        self._tests: list[ir.Value] = []
+        moved = {route.node for route in trace.routes}
+        self._moved = [node for node in site.graph if node in moved]
+        self._stale = self._detach_shape_readers(trace)
+
+    def require(self, test: ir.Value) -> None:
+        self._tests.append(test)
+
+    def require_above(self, size: Dim, limit: int) -> None:
+        if size.value is None or size.value <= limit:
+            self.require(self.outer.op("Greater", self.outer.dim(size), self.outer.dim(limit)))
+
+    def require_equal(self, guards: Iterable[Guard]) -> None:
+        for left, right in {frozenset(guard): guard for guard in guards}.values():
+            self.require(self.outer.op("Equal", self.outer.dim(left), self.outer.dim(right)))
+
+    def install(self, outputs: Sequence[ir.Value]) -> None:
+        """Finish the rewrite, given the new branch's value for each result."""
+        graph, recurrence = self._site.graph, self._site.node
+        self.shrunk.without_memory_pattern()
+        # With constant sizes the test is constant, and the runtime inlines the new branch.
+        tests = self._tests or [self.outer.constant(True, bool)]
+        condition = functools.reduce(functools.partial(self.outer.op, "And"), tests)
+        branches = {
+            "then_branch": self._branch(self.shrunk, outputs),
+            "else_branch": self._fallback(),
+        }
+        chosen = self.outer.ops("If", [condition], len(outputs), **branches)
+        graph.insert_before(recurrence, self.outer.nodes)
+        for old, new in zip(self._results, chosen, strict=True):
+            replace_value(old, new)
+        if recurrence not in self._moved:  # a loop, whose body now belongs to the fallback
+            graph.remove(recurrence, safe=True)
+        remove_unused(self._stale)
+        graph.sort()
+
+    def _branch(self, builder: Builder, outputs: Sequence[ir.Value]) -> ir.Graph:
+        branch = builder.graph([], outputs)
+        branch.name = builder.name(_BRANCH_NAME)
+        for old, new in zip(self._results, branch.outputs, strict=True):
+            dtype = self._site.shapes.dtype(old)
+            new.type = old.type or (None if dtype is None else ir.TensorType(dtype))
+        return branch
+
+    def _fallback(self) -> ir.Graph:
+        builder = self.outer.nested()
+        copies: dict[ir.Value, ir.Value] = {}
+        for node in dict.fromkeys([*self._moved, self._site.node]):
+            copy = copy_node(builder, node, [v and copies.get(v, v) for v in node.inputs])
+            for body in subgraphs(node):
+                _redirect(body, copies)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        return self._branch(builder, [copies[value] for value in self._results])
+
+    def _detach_shape_readers(self, trace: Trace) -> list[ir.Node]:
+        """Work out the shapes of tensors that will be gone. Returns the nodes that may go."""
+        site, affected = self._site, dict.fromkeys(self._moved)
+        moved = set(affected)
+        for node in list(site.graph):
+            sources = [v.producer() for v in reads(node) if v.producer() in affected]
+            if node is site.node or not sources:
+                continue
+            affected[node] = None
+            if site.stated(node) is not None and (
+                sources[0] in moved or sources[0] not in trace.kept
+            ):
+                builder = Builder(self.outer.model)
+                value = stated_value(builder, site, node)
+                assert value is not None
+                site.graph.insert_before(node, builder.nodes)
+                replace_value(node.outputs[0], value)
+        return list(affected)
+
+
+def _redirect(body: ir.Graph, copies: Mapping[ir.Value, ir.Value]) -> None:
+    for node in body.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in copies:
+                node.replace_input_with(index, copies[value])

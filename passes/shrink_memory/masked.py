@@ -1,0 +1,276 @@
+"""Deciding whether a Loop or Scan keeps the state of finished rows, and can then skip them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.cost import PRICES, graph_seconds
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.passes.shrink_memory.last_step import last_step_readers
+from onnx_memopt.passes.shrink_memory.loop_view import LoopView, State, StepOutput, view_loop
+from onnx_memopt.passes.shrink_memory.masks import Mask, MaskReader, Settled
+from onnx_memopt.passes.shrink_memory.routes import rows_at
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
+from onnx_memopt.passes.shrink_memory.trace import Trace, trace_back
+
+_MOST_COPYING = 0.15
+"""The share of a step's time that taking the live rows of unchanging tensors may add."""
+
+
+@dataclass(frozen=True)
+class Rejoin:
+    """A value that is computed for live rows, and completed with what finished rows have."""
+
+    axis: int
+    settled: Settled
+
+
+@dataclass(frozen=True)
+class Shrinking:
+    site: Site
+    loop: LoopView
+    masked: list[State]
+    rejoins: dict[ir.Value, Rejoin]
+    """The next value of each masked state, and the masked values that outputs are made from."""
+    masks: list[Mask]
+    """A row is finished at a step if all of them say so."""
+    outputs: list[StepOutput]
+    last_step_readers: dict[ir.Value, State]
+    """Values that pick the last step of a stacked state, and so equal its final value."""
+    rows: Dim
+    trace: Trace
+    guards: list[Guard]
+    needs_all_rows: bool
+    """Whether each step must hand on something for finished rows too."""
+
+    @property
+    def other_states(self) -> list[State]:
+        return [state for state in self.loop.states if state not in self.masked]
+
+    @property
+    def fits_a_scan(self) -> bool:
+        """Whether all that the loop hands on are tensors of known rank, and no state grows."""
+        shapes = self.site.shapes
+        results = [*(s.next for s in self.loop.states), *(o.value for o in self.outputs)]
+        if any(shapes.dims(value) is None or shapes.dtype(value) is None for value in results):
+            return False
+        return self.loop.scan_steps is not None or all(
+            shapes.dims(state.next) == shapes.dims(state.initial) for state in self.other_states
+        )
+
+
+def plan_shrinking(site: Site, device: str) -> Shrinking | None:
+    """Decide how the loop skips finished rows; None if it masks no state. Changes nothing."""
+    loop = view_loop(site)
+    kept = _masked_states(_steady(site, loop.states), loop)
+    if not kept:
+        return None
+    masked = list(kept)
+    site = _steady(site, masked)
+    if (odd := next((node for node in loop.body if not is_repeatable(node)), None)) is not None:
+        raise DeclinedError(f"its body holds {describe(odd)}, which cannot be run on some rows")
+
+    currents = {state.current for state in masked}
+    bound = _downstream(site, loop, currents)
+    dependent = _downstream(site, loop, currents, across_steps=True)
+    rejoins = {state.next: rejoin for state, rejoin in kept.items()}
+    if len(rejoins) < len(masked) or any(m.value in dependent for m in _masks(rejoins)):
+        raise DeclinedError("which rows have finished depends on the state")
+    if loop.condition in dependent:
+        raise DeclinedError("its number of steps depends on the state")
+
+    readers = last_step_readers(site, loop, masked)
+    outputs = [output for output in loop.outputs if output not in readers]
+    others = [state for state in loop.states if state not in kept]
+    whole_roots = [*(output.value for output in outputs), *(state.next for state in others)]
+    reader = MaskReader(
+        site, loop.body, lambda v: v not in dependent, lambda v: v in currents or v not in bound
+    )
+    rejoins |= _rejoins_for(reader, loop, whole_roots, rejoins, bound - currents)
+    masks = _masks(rejoins)
+    trace = _trace(site, loop, rejoins, whole_roots, masks, bound)
+
+    rows = site.dims(masked[0].initial)[kept[masked[0]].axis]
+    guards = _guards(site, kept, rejoins, masks, rows)
+    needs_all_rows = bool(outputs) or any(state.current in dependent for state in others)
+    if needs_all_rows:
+        _check_copying(site, loop, trace, device)
+    last_steps = {value: state for found in readers.values() for value, state in found.items()}
+    guards += trace.guards
+    plan = Shrinking(
+        site, loop, masked, rejoins, masks, outputs, last_steps, rows, trace, guards, needs_all_rows
+    )
+    if loop.scan_steps is not None and not plan.fits_a_scan:
+        raise DeclinedError("the shapes of its results are not known")
+    return plan
+
+
+def control_cone(
+    site: Site, loop: LoopView, masks: Iterable[Mask]
+) -> tuple[list[ir.Node], list[State], Collection[ir.Value]]:
+    """The nodes, states and values that decide which rows run, and for how many steps."""
+    roots = [*(mask.value for mask in masks), *filter(None, [loop.condition])]
+    states: list[State] = []
+    while True:
+        nodes, values = loop.cone([*roots, *(state.next for state in states)], site.needs)
+        reached = [state for state in loop.states if state.current in values]
+        if len(reached) == len(states):
+            return nodes, states, values
+        states = reached
+
+
+def _steady(site: Site, states: Iterable[State]) -> Site:
+    return replace(site, steady_states={state.current: state.initial for state in states})
+
+
+def _masks(rejoins: dict[ir.Value, Rejoin]) -> list[Mask]:
+    return list(dict.fromkeys(m for rejoin in rejoins.values() for m in rejoin.settled.masks))
+
+
+def _downstream(
+    site: Site, loop: LoopView, sources: Iterable[ir.Value], *, across_steps: bool = False
+) -> set[ir.Value]:
+    found = set(sources)
+    while True:
+        for node in loop.body:
+            if not found.isdisjoint(site.needs(node)):
+                found.update(node.outputs)
+        carried = {state.current for state in loop.states if state.next in found} - found
+        if not across_steps or not carried:
+            return found
+        found |= carried
+
+
+def _masked_states(site: Site, loop: LoopView) -> dict[State, Rejoin]:
+    kept: dict[State, Rejoin] = {}
+    stops_itself = False
+    for state in loop.states:
+        if _kept(site, loop, state, ()) is None:
+            continue
+        own = _downstream(site, loop, [state.current], across_steps=True)
+        if (rejoin := _kept(site, loop, state, own)) is not None:
+            kept[state] = rejoin
+        stops_itself |= rejoin is None
+    if stops_itself and not kept:
+        raise DeclinedError("which rows have finished depends on the state")
+    return kept
+
+
+def _kept(site: Site, loop: LoopView, state: State, no_mask: Collection[ir.Value]) -> Rejoin | None:
+    """The masks under which the state's next value is its current one."""
+    current, following = site.shapes.dims(state.current), site.shapes.dims(state.next)
+    if current is None or following is None or len(current) != len(following):
+        return None
+    reader = MaskReader(site, loop.body, lambda v: v not in no_mask, lambda v: v is state.current)
+    for axis in range(len(current)):
+        for settled in reader.settle(state.next, axis):
+            if settled.source is state.current and _can_all_hold(settled.masks):
+                return Rejoin(axis, settled)
+    return None
+
+
+def _can_all_hold(masks: Collection[Mask]) -> bool:
+    return len({mask.value for mask in masks}) == len({(m.value, m.finished) for m in masks})
+
+
+def _rejoins_for(
+    reader: MaskReader,
+    loop: LoopView,
+    roots: list[ir.Value],
+    known: dict[ir.Value, Rejoin],
+    computed: set[ir.Value],
+) -> dict[ir.Value, Rejoin]:
+    """Where the making of outputs, which is done for all rows, takes over from the live rows."""
+    site, masks = reader.site, _masks(known)
+    cell = {node for node in loop.cone(known, site.needs)[0] if computed.issuperset(node.outputs)}
+    found: dict[ir.Value, Rejoin] = {}
+    wanted = set(roots)
+    for node in reversed(loop.body):
+        for value in (v for v in node.outputs if v in wanted and v in computed and v not in known):
+            is_forced = any(v.producer() in cell and v not in known for v in site.needs(node))
+            rejoin = _rejoin(reader, value, masks, may_add_masks=is_forced or node in cell)
+            if rejoin is not None:
+                found[value] = rejoin
+            elif node in cell:
+                raise DeclinedError(f"it hands on {value.name!r} for finished rows too")
+            else:
+                wanted.update(site.needs(node))
+    return found
+
+
+def _rejoin(
+    reader: MaskReader, value: ir.Value, masks: list[Mask], *, may_add_masks: bool
+) -> Rejoin | None:
+    dims = reader.site.before(reader.site.shapes.dims(value)) or ()
+    options = [
+        Rejoin(axis, settled)
+        for axis in range(len(dims))
+        for settled in reader.settle(value, axis)
+        if _can_all_hold([*masks, *settled.masks])
+    ]
+    same = [option for option in options if set(option.settled.masks) <= set(masks)]
+    return next(iter(same or (options if may_add_masks else ())), None)
+
+
+def _trace(
+    site: Site,
+    loop: LoopView,
+    rejoins: dict[ir.Value, Rejoin],
+    whole_roots: list[ir.Value],
+    masks: list[Mask],
+    bound: set[ir.Value],
+) -> Trace:
+    sources = filter(None, (rejoin.settled.source for rejoin in rejoins.values()))
+    around = loop.cone([*whole_roots, *sources], site.needs, given=rejoins)[1]
+    control = [
+        v
+        for v in control_cone(site, loop, masks)[2]
+        if v.graph is not loop.body or v in loop.aliases
+    ]
+    initials = [state.initial for state in loop.states]
+    initials += [state.initial for state in loop.constants if state.final.uses()]
+    limits = filter(None, loop.node.inputs[:2] if loop.scan_steps is None else ())
+    wholes = [*around, *control, *initials, *limits, *site.graph.outputs]
+    parts = [(value, rows_at(rejoin.axis)) for value, rejoin in rejoins.items()]
+    parts += [(value, ()) for value in wholes if value not in bound]
+    nodes = [inner for n in site.graph for inner in (loop.body if n is loop.node else [n])]
+    return trace_back(site, nodes, parts, bound, loop.aliases)
+
+
+def _guards(
+    site: Site,
+    kept: dict[State, Rejoin],
+    rejoins: dict[ir.Value, Rejoin],
+    masks: list[Mask],
+    rows: Dim,
+) -> list[Guard]:
+    """With these true at the first step, every state keeps its shape, and so they stay true."""
+    pairs = [(site.dims(value)[rejoin.axis], rows) for value, rejoin in rejoins.items()]
+    for state in kept:
+        pairs += zip(site.dims(state.next), site.dims(state.current), strict=True)
+    for mask in masks:
+        pairs += [(site.dims(mask.value)[mask.axis], rows), *mask.guards]
+    guards = site.guards(pairs)
+    if guards is None:
+        raise DeclinedError("its states and masks are not known to have the same rows")
+    return guards
+
+
+def _check_copying(site: Site, loop: LoopView, trace: Trace, device: str) -> None:
+    unchanging = [
+        value
+        for value, selection in trace.leaves
+        if value.graph is not loop.body and not any(pick.is_step for pick in selection)
+    ]
+    copied_bytes = sum(site.shapes.nbytes(value) or 0 for value in unchanging)
+    copy_seconds = 2 * copied_bytes / PRICES[device].bytes_per_second
+    if copy_seconds > _MOST_COPYING * graph_seconds(loop.body, site.shapes, device):
+        largest = max(unchanging, key=lambda value: site.shapes.nbytes(value) or 0)
+        raise DeclinedError(
+            f"copying the live rows of {largest.name!r} at each step would be slower"
+        )

@@ -1,0 +1,105 @@
+"""The place of one recurrence in its graph, and which sizes are known before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads, reads_bytes, subgraphs
+from onnx_memopt.ops import dims
+from onnx_memopt.ops.dims import Atom, Dim, Kind, Symbol
+from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.facts import Dims, Shapes
+
+_CALLS = {
+    Kind.FLOORDIV: Dim.__floordiv__,
+    Kind.MIN: dims.minimum,
+    Kind.MAX: dims.maximum,
+    Kind.BROADCAST: dims.broadcast,
+}
+
+
+class DeclinedError(Exception):
+    """The recurrence stays as it is. The message tells the user why."""
+
+
+def describe(node: ir.Node) -> str:
+    """The node as the user's model names it."""
+    name = node.name or next((value.name for value in node.outputs if value.name), "")
+    return f"{node.op_type} {name!r}"
+
+
+@dataclass
+class Site:
+    """A recurrence, with the facts of its model."""
+
+    node: ir.Node
+    graph: ir.Graph
+    shapes: Shapes
+    steady_states: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
+    """The initial value of each body input that a guard holds to its initial shape."""
+
+    def __post_init__(self) -> None:
+        nodes = list(self.graph)
+        self._later = set(nodes[nodes.index(self.node) :])
+        self._bodies = set(subgraphs(self.node))
+
+    def dims(self, value: ir.Value | None) -> Dims:
+        found = self.shapes.dims(value)
+        if found is None:
+            raise DeclinedError(f"the shape of {value and value.name!r} is not known")
+        return found
+
+    def before(self, sizes: Iterable[Dim] | None) -> Dims | None:
+        """The same sizes in terms of what exists before the recurrence, if they all can be."""
+        found = [self._size_before(size) for size in sizes or ()]
+        known = tuple(size for size in found if size is not None)
+        return known if sizes is not None and len(known) == len(found) else None
+
+    def guards(self, pairs: Iterable[Guard]) -> list[Guard] | None:
+        """The comparisons left for run time. None if one fails already, or cannot be made."""
+        guards = []
+        for pair in pairs:
+            if pair[0] == pair[1]:
+                continue
+            sides = self.before(pair)
+            if sides is None or sides[0].hint != sides[1].hint:
+                return None
+            if sides[0] != sides[1]:
+                guards.append((sides[0], sides[1]))
+        return guards
+
+    def stated(self, node: ir.Node) -> Dims | None:
+        """What a Shape or Size node gives, if that can be had without its input."""
+        return None if reads_bytes(node) else self.before(self.shapes.elements(node.outputs[0]))
+
+    def needs(self, node: ir.Node) -> list[ir.Value]:
+        """The values that must exist for the node's results to be made."""
+        stated = self.stated(node)
+        if stated is None:
+            return reads(node)
+        return [symbol.anchor for size in stated for symbol in size.symbols if symbol.anchor]
+
+    def _size_before(self, size: Dim) -> Dim | None:
+        total = dims.ZERO
+        for monomial, scale in size.terms.items():
+            atoms = [self._atom_before(atom) for atom in monomial]
+            known = [atom for atom in atoms if atom is not None]
+            if len(known) < len(atoms):
+                return None
+            total += dims.product(known) * scale
+        return None if total.is_loose else total
+
+    def _atom_before(self, atom: Atom) -> Dim | None:
+        if not isinstance(atom, Symbol):
+            arguments = self.before(atom.args)
+            return None if arguments is None else _CALLS[atom.kind](*arguments)  # type: ignore[operator]
+        anchor = atom.anchor
+        if anchor in self.steady_states and anchor is not None and atom.axis is not None:
+            initial = self.shapes.dims(self.steady_states[anchor])
+            return None if initial is None else initial[atom.axis]
+        if anchor is None or anchor.graph in self._bodies or anchor.producer() in self._later:
+            return None
+        return Dim({(atom,): 1})
