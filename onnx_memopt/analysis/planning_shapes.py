@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes.engine import _Inference
+from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
-from onnx_memopt.ops.aliasing import declared_pairs
+from onnx_memopt.ops.aliasing import CONTRIB, declared_operators, declared_pairs
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
 
 ShapeRule = Callable[[ir.Node, Shapes], list[Fact]]
@@ -19,25 +19,18 @@ def planning_shapes(
 ) -> Shapes:
     """`infer_shapes`, with more `rules` by operator name.
 
-    An operator that has no rule, but declares an in-place pair, is taken to give that output the
+    A custom operator that declares an in-place pair is taken to give that output the
     type and shape of that input.
     """
-    inference = _PlanningInference(model, sizes, rules or {})
-    inference.walk(model.graph, [inference.input_fact(value) for value in model.graph.inputs])
-    return inference.shapes
+    functions = {(domain, name) for domain, name, _ in model.functions}
+    declared = (key for key in declared_operators() if key not in functions)
+    custom = [f"{domain}.{op_type}" for domain, op_type in declared if domain not in ("", CONTRIB)]
+    return infer_shapes(
+        model, sizes, {**dict.fromkeys(custom, _like_paired_inputs), **(rules or {})}
+    )
 
 
-class _PlanningInference(_Inference):
-    def __init__(self, model: ir.Model, sizes: Sizes, rules: Mapping[str, ShapeRule]) -> None:
-        super().__init__(model, sizes)
-        self._rules = rules
-
-    def _apply_rule(self, node: ir.Node, name: str) -> list[Fact]:
-        if name in self._rules:
-            return self._rules[name](node, self.shapes)
-        facts = super()._apply_rule(node, name)
-        if facts or not node.domain:
-            return facts
-        paired = {p.output: self.shapes.fact(node.inputs[p.input]) for p in declared_pairs(node)}
-        sources = (paired.get(index, NOTHING) for index in range(len(node.outputs)))
-        return [Fact(source.dtype, source.dims, guessed=True) for source in sources]
+def _like_paired_inputs(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    paired = {pair.output: shapes.fact(node.inputs[pair.input]) for pair in declared_pairs(node)}
+    sources = (paired.get(index, NOTHING) for index in range(len(node.outputs)))
+    return [Fact(source.dtype, source.dims, guessed=True) for source in sources]

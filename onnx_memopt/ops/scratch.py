@@ -163,12 +163,17 @@ def kernel_call(node: ir.Node, shapes: Shapes) -> KernelCall | None:
 
 def scratch_requests(node: ir.Node, shapes: Shapes) -> list[ScratchRequest]:
     """All that the node asks for."""
-    rules = _RULES.get(operator_key(node))
-    if not rules:
-        return []
-    call = kernel_call(node, shapes)
+    return _requests(node, kernel_call(node, shapes)) if operator_key(node) in _RULES else []
+
+
+def requests_at(call: KernelCall) -> list[ScratchRequest]:
+    """The same, for shapes that a run has found."""
+    return _requests(call.node, call)
+
+
+def _requests(node: ir.Node, call: KernelCall | None) -> list[ScratchRequest]:
     requests = []
-    for name, rule in rules.items():
+    for name, rule in _RULES.get(operator_key(node), {}).items():
         nbytes = None if call is None else int(rule.size(call))
         if nbytes is not None and nbytes < 0:
             raise InputError(f"{node.op_type} asks for {nbytes} bytes of scratch {name!r}")

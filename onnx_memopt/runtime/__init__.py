@@ -1,1 +1,1 @@
-"""The executor that carries out a plan."""
+"""Carries out a memory plan on ONNX Runtime's own kernels. `session.Session` is the way in."""

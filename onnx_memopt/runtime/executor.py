@@ -1,0 +1,120 @@
+"""What the executors of a program have in common: a bounded cache by input sizes, and retrying."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnx_memopt.errors import InputError
+from onnx_memopt.runtime.memory import Shape, Tensor
+from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.sizing import Sizing, size_program
+from onnx_memopt.runtime.steps import Stepper, WrongShapeError
+
+CACHED_SIZES = 64
+_Prepared = TypeVar("_Prepared")
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What the last run did. The sizes are planned, not measured."""
+
+    segments: int = 1
+    arena_bytes: int = 0
+    lower_bound_bytes: int = 0
+    """Of the arena."""
+    peak_bytes: int = 0
+    """The whole peak on the provider's device: weights, tensors, scratch and outputs."""
+    overwrites: int = 0
+    evictions: int = 0
+    recomputations: int = 0
+    unplanned: str | None = None
+    """Why the model runs as one segment, in the runtime's own memory."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """The caller's memory for one run, already checked."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[int, Tensor] = field(default_factory=dict)
+    """By position; the others are allocated."""
+    donated: frozenset[str] = frozenset()
+
+
+class Executor(abc.ABC, Generic[_Prepared]):
+    """Runs take turns, since they share its memory."""
+
+    def __init__(self, program: Program, budget_bytes: int | None) -> None:
+        self.program, self.budget_bytes = program, budget_bytes
+        self.stats = Stats(len(program.segments))
+        self.stepper = Stepper(program)
+        self._inputs = {value.name: value for value in program.model.graph.inputs}
+        self._turn = threading.Lock()
+        self._distrusted: set[int] = set()
+        self._cache: dict[object, _Prepared] = {}
+        self._last_key: object = None
+
+    @abc.abstractmethod
+    def prepare(self, sizing: Sizing) -> _Prepared:
+        """All that holds for one set of input sizes."""
+
+    @abc.abstractmethod
+    def execute(
+        self,
+        prepared: _Prepared,
+        tensors: dict[ir.Value, Tensor],
+        run_options: ort.RunOptions | None,
+    ) -> None:
+        """Add the graph's outputs to `tensors`, which has the inputs and the bound outputs."""
+
+    def run(self, call: Call, run_options: ort.RunOptions | None) -> list[Tensor]:
+        program, outputs = self.program, self.program.model.graph.outputs
+        given = dict(program.constants)
+        for name, tensor in call.inputs.items():
+            if (value := self._inputs.get(name)) in program.dtypes and value is not None:
+                given[value] = program.device_of(value).upload(tensor)
+        given.update((outputs[position], tensor) for position, tensor in call.outputs.items())
+        with self._turn:
+            while True:
+                tensors = dict(given)
+                try:
+                    self.execute(self._prepared(call), tensors, run_options)
+                    return [tensors[value] for value in outputs]
+                except WrongShapeError as error:
+                    self._distrust(error, call)
+                finally:
+                    self.stepper.kept_scratch.clear()
+
+    def _prepared(self, call: Call) -> _Prepared:
+        shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in call.inputs.items()}
+        key = tuple(sorted(shapes.items())), call.donated
+        if key != self._last_key:
+            self.program.dispatcher.shrink_pool()
+        self._last_key = key
+        prepared = self._cache.pop(key, None)
+        if prepared is None:
+            donated = [value for name, value in self._inputs.items() if name in call.donated]
+            prepared = self.prepare(size_program(self.program, shapes, donated, self._distrusted))
+        self._cache[key] = prepared
+        if len(self._cache) > CACHED_SIZES:
+            del self._cache[next(iter(self._cache))]
+        return prepared
+
+    def _distrust(self, error: WrongShapeError, call: Call) -> None:
+        """From now on the runtime sizes that segment's outputs, and all that follows from them."""
+        if error.segment in self._distrusted:
+            raise InputError(f"an output is bound to memory of the wrong shape: {error}") from error
+        self._distrusted.add(error.segment)
+        self._cache.clear()
+        if call.donated:
+            raise InputError(
+                "a size turned out to depend on the data, after a donated input may have been "
+                "overwritten: fill it again and repeat the run"
+            ) from error

@@ -1,0 +1,163 @@
+"""Loads a model once for all the Sessions that want it, in segments or, failing that, whole."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnx_memopt.analysis.dependencies import subgraphs
+from onnx_memopt.analysis.planning_shapes import planning_shapes
+from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.goal import Sizes
+from onnx_memopt.modelio.walk import all_nodes
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.plan import PLAN_KEY, read_plan
+from onnx_memopt.runtime.interface import Interface
+from onnx_memopt.runtime.launcher import Launcher
+from onnx_memopt.runtime.lowering import lower, return_freed_memory
+from onnx_memopt.runtime.memory import PLAIN_TYPES, Device
+from onnx_memopt.runtime.operators import PythonOperator, registered_operators
+from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.segments import Segment, cut, is_among_the_largest, is_large_at_some_size
+from onnx_memopt.runtime.shape_rules import runtime_rules
+from onnx_memopt.runtime.source import Source, temporary_folder
+
+_MAX_PLANNED_NODES = 20_000
+
+
+class Loaded:
+    """Either `program` is set, or `session` and the `reason` why it runs whole."""
+
+    def __init__(
+        self,
+        source: Source,
+        launcher: Launcher,
+        operators: Mapping[str, PythonOperator],
+        needs_segments: bool,
+    ) -> None:
+        self.source, self.launcher = source, launcher
+        self.program: Program | None = None
+        self.session: ort.InferenceSession | None = None
+        self.reason = launcher.obstacle or _obstacle(source) or ""
+        if not self.reason and not needs_segments:
+            self.reason = _reason_not_to_cut(source) or ""
+        if not self.reason:
+            try:
+                self.interface = self._load_in_segments(operators)
+            except Exception as error:  # The runtime's errors share no base class.
+                self.reason = first_line(error)
+        if self.reason and needs_segments:
+            raise InputError(f"eviction and Python operators need a plan, but {self.reason}")
+        if self.reason:
+            self.interface = self._load_whole()
+        return_freed_memory()
+
+    def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
+        self._folder = temporary_folder()
+        folder = Path(self._folder.name)
+        model, interface = lower(self.source, self.launcher, operators, folder)
+        cutter = functools.partial(_cut_for, model, self.launcher.device, operators)
+        self.program = Program(model, cutter, self.launcher, operators, folder)
+        return interface
+
+    def _load_whole(self) -> Interface:
+        try:
+            self.session = self.launcher.open(self.source.path, {"enable_mem_pattern": False})
+        except InputError:
+            raise
+        except Exception as error:  # The runtime's errors share no base class.
+            refusal = InputError(f"ONNX Runtime cannot load the model: {first_line(error)}")
+            raise self.source.refusal or refusal from error
+        return Interface.of(self.session)
+
+    def shapes_at(self, sizes: Sizes) -> tuple[ir.Graph, Shapes] | None:
+        if self.program is not None:
+            return self.program.model.graph, self.program.shapes_at(sizes)
+        model = self.source.model
+        return None if model is None else (model.graph, planning_shapes(model, sizes))
+
+
+_LOADED: weakref.WeakValueDictionary[Hashable, Loaded] = weakref.WeakValueDictionary()
+_LOADING = threading.Lock()
+
+
+def load(source: Source, launcher: Launcher, *, evict: bool) -> Loaded:
+    operators = {}
+    if source.model is not None:
+        _warn_of_stale_plan(source.model)
+        operators = _python_operators(source.model)
+    needs_segments = evict or bool(operators)
+    is_cut = needs_segments or not _reason_not_to_cut(source)
+    key = source.identity(), launcher.identity(), tuple(map(id, operators.values())), is_cut
+    with _LOADING:
+        loaded = _LOADED.get(key)
+        if loaded is None or (needs_segments and loaded.program is None):
+            loaded = _LOADED[key] = Loaded(source, launcher, operators, needs_segments)
+    return loaded
+
+
+def _warn_of_stale_plan(model: ir.Model) -> None:
+    try:
+        plan = read_plan(model)
+        fault = plan and not plan.matches(model) and "the stored plan no longer matches the graph"
+    except InputError as error:
+        fault = str(error)
+    if fault:
+        warnings.warn(f"{fault}; Session plans afresh", stacklevel=4)
+
+
+def _python_operators(model: ir.Model) -> dict[str, PythonOperator]:
+    registered, used = registered_operators(), {}
+    for node in all_nodes(model) if registered else ():
+        if (name := operator_name(node)) in registered:
+            if node.graph is not model.graph:
+                raise InputError(f"Python operator {name} is inside a subgraph or a function")
+            used[name] = registered[name]
+    return used
+
+
+def _obstacle(source: Source) -> str | None:
+    """What in the model rules out running it in segments."""
+    if source.model is None:
+        return str(source.refusal)
+    for value in (*source.model.graph.inputs, *source.model.graph.outputs):
+        is_plain = isinstance(value.type, ir.TensorType) and value.dtype in PLAIN_TYPES
+        if value.type is not None and not is_plain and not value.is_initializer():
+            return f"{value.name!r} is no tensor of booleans, integers or floats"
+    return None
+
+
+def _reason_not_to_cut(source: Source) -> str | None:
+    """A body takes its memory from the runtime's pool, so an arena would only add to that."""
+    if source.model is None:
+        return None
+    graph = source.model.graph
+    if len(graph) > _MAX_PLANNED_NODES:
+        return f"it has over {_MAX_PLANNED_NODES:,} nodes"
+    inner = sum(1 for node in graph for body in subgraphs(node) for _ in body.all_nodes())
+    if inner > len(graph) or (inner and PLAN_KEY in source.model.metadata_props):
+        return "its work is inside If, Loop or Scan nodes"
+    return None
+
+
+def _cut_for(
+    model: ir.Model,
+    device: Device,
+    operators: Mapping[str, PythonOperator],
+    graph: ir.Graph,
+    shapes: Shapes,
+) -> list[Segment]:
+    is_large = is_large_at_some_size(shapes)
+    if not device.is_host:
+        typical = planning_shapes(model, resolve_sizes(model), runtime_rules(operators))
+        is_large = is_among_the_largest(graph, typical)
+    return cut(list(graph), shapes, is_large, operators)

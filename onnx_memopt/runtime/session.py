@@ -1,0 +1,153 @@
+"""`Session`: an `InferenceSession` that carries out a memory plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+
+from onnx_memopt.analysis.sizes import format_shape
+from onnx_memopt.errors import InputError
+from onnx_memopt.goal import Sizes
+from onnx_memopt.modelio import ModelSource
+from onnx_memopt.runtime.caller import call_for_binding, call_for_feed, is_plain, positions
+from onnx_memopt.runtime.evicting import EvictingExecutor
+from onnx_memopt.runtime.eviction import Heuristic, cost_over_size_and_staleness
+from onnx_memopt.runtime.executor import Call, Executor, Stats
+from onnx_memopt.runtime.interface import Argument, ModelMeta
+from onnx_memopt.runtime.launcher import Launcher, Providers
+from onnx_memopt.runtime.loading import load
+from onnx_memopt.runtime.source import Source
+from onnx_memopt.runtime.static import StaticExecutor
+from onnx_memopt.runtime.whole import WholeExecutor
+from onnx_memopt.units import parse_bytes
+
+
+class Session:
+    """Runs any model on ONNX Runtime's kernels, with its tensors in one planned arena.
+
+    Args:
+        model: A path, the bytes of a file, a `ModelProto` or an `onnx_ir.Model`.
+        sess_options: As for `InferenceSession`.
+        providers: As for `InferenceSession`; by default the CPU.
+        budget: The whole peak, weights included, in bytes or as text such as `600MiB`. A run that
+            would pass it raises `BudgetError`.
+        evict: Stay within the budget by dropping tensors and computing them again.
+        heuristic: Scores an `EvictionCandidate`; the lowest is dropped first.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        sess_options: ort.SessionOptions | None = None,
+        providers: Providers | None = None,
+        *,
+        budget: int | str | None = None,
+        evict: bool = False,
+        heuristic: Heuristic | None = None,
+    ) -> None:
+        budget_bytes = None if budget is None else parse_bytes(budget)
+        if evict and budget_bytes is None:
+            raise InputError("evict=True needs a budget to stay under, such as budget='600MiB'")
+        if heuristic is not None and not (evict and callable(heuristic)):
+            raise InputError("a heuristic is a function that scores tensors for evict=True")
+        loaded = self._loaded = load(Source(model), Launcher(sess_options, providers), evict=evict)
+        self._interface, self._device = loaded.interface, loaded.launcher.device
+        self._executor: Executor[Any] | WholeExecutor
+        if loaded.program is None:
+            self._executor = WholeExecutor(
+                loaded.session, loaded.source, self._device, loaded.reason, budget_bytes
+            )
+        elif evict:
+            heuristic = heuristic or cost_over_size_and_staleness
+            self._executor = EvictingExecutor(loaded.program, budget_bytes, heuristic)
+        else:
+            self._executor = StaticExecutor(loaded.program, budget_bytes)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: ort.RunOptions | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them. They are the caller's to keep."""
+        if isinstance(self._executor, WholeExecutor):
+            return self._executor.run_feed(output_names, input_feed, run_options)
+        wanted = positions(self._interface, output_names or [])
+        call = call_for_feed(self._interface, input_feed, self._device)
+        results = self._executor.run(call, run_options)
+        return [results[position].to_numpy() for position in wanted or range(len(results))]
+
+    def bind(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        donate: Collection[str] = (),
+    ) -> Binding:
+        """Check the caller's NumPy, DLPack or OrtValue memory once, to run on it without copies.
+
+        Only the inputs named in `donate` may be overwritten.
+        """
+        outputs = outputs or {}
+        for argument in self._interface.outputs:
+            if not is_plain(argument):
+                raise InputError(f"output {argument.name!r} is a {argument.type}: use `run`")
+        program = self._loaded.program
+        on_host = [
+            value.name or ""
+            for value in (program.model.graph.inputs if program else ())
+            if program and program.device_of(value).is_host
+        ]
+        call = call_for_binding(self._interface, inputs, outputs, donate, self._device, on_host)
+        self._check_output_shapes(call)
+        bound = dict(zip(call.outputs, outputs.values(), strict=True))
+        return Binding(self, call, bound)
+
+    def _check_output_shapes(self, call: Call) -> None:
+        sizes = Sizes({name: tensor.shape for name, tensor in call.inputs.items()})
+        inferred = self._loaded.shapes_at(sizes) if call.outputs else None
+        for position, tensor in call.outputs.items() if inferred else ():
+            assert inferred is not None
+            shape = inferred[1].concrete(inferred[0].outputs[position])
+            if shape is not None and shape != tensor.shape:
+                raise InputError(
+                    f"output {self._interface.outputs[position].name!r} is "
+                    f"{format_shape(shape)} for these inputs, not {format_shape(tensor.shape)}"
+                )
+
+    @property
+    def stats(self) -> Stats:
+        """What the last run did."""
+        return self._executor.stats
+
+    def get_inputs(self) -> list[Argument]:
+        return list(self._interface.inputs)
+
+    def get_outputs(self) -> list[Argument]:
+        return list(self._interface.outputs)
+
+    def get_overridable_initializers(self) -> list[Argument]:
+        return list(self._interface.defaults)
+
+    def get_providers(self) -> list[str]:
+        return list(self._interface.providers)
+
+    def get_modelmeta(self) -> ModelMeta:
+        return self._interface.meta
+
+
+class Binding:
+    """A Session and the caller's memory, which it keeps alive. `Session.bind` makes one."""
+
+    def __init__(self, session: Session, call: Call, outputs: Mapping[int, Any]) -> None:
+        self._session, self._call, self._outputs = session, call, outputs
+
+    def run(self, run_options: ort.RunOptions | None = None) -> list[Any]:
+        """All outputs, in the model's order: each bound one itself, and new arrays for the rest."""
+        results = self._session._executor.run(self._call, run_options)
+        return [
+            self._outputs[position] if position in self._outputs else result.to_numpy()
+            for position, result in enumerate(results)
+        ]

@@ -1,0 +1,142 @@
+"""The model that a Session is given, as a file and as a graph whose weights stay in that file."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+import tempfile
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import DecodeError
+
+from onnx_memopt.errors import InputError
+from onnx_memopt.modelio import ModelSource, carry, load_model, save_model
+from onnx_memopt.modelio.guards import check_model
+from onnx_memopt.modelio.load import origin_of
+from onnx_memopt.modelio.walk import tensors
+from onnx_memopt.modelio.wire import field_header
+from onnx_memopt.units import KIB
+
+_LEAST_SKIPPED_BYTES = 4 * KIB
+_VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
+
+
+class Source:
+    """A model that is in memory is written to a temporary folder, which lives as long as this."""
+
+    def __init__(self, model: ModelSource) -> None:
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self.path = Path(model) if isinstance(model, str | os.PathLike) else self._write(model)
+        self.model: ir.Model | None = None
+        self.refusal: InputError | None = None
+        """Why there is no graph. The runtime may still take the file, as it does its own format."""
+        try:
+            self.model = _read_without_weights(self.path)
+        except InputError as error:
+            self.refusal = error
+
+    @property
+    def has_data_files(self) -> bool:
+        return bool(self._files() - {self.path.resolve()})
+
+    def identity(self) -> Hashable:
+        """Equal for two sources only if they hold the same model."""
+        if self._folder is not None:
+            return tuple(_digest(path) for path in sorted(self.path.parent.iterdir()))
+        found = (path.stat() for path in sorted(self._files()) if path.exists())
+        return tuple((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found)
+
+    def _files(self) -> set[Path]:
+        return {self.path.resolve(), *(origin_of(self.model).data_files if self.model else ())}
+
+    def _write(self, model: object) -> Path:
+        if not isinstance(model, bytes | onnx.ModelProto | ir.Model):
+            raise InputError(
+                "a model is a path, bytes, a ModelProto or an onnx_ir.Model, "
+                f"not {type(model).__name__}"
+            )
+        self._folder = temporary_folder()
+        path = Path(self._folder.name, "model.onnx")
+        if isinstance(model, ir.Model):
+            save_model(load_model(model), path)
+        else:
+            path.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
+        return path
+
+
+def temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    # Windows cannot delete a file that the runtime still maps.
+    return tempfile.TemporaryDirectory(prefix="onnx-memopt-", ignore_cleanup_errors=True)
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _read_without_weights(path: Path) -> ir.Model:
+    """Embedded weights become references into the model's own file, and are never read."""
+    if not path.is_file():
+        return load_model(path)
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            stripped = _strip(data, 0, len(data), onnx.ModelProto.DESCRIPTOR, path.name)
+        proto = onnx.ModelProto.FromString(stripped)
+        check_model(proto)
+        model = carry.to_ir(proto)
+    except (OSError, ValueError, LookupError, RecursionError, DecodeError, ir.serde.SerdeError):
+        return load_model(path)  # It names the cause.
+    for tensor in tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.base_dir = path.absolute().parent
+    return load_model(model)
+
+
+def _strip(data: mmap.mmap, start: int, end: int, message: Descriptor, location: str) -> bytes:
+    """A protobuf message, in which each large `raw_data` is replaced by where it lies."""
+    parts, reference = [], onnx.TensorProto()
+    for number, head, body, stop in _fields(data, start, end):
+        field = (
+            message.fields_by_number.get(number) if stop - body >= _LEAST_SKIPPED_BYTES else None
+        )
+        inner = field and field.message_type
+        if field and field.full_name == "onnx.TensorProto.raw_data":
+            reference.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": location, "offset": body, "length": stop - body}.items():
+                reference.external_data.add(key=key, value=str(value))
+        elif inner and inner.name != "SparseTensorProto":
+            stripped = _strip(data, body, stop, inner, location)
+            parts += [field_header(number, len(stripped)), stripped]
+        else:
+            parts.append(data[head:stop])
+    return b"".join(parts) + reference.SerializeToString()  # Last, since the last field wins.
+
+
+def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, and where it starts, where its content starts, and where it ends."""
+    while position < end:
+        tag, body = _varint(data, position)
+        if tag & 7 == _LENGTH_DELIMITED:
+            length, body = _varint(data, body)
+        elif tag & 7 == _VARINT:
+            length = _varint(data, body)[1] - body
+        else:
+            length = {_FIXED_64: 8, _FIXED_32: 4}[tag & 7]
+        if body + length > end:
+            raise ValueError("a field runs past its message")
+        yield tag >> 3, position, body, body + length
+        position = body + length
+
+
+def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    number = 0
+    for index in range(10):
+        number |= (data[position + index] & 0x7F) << 7 * index
+        if data[position + index] < 0x80:
+            return number, position + index + 1
+    raise ValueError("a number is too long")

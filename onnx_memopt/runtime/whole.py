@@ -1,0 +1,95 @@
+"""A model that runs as one segment: the runtime's own session, without its memory pattern."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnx_memopt.analysis.estimate import estimate_peak
+from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.runtime.budget import BudgetError
+from onnx_memopt.runtime.dispatch import bind_tensors
+from onnx_memopt.runtime.executor import CACHED_SIZES, Call, Stats
+from onnx_memopt.runtime.memory import Device, Shape, Tensor
+from onnx_memopt.runtime.source import Source
+from onnx_memopt.runtime.steps import is_wrong_shape
+
+
+class WholeExecutor:
+    """It has no memory of its own, so runs may overlap."""
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        source: Source,
+        device: Device,
+        reason: str,
+        budget_bytes: int | None,
+    ) -> None:
+        self.stats = Stats(unplanned=reason)
+        self._session, self._source, self._device = session, source, device
+        self._budget_bytes = budget_bytes
+        self._peak_bytes = functools.lru_cache(CACHED_SIZES)(
+            functools.partial(_estimate_bytes, source, device)
+        )
+
+    def run_feed(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: ort.RunOptions | None
+    ) -> list[Any]:
+        """Any kind of input and output that the runtime knows."""
+        feed = {name: _for_the_runtime(content) for name, content in feed.items()}
+        if self._budget_bytes is not None:
+            self._check_budget({name: _shape_of(content) for name, content in feed.items()})
+        return list(self._session.run(names, feed, options))
+
+    def run(self, call: Call, run_options: ort.RunOptions | None) -> list[Tensor]:
+        self._check_budget({name: tensor.shape for name, tensor in call.inputs.items()})
+        names = [output.name for output in self._session.get_outputs()]
+        outputs = {name: call.outputs.get(i, self._device) for i, name in enumerate(names)}
+        binding = self._session.io_binding()
+        bind_tensors(binding, call.inputs, outputs)
+        binding.synchronize_inputs()
+        try:
+            self._session.run_with_iobinding(binding, run_options)
+        except Exception as error:  # The runtime's errors share no base class.
+            if call.outputs and is_wrong_shape(error):
+                message = f"an output is bound to memory of the wrong shape: {first_line(error)}"
+                raise InputError(message) from error
+            raise
+        made = dict(zip(outputs, binding.get_outputs(), strict=True))
+        return [
+            call.outputs.get(position) or Tensor.of_ort_value(made[name], self._device)
+            for position, name in enumerate(names)
+        ]
+
+    def _check_budget(self, shapes: Mapping[str, Shape]) -> None:
+        if self._budget_bytes is not None:
+            peak_bytes = self._peak_bytes(tuple(shapes.items()))
+            if peak_bytes > self._budget_bytes:
+                raise BudgetError(self._budget_bytes, peak_bytes, ", by estimate")
+
+
+def _estimate_bytes(source: Source, device: Device, shapes: tuple[tuple[str, Shape], ...]) -> int:
+    if source.model is None:
+        raise InputError(f"a budget cannot be checked: {source.refusal}")
+    goal = Goal(Sizes(dict(shapes)), device.kind, external_data=source.has_data_files)
+    estimate = estimate_peak(source.model, goal)
+    return max(estimate.peak_bytes - estimate.pattern_bytes, estimate.load_peak_bytes)
+
+
+def _for_the_runtime(content: Any) -> Any:
+    if isinstance(content, np.ndarray | ort.OrtValue) or not hasattr(content, "__dlpack__"):
+        return content
+    is_on_host = content.__dlpack_device__()[0] == 1
+    return np.from_dlpack(content) if is_on_host else ort.OrtValue.from_dlpack(content)
+
+
+def _shape_of(content: Any) -> Shape:
+    if isinstance(content, ort.OrtValue):
+        return tuple(content.shape()) if content.is_tensor() else ()
+    return tuple(getattr(content, "shape", ()))
