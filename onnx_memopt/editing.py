@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.analysis.dependencies import reads, subgraphs
 from onnx_memopt.builder import Builder
@@ -55,9 +56,41 @@ def remove_unused(nodes: Iterable[ir.Node]) -> None:
             for inner in body.all_nodes():
                 inner.resize_inputs(0)
         node.graph.remove(node, safe=True)
-        for value in sources:
-            if (producer := value.producer()) is not None:
-                pending.append(producer)
-            elif value.is_initializer() and not value.is_graph_input() and not is_used(value):
-                assert value.graph is not None and value.name is not None
-                del value.graph.initializers[value.name]
+        pending += [producer for value in sources if (producer := value.producer()) is not None]
+        _remove_unused_initializers(sources)
+
+
+def remove_unused_weights(values: Iterable[ir.Value]) -> None:
+    """Remove those of these initializers and constants that nothing reads."""
+    values = list(values)
+    _remove_unused_initializers(values)
+    remove_unused(producer for value in values if (producer := value.producer()) is not None)
+
+
+def _remove_unused_initializers(values: Iterable[ir.Value]) -> None:
+    for value in values:
+        if value.is_initializer() and not value.is_graph_input() and not is_used(value):
+            assert value.graph is not None and value.name is not None
+            del value.graph.initializers[value.name]
+
+
+def working_copy(model: ir.Model, *, inlined: bool = False) -> ir.Model:
+    """A copy that shares the weights. `inlined` expands local functions, as the runtime will."""
+    copy = model.clone()
+    copy.meta.update(model.meta)
+    copy.graph.meta.update(model.graph.meta)
+    if not (inlined and copy.functions):
+        return copy
+    try:
+        InlinePass()(copy)
+    except (ir.passes.PassError, ValueError, RuntimeError):
+        return working_copy(model)
+    return copy if copy.opset_imports == model.opset_imports else working_copy(model)
+
+
+def adopt(model: ir.Model, copy: ir.Model) -> None:
+    """Make `model` what its working copy has become."""
+    model.graph = copy.graph
+    model.functions.clear()
+    model.functions.update(copy.functions)
+    model.meta.update(copy.meta)

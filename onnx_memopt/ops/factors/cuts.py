@@ -30,11 +30,16 @@ class Cut:
     step: Dim
     runs: Dim = ONE
 
-    def matches(self, other: Cut) -> bool:
+    def matches(self, other: Cut | None) -> bool:
         """Whether the two are the same at the target size."""
-        return self.axis == other.axis and (self.step.hint, self.runs.hint) == (
-            other.step.hint,
-            other.runs.hint,
+        return (
+            other is not None
+            and self.axis == other.axis
+            and (self.step.hint, self.runs.hint)
+            == (
+                other.step.hint,
+                other.runs.hint,
+            )
         )
 
 

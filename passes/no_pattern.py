@@ -1,0 +1,107 @@
+"""`no-pattern`: stops the runtime's second run from nearly doubling the peak."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads
+from onnx_memopt.analysis.estimate import estimate_peak
+from onnx_memopt.analysis.shapes import Shapes, infer_shapes
+from onnx_memopt.builder import FIRST_OPSET, Builder
+from onnx_memopt.editing import adopt, remove_unused_weights, working_copy
+from onnx_memopt.goal import Goal
+from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.units import MIB, format_bytes
+
+_LEAST_GAIN_BYTES = 4 * MIB
+_LEAST_GAIN_SHARE = 0.04
+
+
+class NoPatternPass(MemoryPass):
+    """Moves the graph into the branch of an If that is always taken.
+
+    The first run of a graph records a memory pattern, and the second allocates it as one block
+    beside what the first left in the arena. No option in a model file turns that off, but a
+    subgraph that captures a sequence records none.
+
+    Example:
+        >>> NoPatternPass(shapes={"x": (32, 512, 64)})(model)  # doctest: +SKIP
+    """
+
+    name = "no-pattern"
+
+    def run(self, model: ir.Model, goal: Goal) -> bool:
+        if model.opset_imports.get("", 0) < FIRST_OPSET:
+            self.notes = [f"needs opset {FIRST_OPSET}"]
+            return False
+        before = estimate_peak(model, goal)
+        least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
+        if goal.budget_bytes is not None and before.peak_bytes > goal.budget_bytes:
+            least_gain = _LEAST_GAIN_BYTES
+        self.notes = ["the second run adds little"]
+        if before.pattern_bytes < least_gain:
+            return False
+        copy = working_copy(model)
+        shapes = infer_shapes(copy, goal.sizes)
+        if not all(_can_return(shapes, value) for value in copy.graph.outputs):
+            self.notes = ["an output is not a tensor"]
+            return False
+        _wrap(copy, shapes, moves_filters=goal.device == "cpu")
+        gain = before.peak_bytes - estimate_peak(copy, goal).peak_bytes
+        if gain < least_gain:
+            return False
+        adopt(model, copy)
+        self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
+        return True
+
+
+def _can_return(shapes: Shapes, value: ir.Value) -> bool:
+    return value.producer() is None or shapes.nbytes(value) is not None
+
+
+def _wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> None:
+    graph, outer = model.graph, Builder(model)
+    branch, unused = outer.nested(), outer.nested()
+    weights = LocalWeights(branch, shapes, moves_filters=moves_filters)
+    branch.without_memory_pattern()
+    # Weights, and what is folded into weights, stay outside. The rest keeps its order in the file.
+    moved = [node for node in graph if not (node.outputs and node.outputs[0] in shapes.fixed)]
+    sources = {value for node in moved for value in reads(node)}
+    places = {i: v for i, v in enumerate(graph.outputs) if v.producer() and v not in shapes.fixed}
+    results = list(dict.fromkeys(places.values()))
+    blanks = [_blank(unused, shapes, value) for value in results]
+
+    is_empty = outer.op(
+        "Equal", outer.op("SequenceLength", outer.empty_sequence()), outer.constant(0)
+    )
+    outputs = [
+        ir.Value(name=v.name, type=v.type, shape=v.shape, doc_string=v.doc_string) for v in results
+    ]
+    for inner, value in zip(results, outputs, strict=True):
+        value.metadata_props.update(inner.metadata_props)
+        inner.name, inner.shape = outer.name(inner.name), None
+    for index, inner in places.items():
+        graph.outputs[index] = outputs[results.index(inner)]
+    graph.remove(moved)
+    for node in moved:
+        for index, value in enumerate(node.inputs):
+            if value is not None:
+                node.replace_input_with(index, weights.local(node, value))
+        branch.add(node)
+    branches = {"then_branch": branch.graph([], results), "else_branch": unused.graph([], blanks)}
+    outer.add(ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If")))
+    graph.extend(outer.nodes)
+    remove_unused_weights(value for value in sources if value in shapes.fixed)
+
+
+def _blank(builder: Builder, shapes: Shapes, value: ir.Value) -> ir.Value:
+    """A result for the branch that never runs, of which the runtime can infer only the type."""
+    dtype = shapes.dtype(value)
+    assert dtype is not None
+    lengths = builder.range(0, builder.unsqueeze(builder.without_memory_pattern(), [0]))
+    blank = builder.op("Reshape", builder.constant([0], np.float32), lengths)
+    blank = builder.op("Cast", blank, to=int(dtype))
+    blank.dtype = dtype
+    return blank

@@ -1,0 +1,189 @@
+"""Following one factor through a graph, with no knowledge of particular operators."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads_bytes
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.ops import families
+from onnx_memopt.ops.dims import dim
+from onnx_memopt.ops.factors import Factor, factors_of
+from onnx_memopt.ops.factors.cuts import Cut, Placement, place
+from onnx_memopt.ops.nodes import operator_name
+
+# Strides divide a unit. It starts this large, and is scaled down once they are all known.
+_SEED_STEP = 2**24 * 3**8 * 5**6 * 7**4 * 11**2 * 13**2 * 17 * 19 * 23
+_LEAST_SHARE_OF_UNITS = 0.7  # a crop to less is a selection, which tiles cannot share
+_SMALL_SHARE = 1 / 256
+_STEPS_PAST_A_BREAK = 100
+_MOST_GENERATOR_NODES = 128
+_LEAST_GENERATOR_GROWTH = 4
+_CHEAP = families.ELEMENTWISE | families.VIEWS | {
+    "Concat", "ConstantOfShape", "Expand", "Gather", "GatherND", "Slice", "Tile", "Transpose", "Trilu",
+}  # fmt: skip
+
+Placements = dict[ir.Node, Placement]
+
+
+@dataclass(eq=False)
+class Growth:
+    """Nodes whose cuts fit together, as far as they were followed."""
+
+    placements: Placements = field(default_factory=dict)
+    breaks: list[bool] = field(default_factory=lambda: [False, False])
+    """Whether something large is needed whole, before and after the seed."""
+
+
+class Grower:
+    """Grows regions in one scope, and remembers what it has worked out."""
+
+    def __init__(self, timeline: Timeline, shapes: Shapes) -> None:
+        self.timeline, self.shapes = timeline, shapes
+        self._factors: dict[ir.Node, Sequence[Factor]] = {}
+        self._unbroken: list[Growth] = []
+        self._generators: dict[tuple[ir.Value, Cut], Placements | None] = {}
+
+    def place(self, node: ir.Node, index: int, cut: Cut, *, is_input: bool) -> Placement | None:
+        if node not in self._factors:
+            if node not in self.timeline.step_of or not self._can_move(node):
+                return None
+            self._factors[node] = factors_of(node, self.shapes)
+        return place(node, self.shapes, self._factors[node], index, cut, is_input=is_input)
+
+    def _can_move(self, node: ir.Node) -> bool:
+        """Whether its results have sizes that are known before it runs, and are not weights."""
+        for value in node.outputs:
+            if not value.name:
+                continue
+            dims = self.shapes.dims(value)
+            if dims is None or not self.shapes.nbytes(value) or value in self.shapes.fixed:
+                return False
+            if any(symbol.anchor is value for size in dims for symbol in size.symbols):
+                return False
+        return True
+
+    def growths(self, seed: ir.Node) -> Iterator[Growth]:
+        """One growth for each axis of the seed's largest operand."""
+        sides = [(i, v, False) for i, v in enumerate(seed.outputs)]
+        sides += [
+            (i, v, True) for i, v in enumerate(seed.inputs) if v and v not in self.shapes.fixed
+        ]
+        index, value, is_input = max(sides, key=lambda side: self.shapes.nbytes(side[1]) or 0)
+        for axis, length in enumerate(self.shapes.concrete(value) or ()):
+            cut = Cut(axis, dim(_SEED_STEP))
+            placement = self.place(seed, index, cut, is_input=is_input) if length > 1 else None
+            if placement is not None:
+                known = (g for g in self._unbroken if _is_alike(g.placements.get(seed), placement))
+                yield next(known, None) or self._grow(seed, placement, value, length)
+
+    def _grow(self, seed: ir.Node, first: Placement, value: ir.Value, length: int) -> Growth:
+        """Nearest nodes first, and only a little way past the first break on each side."""
+        growth, step_of = Growth(), self.timeline.step_of
+        small_bytes = _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
+        reach = [math.inf, math.inf]
+        ticket = itertools.count()
+        queue: list[tuple[int, int, ir.Node, int, Cut, bool]] = []
+
+        def enter(node: ir.Node, placement: Placement) -> None:
+            growth.placements[node] = placement
+            for neighbour, index, cut, is_input in _neighbours(node, placement):
+                if neighbour in step_of:
+                    distance = abs(step_of[neighbour] - step_of[seed])
+                    heapq.heappush(queue, (distance, next(ticket), neighbour, index, cut, is_input))
+
+        enter(seed, first)
+        frontier = 0
+        while queue:
+            distance, _, node, index, cut, is_input = heapq.heappop(queue)
+            side = int(step_of[node] > step_of[seed])
+            if distance > reach[side]:
+                continue
+            frontier = max(frontier, distance)
+            placement = growth.placements.get(node)
+            if placement is None:
+                placement = self.place(node, index, cut, is_input=is_input)
+                if placement is not None and self._keeps_units(node, placement, length):
+                    enter(node, placement)
+                    continue
+            elif cut.matches((placement.inputs if is_input else placement.outputs)[index]):
+                continue
+            if is_input and (self.shapes.nbytes(node.inputs[index]) or 0) >= small_bytes:
+                growth.breaks[side] = True
+                reach[side] = min(reach[side], 2 * frontier + _STEPS_PAST_A_BREAK)
+        if not any(growth.breaks):
+            self._unbroken.append(growth)
+        return growth
+
+    def _keeps_units(self, node: ir.Node, placement: Placement, seed_length: int) -> bool:
+        for value, cut in cut_operands(node, placement):
+            shape = self.shapes.concrete(value)
+            if shape is None or not cut.step.hint or not cut.runs.hint:
+                return False
+            units = shape[cut.axis] * _SEED_STEP / (cut.step.hint * cut.runs.hint)
+            if not _LEAST_SHARE_OF_UNITS <= units / seed_length <= 1 / _LEAST_SHARE_OF_UNITS:
+                return False
+        return True
+
+    def generator(self, value: ir.Value, cut: Cut) -> Placements | None:
+        """The cheap nodes that make a large value out of small ones, as a mask is made."""
+        if (value, cut) not in self._generators:
+            self._generators[value, cut] = self._find_generator(value, cut)
+        return self._generators[value, cut]
+
+    def _find_generator(self, value: ir.Value, cut: Cut) -> Placements | None:
+        found: Placements = {}
+        room = (self.shapes.nbytes(value) or 0) / _LEAST_GENERATOR_GROWTH
+        pending: list[tuple[ir.Value, Cut | None]] = [(value, cut)]
+        seen = {value}
+        while pending:
+            source, wanted = pending.pop()
+            node, nbytes = source.producer(), self.shapes.nbytes(source) or 0
+            placement = None
+            if node is not None and wanted is not None and operator_name(node) in _CHEAP:
+                is_large = nbytes >= _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
+                placement = self.place(node, 0, wanted, is_input=False) if is_large else None
+            if node is None or placement is None or not placement.factor.is_parallel:
+                room -= nbytes if node is not None and source not in self.shapes.fixed else 0
+            else:
+                found[node] = placement
+                fresh = {
+                    operand: operand_cut
+                    for operand, operand_cut in zip(node.inputs, placement.inputs, strict=True)
+                    if operand is not None and operand not in seen
+                }
+                seen.update(fresh)
+                pending += fresh.items()
+            if room < 0 or len(found) > _MOST_GENERATOR_NODES:
+                return None
+        return found or None
+
+
+def cut_operands(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Value, Cut]]:
+    operands = zip((*node.inputs, *node.outputs), placement.inputs + placement.outputs, strict=True)
+    return ((value, cut) for value, cut in operands if value is not None and cut is not None)
+
+
+def _neighbours(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Node, int, Cut, bool]]:
+    """Who else makes or reads the node's cut operands, and as which operand."""
+    for value, cut in zip(node.inputs, placement.inputs, strict=True):
+        if value is not None and cut is not None and (producer := value.producer()) is not None:
+            yield producer, value.index() or 0, cut, False
+    for value, cut in zip(node.outputs, placement.outputs, strict=True):
+        if cut is not None:
+            yield from ((u.node, u.idx, cut, True) for u in value.uses() if reads_bytes(u.node))
+
+
+def _is_alike(known: Placement | None, new: Placement) -> bool:
+    return (
+        known is not None
+        and (known.factor.inputs, known.factor.outputs) == (new.factor.inputs, new.factor.outputs)
+        and all(cut is None or cut.runs == 1 for cut in known.inputs + known.outputs)
+    )

@@ -1,0 +1,163 @@
+"""Turning one stage of a region into a Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.analysis.timeline import is_folded_transpose
+from onnx_memopt.editing import copy_node
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.tile import reductions
+from onnx_memopt.passes.tile.region import Stage
+from onnx_memopt.passes.tile.tiles import Tiles
+
+
+class Loop:
+    """Builds the Scan and its joins in `tiles.outer`, and changes nothing else."""
+
+    def __init__(
+        self,
+        tiles: Tiles,
+        stage: Stage,
+        weights: LocalWeights,
+        statistics: dict[ir.Node, list[ir.Value]],
+    ) -> None:
+        self.tiles, self.stage, self.weights, self.statistics = tiles, stage, weights, statistics
+        self.body, self.outer = tiles.body, tiles.outer
+        self.shapes: Shapes = tiles.shapes
+        self._tile_of: dict[tuple[ir.Value, Cut], ir.Value] = {}
+        self._dim_names: dict[object, str] = {}
+        self._dropped = tiles.dropped
+
+    def build(self) -> Mapping[ir.Value, ir.Value]:
+        """Returns what stands for each whole value that the loop makes."""
+        stage, tiles, body = self.stage, self.tiles, self.body
+        for node, placement in stage.placements.items():
+            self._run(node, placement)
+        results = [self._piece(value) for value in stage.exports]
+        parts: dict[ir.Node, slice] = {}
+        for node, placement in stage.reducers.items():
+            partial = self._partial_results(node, placement)
+            parts[node] = slice(len(results), len(results) + len(partial))
+            results += partial
+        body.without_memory_pattern()
+        indices, graph = tiles.indices(), body.graph([tiles.index_input], results)
+        stacked = self.outer.ops("Scan", [indices], len(results), body=graph, num_scan_inputs=1)
+
+        wholes = {
+            value: tiles.join(pieces, value, stage.made[value])
+            for value, pieces in zip(stage.exports, stacked, strict=False)
+        }
+        for node, placement in stage.reducers.items():
+            combiner = placement.factor.combiner
+            assert combiner is not None
+            found = reductions.combined(
+                self.outer, self.shapes, node, combiner, stacked[parts[node]]
+            )
+            self.statistics[node] = found
+            uncut = [
+                v for v, cut in zip(node.outputs, placement.outputs, strict=True) if cut is None
+            ]
+            wholes.update(zip(uncut, found, strict=False))
+        return wholes
+
+    def _piece(self, value: ir.Value) -> ir.Value:
+        cut = self.stage.made[value]
+        piece = self.tiles.piece_of(self._tile_of[value, cut], value, cut)
+        piece.type = piece.type or ir.TensorType(self.shapes.dtype(value) or ir.DataType.UNDEFINED)
+        return piece
+
+    def _partial_results(self, node: ir.Node, placement: Placement) -> list[ir.Value]:
+        tile, *rest = self._inputs(node, placement)
+        value, cut, combiner = node.inputs[0], placement.inputs[0], placement.factor.combiner
+        assert tile is not None and value is not None and cut is not None and combiner is not None
+        part = self.tiles.fresh_part_of(tile, value, cut)
+        return reductions.partial_results(
+            self.body, self.shapes, node, combiner, [part, *rest], cut.axis
+        )
+
+    def _run(self, node: ir.Node, placement: Placement) -> None:
+        inputs, factor = self._inputs(node, placement), placement.factor
+        self._restate_lengths(node, placement, inputs)
+        if factor.combiner is None:
+            outputs = list(copy_node(self.body, node, inputs).outputs)
+        else:
+            outputs = [
+                reductions.normalised(self.body, factor.combiner, inputs[0], self.statistics[node])
+            ]
+        for value, cut, tile in zip(node.outputs, placement.outputs, outputs, strict=False):
+            if cut is not None:
+                self._declare(tile, value, cut)
+
+    def _inputs(self, node: ir.Node, placement: Placement) -> list[ir.Value | None]:
+        return [
+            None
+            if value is None
+            else self._whole(node, value)
+            if cut is None
+            else self._tile(value, cut)
+            for value, cut in zip(node.inputs, placement.inputs, strict=True)
+        ]
+
+    def _whole(self, reader: ir.Node, value: ir.Value) -> ir.Value:
+        producer = value.producer()
+        if (
+            producer is not None
+            and value not in self.shapes.fixed
+            and is_folded_transpose(producer)
+        ):
+            # Apart from its MatMul it would be a copy.
+            return copy_node(self.body, producer, producer.inputs).outputs[0]
+        return self.weights.local(reader, value)
+
+    def _tile(self, value: ir.Value, cut: Cut) -> ir.Value:
+        if cut.matches(made := self.stage.made.get(value)) and (value, made) in self._tile_of:
+            return self._tile_of[value, self.stage.made[value]]
+        if (value, cut) not in self._tile_of:
+            tile = self.tiles.tile_of(value, value, cut)
+            self._declare(tile, value, cut)
+            if (
+                self._dropped is self.tiles.dropped
+                and self._dropped.value is None
+                and cut.runs == cut.step == 1
+            ):
+                # Read from a tile, the lengths stay simple enough to tile this body again.
+                self._dropped = self.tiles.extent(value, cut) - self.body.length(tile, cut.axis)
+        return self._tile_of[value, cut]
+
+    def _restate_lengths(
+        self, node: ir.Node, placement: Placement, inputs: list[ir.Value | None]
+    ) -> None:
+        """Inputs that state a length or a position speak of the whole; make them speak of the tile."""
+        factor, cut, body = placement.factor, placement.outputs[0], self.body
+        if cut is None:
+            return
+        if factor.length_entry is not None:
+            index, position = factor.length_entry
+            change: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[index]) or (1,))[0]
+            change[position] = self._dropped * cut.step * cut.runs
+            inputs[index] = body.op("Sub", inputs[index], body.vector(change))
+        if factor.diagonal_shift:
+            shift = body.scalar(self.tiles.start * cut.step * factor.diagonal_shift)
+            given = inputs[1] if len(inputs) > 1 else None
+            inputs[1:] = [shift if given is None else body.op("Add", given, shift)]
+
+    def _declare(self, tile: ir.Value, value: ir.Value, cut: Cut) -> None:
+        """State the proven shape. The runtime fuses and works in place only where it knows them."""
+        self._tile_of[value, cut] = tile
+        lengths: list[int | str] = []
+        for axis, size in enumerate(self.shapes.dims(value) or ()):
+            key = (size, cut.step, cut.runs) if axis == cut.axis else size
+            known = (
+                size - self.tiles.dropped * cut.step * cut.runs if axis == cut.axis else size
+            ).value
+            if known is None and key not in self._dim_names:
+                self._dim_names[key] = self.body.name("size").replace("/", "_")
+            lengths.append(self._dim_names[key] if known is None else known)
+        tile.type = ir.TensorType(self.shapes.dtype(value) or ir.DataType.UNDEFINED)
+        tile.shape = ir.Shape(lengths)

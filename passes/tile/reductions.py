@@ -1,0 +1,114 @@
+"""Operators that need all of an axis: a partial result for each tile, and their combination."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.builder import Builder
+from onnx_memopt.editing import copy_node
+from onnx_memopt.ops.dims import maximum
+from onnx_memopt.ops.factors import Combiner
+from onnx_memopt.ops.nodes import attribute
+
+_FIRST_OPSET_OF_GROUP_SCALES_BY_CHANNEL = 21
+
+
+def partial_results(
+    body: Builder,
+    shapes: Shapes,
+    node: ir.Node,
+    combiner: Combiner,
+    inputs: Sequence[ir.Value | None],
+    axis: int,
+) -> list[ir.Value]:
+    """`inputs` start with the part of the tile that no other tile has."""
+    part, dtype = inputs[0], shapes.dtype(node.inputs[0])
+    assert part is not None and dtype is not None
+    rank = len(shapes.dims(node.inputs[0]) or ())
+    if combiner is Combiner.RANGE:
+        results = [body.op(op, part, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
+    elif combiner is Combiner.MOMENTS:
+        mean = body.reduce("ReduceMean", part, range(2, rank), keepdims=True)
+        results = [
+            mean,
+            body.reduce(
+                "ReduceMean", _squared_gap(body, part, mean), range(2, rank), keepdims=True
+            ),
+        ]
+    else:
+        results = list(copy_node(body, node, inputs).outputs)
+    if combiner in (Combiner.MEAN, Combiner.MOMENTS):
+        count = body.dim(maximum(body.length(part, axis), 1))
+        results.append(body.op("Cast", count, to=int(dtype)))
+    for value in results:
+        value.dtype = dtype
+    return results
+
+
+def combined(
+    outer: Builder, shapes: Shapes, node: ir.Node, combiner: Combiner, stacked: Sequence[ir.Value]
+) -> list[ir.Value]:
+    """The node's result, or the statistics that `normalised` takes."""
+    if combiner is Combiner.RANGE:
+        # The operator itself, on the extremes, gives the very same scale and zero point.
+        extremes = outer.op("Concat", *stacked, axis=0)
+        return list(outer.ops("DynamicQuantizeLinear", [extremes], 3)[1:])
+    if combiner not in (Combiner.MEAN, Combiner.MOMENTS):
+        return [outer.reduce(combiner.value, stacked[0], [0])]
+    counts, rank = outer.squeeze(stacked[-1], [1]), len(shapes.dims(node.outputs[0]) or ())
+    shares = outer.op("Div", counts, outer.reduce("ReduceSum", counts, [0]))
+    shares = outer.unsqueeze(shares, range(1, rank + 1)) if rank else shares
+
+    def average(values: ir.Value) -> ir.Value:
+        return outer.reduce("ReduceSum", outer.op("Mul", values, shares), [0])
+
+    mean = average(stacked[0])
+    if combiner is Combiner.MEAN:
+        return [mean]
+    # The variance within tiles plus that between them: no large squares are subtracted.
+    variance = average(outer.op("Add", stacked[1], _squared_gap(outer, stacked[0], mean)))
+    return _normaliser(outer, shapes, node, mean, variance)
+
+
+def normalised(
+    body: Builder, combiner: Combiner, tile: ir.Value | None, statistics: Sequence[ir.Value]
+) -> ir.Value:
+    """The tile of the node's first output."""
+    if combiner is Combiner.RANGE:
+        return body.op("QuantizeLinear", tile, *statistics)
+    mean, gain, bias = statistics
+    return body.op("Add", body.op("Mul", body.op("Sub", tile, mean), gain), bias)
+
+
+def _squared_gap(builder: Builder, values: ir.Value, mean: ir.Value) -> ir.Value:
+    gap = builder.op("Sub", values, mean)
+    return builder.op("Mul", gap, gap)
+
+
+def _normaliser(
+    outer: Builder, shapes: Shapes, node: ir.Node, mean: ir.Value, variance: ir.Value
+) -> list[ir.Value]:
+    """Mean, gain and bias of each channel, from its moments."""
+    dims, dtype = shapes.dims(node.inputs[0]) or (), shapes.dtype(node.inputs[0])
+    scale, bias = node.inputs[1:]
+    assert scale is not None and bias is not None and dtype is not None
+    if node.op_type == "GroupNormalization":
+        groups, channels = attribute(node, "num_groups"), dims[1].value or 0
+        group_of = outer.constant(np.arange(channels) // (channels // groups))
+
+        def over_group(values: ir.Value) -> ir.Value:
+            grouped = outer.reshape(values, (0, groups, channels // groups, *[1] * (len(dims) - 2)))
+            return outer.op("Gather", outer.reduce("ReduceMean", grouped, [2]), group_of, axis=1)
+
+        by_channel, mean = mean, over_group(mean)
+        variance = over_group(outer.op("Add", variance, _squared_gap(outer, by_channel, mean)))
+        if shapes.opset < _FIRST_OPSET_OF_GROUP_SCALES_BY_CHANNEL:
+            scale, bias = (outer.op("Gather", value, group_of) for value in (scale, bias))
+    epsilon = outer.constant(attribute(node, "epsilon", 1e-5), dtype.numpy())
+    deviation = outer.op("Sqrt", outer.op("Add", variance, epsilon))
+    scale, bias = (outer.unsqueeze(value, range(1, len(dims) - 1)) for value in (scale, bias))
+    return [mean, outer.op("Div", scale, deviation), bias]

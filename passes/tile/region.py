@@ -1,0 +1,295 @@
+"""A set of cut nodes, and the loops that compute what the rest of the graph needs of it.
+
+Most regions are one loop. Where a node needs the whole of something that the region makes, such
+as a statistic, it goes into a later loop, which makes its other inputs again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.dependencies import reads, reads_bytes
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.ops.dims import ONE, Dim, minimum
+from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
+
+_MOST_STAGES = 6
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One loop. Its cuts are in its own units."""
+
+    placements: Placements
+    """The nodes that it runs on tiles, in order."""
+    reducers: Placements
+    """The nodes whose statistic it gathers."""
+    made: dict[ir.Value, Cut]
+    sliced: list[tuple[ir.Value, Cut]]
+    exports: list[ir.Value]
+    guards: list[Guard]
+    units: Dim
+    halo: tuple[int, int]
+    """The units that a tile needs before and after its own."""
+    least_units: int
+
+
+@dataclass(frozen=True)
+class Region:
+    span: range
+    placements: Placements
+    generated: set[ir.Node]
+    """Copied into the loops. The originals stay for as long as something else reads them."""
+    stages: list[Stage]
+
+
+def extent(shapes: Shapes, value: ir.Value, cut: Cut) -> Dim:
+    """The length of one run of the cut axis."""
+    return (shapes.dims(value) or ())[cut.axis] // cut.runs
+
+
+def shape_sources(node: ir.Node, shapes: Shapes) -> list[ir.Value] | None:
+    """For Shape and Size: the values that the result can be computed from instead."""
+    dims = None if reads_bytes(node) else shapes.dims(node.inputs[0])
+    if dims is None:
+        return None
+    return [s.anchor for size in dims for s in size.symbols if s.anchor is not None]
+
+
+def build_region(
+    grower: Grower, growth: Growth, seed: ir.Node, span: range, least_generated_bytes: float
+) -> Region | None:
+    """The part of a growth that lies in `span` and is connected to the seed there."""
+    step_of, shapes = grower.timeline.step_of, grower.shapes
+    placements = _component(growth.placements, seed, lambda node: step_of[node] in span)
+    generated: set[ir.Node] = set()
+    for value, cut in _boundary(placements):
+        if (shapes.nbytes(value) or 0) >= least_generated_bytes:
+            found = grower.generator(value, cut) or {}
+            if seed not in found or value.producer() not in placements:
+                generated.update(found)
+                placements = found | placements
+    placements = dict(sorted(placements.items(), key=lambda item: step_of[item[0]]))
+    exports = _exports(placements, generated)
+    stages = _Staging(grower, placements, exports, span).stages()
+    return Region(span, placements, generated, stages) if stages else None
+
+
+def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None:
+    """The node of the region that hands this input over as a tile."""
+    value, cut = node.inputs[index], placements[node].inputs[index]
+    producer = None if value is None else value.producer()
+    if value is None or cut is None or producer is None or producer not in placements:
+        return None
+    return producer if cut.matches(placements[producer].outputs[value.index() or 0]) else None
+
+
+def _sources(placements: Placements, node: ir.Node) -> list[ir.Node | None]:
+    return [_source(placements, node, index) for index in range(len(node.inputs))]
+
+
+def _component(
+    placements: Placements, seed: ir.Node, is_allowed: Callable[[ir.Node], bool]
+) -> Placements:
+    found, pending = {seed: placements[seed]}, [seed]
+    while pending:
+        node = pending.pop()
+        uses = [use for value in node.outputs for use in value.uses() if use.node in placements]
+        readers = [use.node for use in uses if _source(placements, use.node, use.idx) is node]
+        for other in (*_sources(placements, node), *readers):
+            if other is not None and other not in found and is_allowed(other):
+                found[other] = placements[other]
+                pending.append(other)
+    return found
+
+
+def _is_needed_whole(placements: Placements, value: ir.Value, staying: set[ir.Node]) -> bool:
+    return value.is_graph_output() or any(
+        use.node in staying or _source(placements, use.node, use.idx) is None
+        if use.node in placements
+        else reads_bytes(use.node) or use.node.graph is not value.graph
+        for use in value.uses()
+    )
+
+
+def _boundary(placements: Placements) -> Iterator[tuple[ir.Value, Cut]]:
+    """The cut values that come from outside, or are needed there."""
+    for node, placement in list(placements.items()):
+        for index, (value, cut) in enumerate(zip(node.inputs, placement.inputs, strict=True)):
+            if value is not None and cut is not None and _source(placements, node, index) is None:
+                yield value, cut
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            if cut is not None and _is_needed_whole(placements, value, set()):
+                yield value, cut
+
+
+def _exports(placements: Placements, generated: set[ir.Node]) -> set[ir.Value]:
+    exports: set[ir.Value] = set()
+    staying: set[ir.Node] = set()
+    for node, placement in reversed(placements.items()):
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            if cut is not None and _is_needed_whole(placements, value, staying):
+                if node in generated and not value.is_graph_output():
+                    staying.add(node)
+                else:
+                    exports.add(value)
+    return exports
+
+
+class _Staging:
+    """Numbers the loops so that none waits for its own results."""
+
+    def __init__(
+        self, grower: Grower, placements: Placements, exports: set[ir.Value], span: range
+    ) -> None:
+        self.timeline, self.shapes = grower.timeline, grower.shapes
+        self.placements, self.exports, self.span = placements, exports, span
+        self.stage_of: dict[ir.Node, int] = {}
+        self.tile_ready: dict[ir.Value, int] = {}
+        self.whole_ready: dict[ir.Value, int] = {}
+        early = [node for node in placements if self.timeline.step_of[node] < span.start]
+        for node in (*early, *self.timeline.order[span.start : span.stop]):
+            self._number(node)
+
+    def _number(self, node: ir.Node) -> None:
+        sources = shape_sources(node, self.shapes)
+        waits = (self.whole_ready.get(v, 0) for v in (reads(node) if sources is None else sources))
+        self.whole_ready.update(dict.fromkeys(node.outputs, max(waits, default=0)))
+        if (placement := self.placements.get(node)) is None:
+            return
+        stage = self.stage_of[node] = max(
+            self.whole_ready.get(value, 0) if source is None else self.tile_ready[value]
+            for value, source in zip(node.inputs, _sources(self.placements, node), strict=True)
+            if value is not None
+        )
+        is_reducer = placement.factor.combiner is not None
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            self.tile_ready[value] = stage + is_reducer
+            if value in self.exports or (is_reducer and cut is None):
+                self.whole_ready[value] = stage + 1 + (is_reducer and cut is not None)
+
+    def stages(self) -> list[Stage]:
+        """Empty if the region cannot be made into loops."""
+        count = max(self.tile_ready.values()) + 1
+        stages = []
+        for number in range(count if count <= _MOST_STAGES else 0):
+            exports = [
+                v for v in self.tile_ready if v in self.exports and self.tile_ready[v] == number
+            ]
+            reducers = {
+                node: placement
+                for node, placement in self.placements.items()
+                if placement.factor.combiner is not None and self.stage_of[node] == number
+            }
+            if exports or reducers:
+                stage = self._stage(number, exports, reducers)
+                if stage is None:
+                    return []
+                stages.append(stage)
+        return stages
+
+    def _cone(self, number: int, exports: list[ir.Value], reducers: Placements) -> Placements:
+        """What the loop runs. A value that an earlier loop has joined is sliced, not made again."""
+        found = {node for value in exports if (node := value.producer()) is not None}
+        pending = [*found, *reducers]
+        while pending:
+            node = pending.pop()
+            for value, source in zip(node.inputs, _sources(self.placements, node), strict=True):
+                is_joined = value in self.exports and self.whole_ready[value] <= number
+                if source is not None and source not in found and not is_joined:
+                    found.add(source)
+                    pending.append(source)
+        return {node: placement for node, placement in self.placements.items() if node in found}
+
+    def _stage(self, number: int, exports: list[ir.Value], reducers: Placements) -> Stage | None:
+        cone = self._cone(number, exports, reducers)
+        steps = {cut.step for n, p in (cone | reducers).items() for _, cut in cut_operands(n, p)}
+        unit = ONE * math.gcd(*(scale for step in steps for scale in step.terms.values()))
+        scaled = {step: step // unit for step in steps}
+        cone, reducers = (
+            {node: _rescaled(placement, scaled) for node, placement in nodes.items()}
+            for nodes in (cone, reducers)
+        )
+        made: dict[ir.Value, Cut] = {}
+        sliced: dict[tuple[ir.Value, Cut], None] = {}
+        guards: dict[Guard, None] = {}
+        for node, placement in (*cone.items(), *reducers.items()):
+            guards.update(dict.fromkeys(placement.factor.guards))
+            for value, cut in zip(node.inputs, placement.inputs, strict=True):
+                if value is not None and cut is not None and cut.matches(made.get(value)):
+                    guards[cut.step, made[value].step] = guards[cut.runs, made[value].runs] = None
+                elif value is not None and cut is not None:
+                    sliced[value, cut] = None
+            if node in cone:
+                pairs = zip(node.outputs, placement.outputs, strict=True)
+                made.update({value: cut for value, cut in pairs if cut is not None})
+
+        every = [*made.items(), *sliced]
+        axes = dict.fromkeys(
+            ((self.shapes.dims(v) or ())[c.axis], c.runs, c.step) for v, c in every
+        )
+        units = minimum(*(length // runs // step for length, runs, step in axes))
+        guards.update({(minimum(size, 1), ONE): None for _, *sizes in axes for size in sizes})
+        checks = [guard for guard in guards if guard[0] != guard[1]]
+        sizes = [*(size for axis in axes for size in axis), *(size for g in checks for size in g)]
+        if not all(self._is_known(size, number) for size in sizes):
+            return None
+        halo, least = _reach(cone, reducers, exports)
+        return Stage(cone, reducers, made, list(sliced), exports, checks, units, halo, least)
+
+    def _is_known(self, size: Dim, number: int) -> bool:
+        """Whether a size can be computed before this loop starts."""
+        for symbol in size.symbols:
+            if symbol.anchor is None or self.whole_ready.get(symbol.anchor, 0) > number:
+                return False
+            producer = symbol.anchor.producer()
+            if producer is not None and self.timeline.step_of.get(producer, 0) >= self.span.stop:
+                return False
+        return size.hint is not None
+
+
+def _rescaled(placement: Placement, steps: dict[Dim, Dim]) -> Placement:
+    inputs, outputs = (
+        tuple(None if cut is None else Cut(cut.axis, steps[cut.step], cut.runs) for cut in cuts)
+        for cuts in (placement.inputs, placement.outputs)
+    )
+    return Placement(placement.factor, inputs, outputs)
+
+
+def _reach(
+    cone: Placements, reducers: Placements, exports: list[ir.Value]
+) -> tuple[tuple[int, int], int]:
+    """How far a tile's false edges spoil its results, and the least tile, both in units."""
+    if all(placement.factor.window is None for placement in cone.values()):
+        return (0, 0), 1
+    spoiled: dict[ir.Value | None, tuple[Fraction, Fraction]] = {}
+    least = 1
+
+    def widest(values: Iterable[ir.Value | None]) -> tuple[Fraction, Fraction]:
+        margins = [spoiled[v] for v in values if v in spoiled] or [(Fraction(0), Fraction(0))]
+        return max(m[0] for m in margins), max(m[1] for m in margins)
+
+    for node, placement in cone.items():
+        start, end = widest(v for v, cut in zip(node.inputs, placement.inputs, strict=True) if cut)
+        window = placement.factor.window
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            if cut is None:
+                continue
+            # Part of an element cannot be spoiled alone, so round up to whole ones.
+            grain = math.gcd(*cut.step.terms.values())
+            if window is None:
+                elements = math.ceil(start * grain), math.ceil(end * grain)
+            else:
+                step_in = grain / window.ratio
+                elements = window.spoiled(math.ceil(start * step_in), math.ceil(end * step_in))
+                least = max(least, math.ceil(window.min_length / step_in))
+            spoiled[value] = Fraction(elements[0], grain), Fraction(elements[1], grain)
+    start, end = widest([*exports, *(node.inputs[0] for node in reducers)])
+    return (math.ceil(start), math.ceil(end)), least

@@ -1,0 +1,76 @@
+"""Putting a region's loops in the place of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.builder import Builder
+from onnx_memopt.editing import remove_unused, replace_value
+from onnx_memopt.ops.dims import product
+from onnx_memopt.ops.nodes import attribute, is_used
+from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.tile.loop import Loop
+from onnx_memopt.passes.tile.region import Region, shape_sources
+from onnx_memopt.passes.tile.tiles import Tiles
+
+
+def apply_region(
+    model: ir.Model,
+    timeline: Timeline,
+    shapes: Shapes,
+    region: Region,
+    tile_units: Sequence[int],
+    *,
+    moves_filters: bool,
+) -> None:
+    """Leaves the graph unsorted."""
+    outer = Builder(model)
+    replacements = {
+        node.outputs[0]: _rebuilt(outer, shapes, node)
+        for node in _shape_readers(timeline, shapes, region)
+        if is_used(node.outputs[0])
+    }
+    statistics: dict[ir.Node, list[ir.Value]] = {}
+    for stage, units in zip(region.stages, tile_units, strict=True):
+        tiles = Tiles(outer, shapes, stage, units)
+        weights = LocalWeights(tiles.body, shapes, moves_filters=moves_filters)
+        replacements.update(Loop(tiles, stage, weights, statistics).build())
+
+    last = next(node for node in reversed(region.placements) if node.graph is not None)
+    timeline.graph.insert_after(last, outer.nodes)
+    for old, new in replacements.items():
+        shapes.record(new, shapes.fact(old))
+        replace_value(old, new)
+    readers = _shape_readers(timeline, shapes, region)
+    remove_unused([*outer.nodes, *region.placements, *readers])
+
+
+def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterable[ir.Node]:
+    """The Shape and Size nodes that would wait for a value of the region, or keep it whole."""
+    made = [value for node in region.placements for value in node.outputs]
+    nodes = [use.node for value in made for use in value.uses()]
+    nodes += timeline.order[region.span.start : region.span.stop]
+    return [
+        node
+        for node in dict.fromkeys(nodes)
+        if node.graph is timeline.graph
+        and (sources := shape_sources(node, shapes)) is not None
+        and node.inputs[0] is not None
+        and (producer := node.inputs[0].producer()) is not None
+        and (producer in region.placements or timeline.step_of.get(producer, -1) in region.span)
+        and node.inputs[0] not in sources
+    ]
+
+
+def _rebuilt(outer: Builder, shapes: Shapes, node: ir.Node) -> ir.Value:
+    dims = shapes.dims(node.inputs[0]) or ()
+    if node.op_type == "Size":
+        result = outer.scalar(product(dims))
+    else:
+        result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
+    # The builder shares what it makes, and this value is about to take another's name.
+    return outer.op("Identity", result)

@@ -1,0 +1,48 @@
+"""Where a region may begin and end: at the steps across which little is alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.ops import families
+from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.passes.tile.growth import Growth
+
+# The runtime fuses these into the node before them, unless an edge of a loop comes between.
+_FOLLOWERS = families.ELEMENTWISE | families.VIEWS | families.SOFTMAXES | {"BatchNormalization"}
+_NEW_LOW = 0.8
+_TIE = 1.1
+
+
+def spans(timeline: Timeline, growth: Growth, seed: int, level_bytes: int) -> Iterator[range]:
+    """A few ranges of steps around `seed` that are worth pricing."""
+    steps = sorted(timeline.step_of[node] for node in growth.placements)
+    edges = [step for step in steps if operator_name(timeline.order[step]) not in _FOLLOWERS]
+    before = [step for step in reversed(edges) if step <= seed]
+    after = [step for step in edges if step > seed]
+    firsts = _valleys(timeline, before, steps[0], level_bytes, is_broken=growth.breaks[0])
+    stops = _valleys(timeline, after, steps[-1] + 1, level_bytes, is_broken=growth.breaks[1])
+    return (range(first, stop) for first in firsts for stop in stops)
+
+
+def _valleys(
+    timeline: Timeline, outwards: Iterable[int], end: int, level_bytes: int, *, is_broken: bool
+) -> list[int]:
+    def carried(step: int) -> int:
+        return timeline.carried_bytes[step] if step < len(timeline.order) else 0
+
+    lows: list[int] = []
+    ties: list[int] = []
+    for step in outwards:
+        if not lows or carried(step) < _NEW_LOW * carried(lows[-1]):
+            lows.append(step)
+            ties = []
+        elif carried(step) <= _TIE * carried(lows[-1]):
+            ties.append(step)
+    # A loop holds its inputs, and its results twice while it joins them.
+    fitting = [[s for s in lows if carried(s) * share <= level_bytes][:1] for share in (2, 4)]
+    picks = [*fitting[0], *fitting[1], *lows[-3:], *ties[:1]]
+    if not is_broken or not lows or carried(end) < carried(lows[-1]):
+        picks.append(end)
+    return list(dict.fromkeys(picks))
