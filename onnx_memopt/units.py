@@ -11,6 +11,7 @@ KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 
+_THOUSANDS = re.compile(r"(?<=\d)(?<!^0),(?=\d{3}(?!\d))", re.ASCII)
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)
 
 
@@ -19,7 +20,7 @@ def parse_bytes(amount: str | int) -> int:
 
     `MB` is decimal. `MiB`, `Mi` and a bare `m` are binary, as in Docker and Kubernetes' `Mi`.
     """
-    match = _AMOUNT.fullmatch(str(amount).strip().lower())
+    match = _AMOUNT.fullmatch(_THOUSANDS.sub("", str(amount).strip().lower()))
     if match:
         number, prefix, suffix = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0

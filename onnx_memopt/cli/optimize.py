@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnx_memopt import __version__
+from onnx_memopt.atomic import check_writable, write_text
 from onnx_memopt.cli import arguments
 from onnx_memopt.errors import BudgetMissedError, ValidationError
+
+if TYPE_CHECKING:
+    from onnx_memopt.pipeline.result import Result
+    from onnx_memopt.pipeline.stages import Progress
+    from onnx_memopt.validate.advice import Advice
 
 _USAGE = """\
 onnx-memopt MODEL -o OUT [options]
@@ -35,6 +43,9 @@ def make_parser() -> argparse.ArgumentParser:
     for flag, text in (("--passes", "run only these passes"), ("--skip", "leave these passes out")):
         parser.add_argument(flag, action="append", metavar="A,B", help=text)
     parser.add_argument("--report", metavar="FILE", help="write an HTML report")
+    parser.add_argument(
+        "--advise", action="store_true", help="measure which runtime options lower the peak further"
+    )
     arguments.add_output_flags(parser)
     parser.add_argument("--version", action="version", version=f"onnx-memopt {__version__}")
     arguments.add_size_flags(parser)
@@ -45,7 +56,6 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> None:
-    from onnx_memopt.atomic import check_writable
     from onnx_memopt.cli import terminal
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
@@ -78,8 +88,35 @@ def run(args: argparse.Namespace) -> None:
             raise ValidationError(f"nothing was written: {error}") from error
         progress(f"Writing {args.output}")
         written = result.save(args.output)
-    terminal.write_json(args, result.report.to_dict())
-    closing = literal(f"Wrote {' and '.join(map(str, written))}")
-    terminal.show(args, render_summary(result.report), "", closing)
+        # On a GPU, provider options matter as much as the graph does.
+        wants_advice = args.advise or (result.report.provider != "cpu" and not args.no_measure)
+        advice = _advise(args, result, progress) if wants_advice else None
+        if args.report:
+            progress(f"Writing {args.report}")
+            written.append(_write_page(args, result, advice))
+    summary = {**result.report.to_dict(), "advice": advice and dataclasses.asdict(advice)}
+    terminal.write_json(args, summary)
+    parts = [render_summary(result.report), ""]
+    if advice:
+        from onnx_memopt.report.analysis import render_advice
+
+        parts += [render_advice(advice), ""]
+    terminal.show(args, *parts, literal(f"Wrote {', '.join(map(str, written))}"))
     if result.report.budget_met is False:
         raise BudgetMissedError(describe_missed_budget(result.report))
+
+
+def _advise(args: argparse.Namespace, result: Result, progress: Progress) -> Advice | None:
+    from onnx_memopt.pipeline.analyze import advise_on_result
+    from onnx_memopt.validate.bench import make_settings
+
+    settings = make_settings(result.report.provider, args.custom_ops)
+    return advise_on_result(result, Path(args.output), args.inputs, settings, progress)
+
+
+def _write_page(args: argparse.Namespace, result: Result, advice: Advice | None) -> Path:
+    from onnx_memopt.pipeline.analyze import page_of
+    from onnx_memopt.report import html
+
+    write_text(args.report, html.render(page_of(result, Path(args.model).name, advice)))
+    return Path(args.report)

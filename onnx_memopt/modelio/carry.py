@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_memopt.modelio.walk import attributes, scopes, value_infos
+from onnx_memopt.modelio.wire import respell_text
 
 _MARK = "onnx_memopt.carried"
 _HIDDEN_ATTRIBUTE = f"{_MARK}:".encode()
@@ -40,6 +41,8 @@ class _Remainder:
 
     training_info: list[onnx.TrainingInfoProto]
     spells_out_domain: bool
+    undecodable: dict[str | bytes, bytes]
+    """Text in another encoding than UTF-8, by the escaped form that stands in for it."""
     interface: dict[tuple[bool, str], tuple[bytes, bytes]]
     """For each (is output, name): how onnx-ir writes its description, and how the file did."""
 
@@ -65,6 +68,18 @@ def hidden_sparse(tensor: onnx.TensorProto) -> onnx.SparseTensorProto | None:
 
 def to_ir(proto: onnx.ModelProto) -> ir.Model:
     """Deserialize `proto`, which is changed and must not be used again."""
+    undecodable: dict[str | bytes, bytes] = {}
+
+    def escape(text: str | bytes) -> bytes | None:
+        if isinstance(text, str):
+            if text.startswith(_MARK):
+                raise ValueError(f"it holds text that starts with {_MARK!r}, which is reserved")
+            return None
+        escaped = text.decode(errors="backslashreplace")
+        undecodable[escaped] = text
+        return escaped.encode()
+
+    respell_text(proto, escape)
     written = {key: info.SerializeToString() for key, info in _interface(proto.graph)}
     domains = [entry.domain for entry in proto.opset_import]
     spells_out_domain = "ai.onnx" in domains and "" not in domains
@@ -77,7 +92,8 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
         key: (ir.serde.serialize_value(value).SerializeToString(), written[key])
         for (key, _), value in zip(_interface(proto.graph), values, strict=True)
     }
-    model.graph.meta[_MARK] = _Remainder(list(proto.training_info), spells_out_domain, interface)
+    training_info = list(proto.training_info)
+    model.graph.meta[_MARK] = _Remainder(training_info, spells_out_domain, undecodable, interface)
     return model
 
 
@@ -95,6 +111,8 @@ def from_ir(model: ir.Model) -> onnx.ModelProto:
             if info.SerializeToString() == respelled:
                 info.ParseFromString(written)
     _undisguise(proto)
+    if remainder is not None and remainder.undecodable:
+        respell_text(proto, remainder.undecodable.get)
     return proto
 
 
@@ -139,6 +157,8 @@ def _disguise(proto: onnx.ModelProto) -> None:
                 name = kind.map_type.SerializeToString().hex()
                 kind.opaque_type.domain, kind.opaque_type.name = _MARK, name
         for attribute in attributes(scope):
+            if attribute.s.startswith(_HIDDEN_ATTRIBUTE):
+                raise ValueError(f"an attribute starts with {_MARK!r}, which is reserved")
             if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
                 tensor = sparse_placeholder(attribute.sparse_tensor)
                 attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))

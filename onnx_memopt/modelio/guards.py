@@ -113,19 +113,34 @@ def describe_cycle(model: onnx.ModelProto) -> str:
 
 def _check_tensors(scope: Scope) -> None:
     dense: list[onnx.TensorProto] = []
+    embedded: list[onnx.TensorProto] = []
     sparse: list[onnx.SparseTensorProto] = []
     if isinstance(scope, onnx.GraphProto):
         dense += scope.initializer
         sparse += scope.sparse_initializer
     for attribute in attributes(scope):
+        if attribute.ref_attr_name:
+            continue
+        if attribute.type == attribute.UNDEFINED:
+            raise InputError(f"the attribute {attribute.name!r} has no type")
         if attribute.type == attribute.TENSOR:
             dense.append(attribute.t)
         elif attribute.type == attribute.SPARSE_TENSOR:
             sparse.append(attribute.sparse_tensor)
+        elif attribute.type == attribute.TENSORS:
+            embedded += attribute.tensors
+    if isinstance(scope, onnx.FunctionProto):
+        embedded += (default.t for default in scope.attribute_proto if default.HasField("t"))
     for held in sparse:
         _check_dims(held.values.name, held.dims, limits.MAX_SPARSE_ELEMENTS)
-        dense += [held.values, held.indices]
-    for tensor in dense:
+        embedded += [held.values, held.indices]
+    for tensor in embedded:
+        if tensor.data_location == tensor.EXTERNAL:
+            raise InputError(
+                f"tensor {tensor.name!r} is in a data file, which is supported only for dense "
+                "initializers and the tensor attributes of nodes"
+            )
+    for tensor in dense + embedded:
         count = _check_dims(tensor.name, tensor.dims, limits.MAX_TENSOR_ELEMENTS)
         if not tensor.data_type or tensor.data_type not in _KNOWN_TYPES:
             raise InputError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")

@@ -12,11 +12,11 @@ from google.protobuf.message import Message
 from onnx_memopt.modelio import carry
 from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.walk import replace_tensors
+from onnx_memopt.modelio.wire import field_header
 
 Piece = bytes | ir.TensorProtocol
 
 _LENT = "\0lent to onnx_memopt\0"
-_LENGTH_DELIMITED = 2
 
 
 def serialize_with(
@@ -108,25 +108,18 @@ def _pieces(message: Message, lent: Sequence[ir.TensorProtocol]) -> list[Piece]:
         tensor = lent[int(message.external_data[1].value)]
         message.ClearField("external_data")
         message.ClearField("data_location")
-        header = _header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+        header = field_header(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
         return [message.SerializeToString(), header, tensor]
     pieces: list[Piece] = []
     for field, value in message.ListFields():
-        if field.message_type is None:
+        if field.type not in (field.TYPE_MESSAGE, field.TYPE_STRING):
             pieces.append(type(message)(**{field.name: value}).SerializeToString())
             continue
-        for child in [value] if isinstance(value, Message) else value:
-            inner = _pieces(child, lent)
-            pieces += [_header(field.number, count_bytes(inner)), *inner]
+        for item in [value] if isinstance(value, Message | str | bytes) else value:
+            inner: list[Piece]
+            if isinstance(item, Message):
+                inner = _pieces(item, lent)
+            else:
+                inner = [item.encode() if isinstance(item, str) else item]
+            pieces += [field_header(field.number, count_bytes(inner)), *inner]
     return pieces
-
-
-def _header(field_number: int, length: int) -> bytes:
-    """The two varints that open a field of bytes or a nested message."""
-    encoded = bytearray()
-    for number in (field_number << 3 | _LENGTH_DELIMITED, length):
-        while number > 0x7F:
-            encoded.append(number & 0x7F | 0x80)
-            number >>= 7
-        encoded.append(number)
-    return bytes(encoded)

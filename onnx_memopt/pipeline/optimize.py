@@ -20,12 +20,14 @@ from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Progress, run_passes
 from onnx_memopt.plan import read_plan
 from onnx_memopt.report.summary import Figures, PlanFigures, Report
-from onnx_memopt.units import format_bytes
+from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.plan_check import check_plan
+
+_WORTH_A_NOTE_BYTES = 4 * MIB
 
 
 def optimize(
@@ -134,6 +136,11 @@ def _finish(
         )
         draft = undone(draft, original)
         after = Figures.of(None, subject.estimate_bytes(original, goal))
+    if (now := after.estimated_peak_bytes) and not goal.external_data:
+        mapped = subject.estimate_bytes(draft.model, dataclasses.replace(goal, external_data=True))
+        if mapped and now - mapped > max(_WORTH_A_NOTE_BYTES, peak_noise_bytes(now)):
+            saving = format_bytes(now - mapped)
+            subject.notes.append(f"--external-data would save about {saving} more (estimated)")
     if attempt.check.out_of_memory:
         subject.notes.append("the result does not fit in this machine's memory at that size either")
     if measured and not measured.is_own_peak:

@@ -1,0 +1,62 @@
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.validate.feeds import make_feed, resize_feed
+from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
+from tests.files import EXAMPLE
+from tests.helpers import parse
+
+SPEECH = parse(
+    "g (int64[B, T] ids, int64[B] ids_lengths, float[3] scales) => (float y) { y = Neg(scales) }"
+)
+IMAGE = parse("g (float[B, 3, H, W] x) => (float y) { y = Neg(x) }")
+
+
+def test_generated_ids_are_in_range_and_masks_have_padding():
+    model = ir.load(EXAMPLE)
+    ids, mask = make_feed(model, resolve_sizes(model), {}).values()
+    assert (ids.min(), ids.max()) == (0, 255)
+    assert mask[0].all() and mask[:, 0].all() and not mask.all()
+    assert (np.diff(mask) <= 0).all()
+
+
+def test_given_inputs_are_kept_and_the_rest_are_generated():
+    given = {"scales": np.array([0, 1, 0], np.float32)}
+    feed = make_feed(SPEECH, resolve_sizes(SPEECH, {"ids": (5, 30)}, feed=given), given)
+    assert feed["scales"] is given["scales"]
+    assert (feed["ids"].shape, feed["ids_lengths"].max()) == ((5, 30), 30)
+
+
+def test_other_sizes_keep_fixed_inputs_and_clamp_lengths():
+    feed = {
+        "ids": np.arange(20).reshape(2, 10),
+        "ids_lengths": np.array([10, 3]),
+        "scales": np.ones(3, np.float32),
+    }
+    resized = resize_feed(SPEECH, feed, {"ids": (3, 7), "ids_lengths": (3,), "scales": (3,)})
+    np.testing.assert_array_equal(resized["ids"], feed["ids"][[0, 1, 0], :7])
+    assert resized["ids_lengths"].tolist() == [7, 3, 7]
+    assert resized["scales"] is feed["scales"]
+
+
+def test_other_sizes_are_ragged_and_fall_back_to_multiples_of_a_stride():
+    found = [(group, shapes["x"]) for group, shapes in other_shapes(IMAGE, {"x": (8, 3, 640, 480)})]
+    assert found[:2] == [("ragged", (5, 3, 509, 383)), ("ragged", (5, 3, 13 * 32, 11 * 32))]
+    assert {("small", (3, 3, 89, 71)), ("least", (1, 3, 1, 1))} <= set(found)
+
+
+def test_a_total_length_follows_its_parts():
+    model = parse(
+        "g (int64[B, seq] x, int64[B, total] mask, float[B, past, 8] kv) => (float y) {y = Neg(kv)}"
+    )
+    for _, shapes in other_shapes(model, {"x": (2, 100), "mask": (2, 140), "kv": (2, 40, 8)}):
+        assert shapes["mask"][1] == shapes["x"][1] + shapes["kv"][1]
+
+
+def test_smaller_sizes_drop_rows_first_and_come_to_an_end():
+    shapes, seen = {"x": (3, 3, 2560, 1920)}, []
+    while shapes := smaller_shapes(IMAGE, shapes):
+        seen.append(shapes["x"])
+    assert seen[:3] == [(2, 3, 2560, 1920), (1, 3, 2560, 1920), (1, 3, 1792, 1344)]
+    assert seen[-1] == (1, 3, 1, 1)
