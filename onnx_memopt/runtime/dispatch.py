@@ -25,10 +25,12 @@ from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import RESERVED
 from onnx_memopt.runtime.memory import Device, Tensor
 from onnx_memopt.runtime.segments import Segment, is_weight
+from onnx_memopt.runtime.weights import LentWeights, is_packed
 
 Slot = tuple[ir.DataType, int]
 _TRUE = Tensor.of_array(np.array(True))
 _FIRST_IR_WITH_DEFAULTS = 4
+_MAX_REPEATED_BYTES = 65_536
 
 
 def _slots(values: Iterable[ir.Value], dtypes: Mapping[ir.Value, ir.DataType]) -> list[Slot]:
@@ -59,9 +61,13 @@ class Dispatcher:
     ) -> None:
         """`folder` holds the data file of the model's weights."""
         native = [segment for segment in segments if not segment.is_python]
-        tree = _Tree(model, [Segment((), (), (), False), *native], dtypes)
+        tree = _Tree(model, [Segment((), (), (), False), *native], dtypes, launcher.device)
         (folder / "dispatch.onnx").write_bytes(tree.build().SerializeToString())
-        self._session = launcher.open_as_is(folder / "dispatch.onnx")
+        self.extra_weight_bytes = tree.repeated_bytes
+        """Of the weights that are packed for more than one segment."""
+        self._lent = LentWeights(model.graph if launcher.device.is_host else None)
+        with self._lent.letting_pages_go():
+            self._session = launcher.open_as_is(folder / "dispatch.onnx", lent=self._lent.values)
         self._idle_output = _name("out", tree.output_slots[0])
         self._names = {
             segment: (
@@ -110,24 +116,41 @@ def bind_tensors(
             binding.bind_output(name, device.kind, device.index, int(dtype), shape, address)
 
 
+def _weights_of(leaf: Segment) -> set[ir.Value]:
+    return {value for node in leaf.nodes for value in reads(node) if is_weight(value)}
+
+
 class _Tree:
     def __init__(
-        self, model: ir.Model, leaves: Sequence[Segment], dtypes: Mapping[ir.Value, ir.DataType]
+        self,
+        model: ir.Model,
+        leaves: Sequence[Segment],
+        dtypes: Mapping[ir.Value, ir.DataType],
+        device: Device,
     ) -> None:
         self._leaves, self._dtypes = leaves, dtypes
         self._proto = serialize_with(model, lambda tensor: tensor)
         self._nodes = dict(zip(model.graph, self._proto.graph.node, strict=True))
-        # Packing a weight frees its mapping only in the main graph. Small ones go into the leaves,
-        # since every If on the way to a leaf passes on all that its branches capture.
-        self._small = {t.name: t for t in self._proto.graph.initializer if not t.external_data}
-        self._captured: set[str | None] = set()
+        self._weights = {tensor.name: tensor for tensor in self._proto.graph.initializer}
         self._input_slots = sorted({s for leaf in leaves for s in _slots(leaf.inputs, dtypes)})
         self.output_slots = sorted(
             {s for leaf in leaves for s in _slots(leaf.outputs, dtypes)} or {(ir.DataType.BOOL, 0)}
         )
-        self._readers = Counter(
-            name for leaf in leaves for name in {v.name for n in leaf.nodes for v in reads(n)}
-        )
+        readers = Counter(value for leaf in leaves for value in _weights_of(leaf))
+        # Each If passes on all that its branches capture, so a weight is in the main graph only
+        # if it is large, has several readers, and gains nothing by being packed for each.
+        repeated = {
+            value: (count - 1) * value.const_value.nbytes
+            for value, count in readers.items()
+            if value.const_value is not None
+        }
+        self._shared = {
+            value.name
+            for value, nbytes in repeated.items()
+            if value.name not in self._weights
+            or (nbytes > _MAX_REPEATED_BYTES and not (device.is_host and is_packed(value)))
+        }
+        self.repeated_bytes = sum(n for v, n in repeated.items() if v.name not in self._shared)
 
     def build(self) -> onnx.ModelProto:
         levels = max((len(self._leaves) - 1).bit_length(), 1)
@@ -145,7 +168,7 @@ class _Tree:
         graph.initializer.extend(defaults)
 
         source = self._proto.graph
-        graph.initializer.extend(t for t in source.initializer if t.name in self._captured)
+        graph.initializer.extend(t for t in source.initializer if t.name in self._shared)
         graph.sparse_initializer.extend(source.sparse_initializer)
         return helper.make_model(
             graph,
@@ -176,12 +199,8 @@ class _Tree:
         for value, slot in zip(leaf.inputs, _slots(leaf.inputs, self._dtypes), strict=True):
             graph.node.add(op_type="Identity", input=[_name("in", slot)], output=[value.name or ""])
         graph.node.extend(self._nodes[node] for node in leaf.nodes)
-        for name in sorted({v.name or "" for n in leaf.nodes for v in reads(n) if is_weight(v)}):
-            small = self._small.get(name)
-            if small is not None and small.ByteSize() * self._readers[name] <= 2**20:
-                graph.initializer.append(small)
-            else:
-                self._captured.add(name)
+        names = {value.name or "" for value in _weights_of(leaf)} - self._shared
+        graph.initializer.extend(self._weights[name] for name in sorted(names))
         results = dict(zip(_slots(leaf.outputs, self._dtypes), leaf.outputs, strict=True))
         for slot in self.output_slots:
             name = results[slot].name or "" if slot in results else _name("unused", slot)

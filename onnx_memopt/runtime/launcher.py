@@ -66,10 +66,18 @@ class Launcher:
         model: Path | bytes,
         settings: Mapping[str, object] | None = None,
         config: Mapping[str, str] | None = None,
+        lent: Mapping[str, ort.OrtValue] | None = None,
     ) -> ort.InferenceSession:
-        """A session whose options are the caller's, but for `settings` and unset `config` keys."""
+        """A session whose options are the caller's, but for `settings` and unset `config` keys.
+
+        `lent` holds weights that it may use instead of loading its own, equal ones.
+        """
+        options = self._copy_options()
+        for name, value in (lent or {}).items():
+            with contextlib.suppress(Exception):  # The caller's options have one of that name.
+                options.add_initializer(name, value)
         try:
-            session = self._open(model, self._copy_options(), settings or {}, config or {})
+            session = self._open(model, options, settings or {}, config or {})
         except Exception as error:  # The runtime's errors share no base class.
             # A copy of the options loses custom operator libraries, so borrow the original.
             if self.options is None or "not a registered function/op" not in str(error):
@@ -82,7 +90,10 @@ class Launcher:
         return session
 
     def open_as_is(
-        self, model: Path | bytes, settings: Mapping[str, object] | None = None
+        self,
+        model: Path | bytes,
+        settings: Mapping[str, object] | None = None,
+        lent: Mapping[str, ort.OrtValue] | None = None,
     ) -> ort.InferenceSession:
         """A session that runs the very nodes that it is given."""
         unchanged = {
@@ -90,7 +101,7 @@ class Launcher:
             "enable_mem_pattern": False,
             "log_severity_level": _ERRORS_ONLY,
         }
-        return self.open(model, {**unchanged, **(settings or {})})
+        return self.open(model, {**unchanged, **(settings or {})}, lent=lent)
 
     def _open(
         self,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import gc
 import shutil
 import sys
 from collections.abc import Mapping
@@ -70,7 +69,6 @@ def lower(
 
 def return_freed_memory() -> None:
     """glibc keeps what the optimiser freed, where the arena, which is mapped, cannot reuse it."""
-    gc.collect(0)
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
 

@@ -65,9 +65,10 @@ class Program:
             if value.const_value is not None and value.producer() is None
         }
         """Defaults of inputs, and the weights of Python operators."""
-        self.weight_bytes = sum(tensor.nbytes for tensor in tensors(model))
         self.prober = Prober(model, launcher)
         self.dispatcher = Dispatcher(model, self.segments, self.dtypes, launcher, folder)
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors(model))
+        self.weight_bytes += self.dispatcher.extra_weight_bytes
 
     def shapes_at(self, sizes: Sizes) -> Shapes:
         return planning_shapes(self.model, sizes, self._rules)
