@@ -14,7 +14,7 @@ from onnx_memopt.units import format_bytes
 
 __all__ = ["RematerializePass"]
 
-_LEAST_IDLE_SHARE = 0.25
+_LEAST_IDLE_SHARE = 0.12
 
 
 class RematerializePass(SearchPass):
@@ -49,7 +49,7 @@ def _offers(spot: HotSpot) -> list[Candidate]:
 def _offer(spot: HotSpot, options: Options, option: Option) -> Candidate | None:
     scope, played = options.scope, option.played
     last_nodes = [scope.groups[run.block][-1] for run in played.runs]
-    anchors = plan_anchors(
+    anchoring = plan_anchors(
         played.flow,
         range(len(played.runs)),
         option.peak_bytes,
@@ -57,7 +57,7 @@ def _offer(spot: HotSpot, options: Options, option: Option) -> Candidate | None:
         spot.shapes,
         spot.goal.device,
     )
-    if anchors is None:
+    if anchoring is None:
         return None
     copies = sum(len(scope.groups[run.block]) for run in played.runs if run.renews is not None)
     change = f"{format_bytes(spot.timeline.peak_bytes)} -> {format_bytes(option.peak_bytes)}"
@@ -67,5 +67,5 @@ def _offer(spot: HotSpot, options: Options, option: Option) -> Candidate | None:
         len(spot.timeline.order) - 1,
         option.peak_bytes,
         played.added_seconds,
-        partial(write_replay, spot.model, scope, spot.shapes, played, anchors),
+        partial(write_replay, spot.model, scope, spot.shapes, played, anchoring),
     )

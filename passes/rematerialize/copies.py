@@ -11,21 +11,23 @@ from onnx_memopt.builder import Builder
 from onnx_memopt.editing import copy_node
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.gates import gate
-from onnx_memopt.passes.schedule.anchors import Anchor, impose
+from onnx_memopt.passes.schedule.anchors import anchor_output, impose
 from onnx_memopt.passes.schedule.scope import Scope
 from onnx_memopt.solvers.eviction_replay import Replay
+from onnx_memopt.solvers.ordering_anchors import Anchoring
 
 
 def write_replay(
-    model: ir.Model, scope: Scope, shapes: Shapes, played: Replay, anchors: Sequence[Anchor]
+    model: ir.Model, scope: Scope, shapes: Shapes, played: Replay, anchoring: Anchoring
 ) -> None:
     """Add a copy for each repeat, hand it the later readers, and force the order."""
     builder = Builder(model)
     newest: dict[ir.Value, ir.Value] = {}
     rewiring: list[tuple[ir.Node, int, ir.Value]] = []  # Left to the end: copies read originals.
     written: list[ir.Value] = []  # by tensor of `played.flow`
-    last_nodes: list[ir.Node] = []
-    for run, steps in zip(played.runs, played.flow.blocks, strict=True):
+    anchors = set(anchoring.few_anchors())
+    anchored: list[ir.Value] = []
+    for block, (run, steps) in enumerate(zip(played.runs, played.flow.blocks, strict=True)):
         nodes = scope.groups[run.block]
         if run.renews is None:
             builder.nodes += nodes
@@ -46,11 +48,12 @@ def write_replay(
             newest.update((scope.values[t], made[scope.values[t]]) for t in run.renews)
             nodes = builder.nodes[-len(nodes) :]
         written += [value for node in nodes for value in node.outputs]
-        last_nodes.append(nodes[-1])
+        if block in anchors:
+            output = anchor_output(scope.groups[run.block][-1], shapes)
+            anchored.append(nodes[-1].outputs[output or 0])
 
     for reader, index, value in rewiring:
         reader.replace_input_with(index, value)
-    anchored = [last_nodes[anchor.block].outputs[anchor.output] for anchor in anchors]
     impose(model, scope.graph, builder.nodes, anchored)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from onnx_memopt.analysis.timeline import Timeline
@@ -17,7 +18,8 @@ _LEAST_GAIN_SHARE = 0.03
 _NEGLIGIBLE_SHARE = 1e-4
 _NEGLIGIBLE_BYTES = 512  # Enough for any shape.
 _NEAR_MISS_SHARE = 0.1
-_BISECTIONS = 4
+_BISECTIONS = 6
+_CLOSE_ENOUGH = 1.08
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Options:
         too_low, enough = level_bytes, self._reordered.peak_bytes
         budget_bytes = level_bytes
         for _ in range(1 + _BISECTIONS):
-            if enough <= level_bytes:
+            if enough <= level_bytes or (len(found) > 1 and enough < too_low * _CLOSE_ENOUGH):
                 break
             option = self._simulate(budget_bytes, most_seconds)
             if option is not None:
@@ -66,7 +68,7 @@ class Options:
                 enough = budget_bytes
             else:
                 too_low = budget_bytes
-            budget_bytes = (too_low + enough) // 2
+            budget_bytes = math.isqrt(max(too_low, 1) * enough)
 
         worthwhile: list[Option] = []
         least_bytes = self._present_bytes

@@ -10,7 +10,12 @@ from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.analysis.timeline import Timeline, build_timeline
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.passes.schedule.anchors import are_anchors_sound, impose, plan_anchors
+from onnx_memopt.passes.schedule.anchors import (
+    anchor_output,
+    are_anchors_sound,
+    impose,
+    plan_anchors,
+)
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
 from onnx_memopt.units import KIB, format_bytes
@@ -42,12 +47,13 @@ def plan_schedule(
     if peak > most_bytes:
         return None
     last_nodes = [group[-1] for group in scope.groups]
-    anchors = plan_anchors(scope.flow, order, peak, last_nodes, shapes, device)
-    if anchors is None:
+    anchoring = plan_anchors(scope.flow, order, peak, last_nodes, shapes, device)
+    if anchoring is None:
         return None
+    anchored = [last_nodes[block] for block in anchoring.few_anchors()]
     return Schedule(
         [node for block in order for node in scope.groups[block]],
-        [last_nodes[anchor.block].outputs[anchor.output] for anchor in anchors],
+        [node.outputs[anchor_output(node, shapes) or 0] for node in anchored],
         peak,
     )
 

@@ -8,7 +8,6 @@ With `PRIORITY_BASED` it follows the file, and runs each `Size` as soon as it ca
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -18,18 +17,10 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import is_used, operator_name
 from onnx_memopt.passes.gates import has_size
 from onnx_memopt.solvers.dataflow import Dataflow
-from onnx_memopt.solvers.ordering_anchors import choose_anchors
+from onnx_memopt.solvers.ordering_anchors import Anchoring
 
 _SPARED_SHARE = 0.01
 """Of the peak: an anchor that saves less is not worth the fusions that it might block."""
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """Output `output` of the last node of block `block`."""
-
-    block: int
-    output: int
 
 
 def is_anchor(node: ir.Node) -> bool:
@@ -54,21 +45,22 @@ def plan_anchors(
     last_nodes: Sequence[ir.Node],
     shapes: Shapes,
     device: str,
-) -> list[Anchor] | None:
-    """The anchors that hold the runtime to about `peak_bytes`, or None if none can.
+) -> Anchoring | None:
+    """How to hold the runtime to about `peak_bytes`, or None if it cannot be done.
 
     `last_nodes` has the last node of each block, or the node that it will be a copy of.
     """
-    outputs: dict[int, int] = {}
-    for block, node in enumerate(last_nodes):
-        usable = [index for index, value in enumerate(node.outputs) if has_size(value, shapes)]
-        if usable:
-            outputs[block] = max(usable, key=lambda index: node.outputs[index].is_graph_output())
-    barred: Collection[int] = {block for block in order if block not in outputs}
-    if any(_escapes_anchor(v, shapes, device) for node in last_nodes for v in node.outputs):
-        barred = range(len(order))
-    blocks = choose_anchors(flow, order, int(peak_bytes * (1 + _SPARED_SHARE)), barred)
-    return None if blocks is None else [Anchor(block, outputs[block]) for block in blocks]
+    barred: Collection[int] = range(len(order))
+    if not any(_escapes_anchor(v, shapes, device) for node in last_nodes for v in node.outputs):
+        barred = {b for b in order if anchor_output(last_nodes[b], shapes) is None}
+    anchoring = Anchoring(flow, order, int(peak_bytes * (1 + _SPARED_SHARE)), barred)
+    return anchoring if anchoring.is_possible() else None
+
+
+def anchor_output(node: ir.Node, shapes: Shapes) -> int | None:
+    """Which of the node's results can take an anchor; a graph output is preferred."""
+    usable = [index for index, value in enumerate(node.outputs) if has_size(value, shapes)]
+    return max(usable, key=lambda index: node.outputs[index].is_graph_output(), default=None)
 
 
 def _escapes_anchor(value: ir.Value, shapes: Shapes, device: str) -> bool:

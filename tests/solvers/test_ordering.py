@@ -2,7 +2,7 @@ import pytest
 
 from onnx_memopt.solvers.dataflow import Step, depth_first, peak_bytes
 from onnx_memopt.solvers.ordering import best_order, separable_parts
-from onnx_memopt.solvers.ordering_anchors import choose_anchors
+from onnx_memopt.solvers.ordering_anchors import Anchoring
 from tests.solvers.dataflows import all_orders, flow_of, is_valid, naive_peak, random_flow
 
 
@@ -77,7 +77,7 @@ def test_anchors_hold_a_depth_first_executor_to_the_peak():
         flow = random_flow(seed, 14)
         order = best_order(flow)
         limit = peak_bytes(flow, order)
-        anchors = choose_anchors(flow, order, limit)
+        anchors = Anchoring(flow, order, limit).few_anchors()
         latest_first = [sorted(each, key=order.index, reverse=True) for each in flow.producers]
         assert peak_bytes(flow, depth_first([*anchors, *order[::-1]], latest_first)) <= limit
 
@@ -85,4 +85,4 @@ def test_anchors_hold_a_depth_first_executor_to_the_peak():
 def test_no_anchor_is_placed_where_any_walk_will_do():
     flow = fans(3, 2)
     order = best_order(flow)
-    assert choose_anchors(flow, order, peak_bytes(flow, order) + 2) == []
+    assert Anchoring(flow, order, peak_bytes(flow, order) + 2).few_anchors() == []
