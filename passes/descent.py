@@ -13,13 +13,14 @@ from onnx_memopt.analysis.timeline import Timeline, build_timeline
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.cost import graph_seconds, trip_count
 from onnx_memopt.passes.candidates import Candidate, HotSpot
-from onnx_memopt.units import format_bytes
+from onnx_memopt.units import MIB, format_bytes
 
 _MOST_ROUNDS = 12
 _BAND = 0.4  # a round treats the spots that are at least this share of the highest
 _LEAST_GAIN = 0.1
 _RAISED_LEVEL = 0.75  # of a peak that will stay: there is no use in going far below it elsewhere
 _LEAST_BODY_SHARE = 0.25
+_LEAST_BODY_BYTES = 16 * MIB
 _MOST_OBSTACLES = 5
 
 
@@ -99,7 +100,8 @@ class Descent:
         return chosen
 
     def _level(self, held_bytes: int) -> int:
-        return max(self._level_bytes - held_bytes, int(_LEAST_BODY_SHARE * held_bytes))
+        least = max(int(_LEAST_BODY_SHARE * held_bytes), min(self._level_bytes, _LEAST_BODY_BYTES))
+        return max(self._level_bytes - held_bytes, least)
 
     def _expect(self, timeline: Timeline, step: int, peak_bytes: int) -> None:
         """Raise the level to near a peak that will stay.
@@ -139,14 +141,21 @@ class Descent:
         offers = [offer for offer in offers if offer[1].added_seconds <= allowed]
         if not offers:
             return None
-        least = min(candidate.peak_bytes for _, candidate in offers)
-        limit = max(spot.level_bytes, (1 + _LEAST_GAIN) * least)
+
+        def removed(offer: tuple[str, Candidate]) -> int:
+            span = _span(offer[1])
+            return max(excess[span.stop] - excess[span.start], 1)
 
         def price(offer: tuple[str, Candidate]) -> float:
-            span = _span(offer[1])
-            return offer[1].added_seconds / max(excess[span.stop] - excess[span.start], 1)
+            return offer[1].added_seconds / removed(offer)
 
-        best = min((offer for offer in offers if offer[1].peak_bytes <= limit), key=price)
+        # The other spots need their share of the time too.
+        fair = [offer for offer in offers if price(offer) * excess[-1] <= left]
+        if fair:
+            least = min(candidate.peak_bytes for _, candidate in fair)
+            limit = max(spot.level_bytes, (1 + _LEAST_GAIN) * least)
+            offers = [offer for offer in fair if offer[1].peak_bytes <= limit]
+        best = min(offers, key=price)
         if best[1].added_seconds > left:
             self.ran_out_of_time = True
             return None

@@ -37,6 +37,8 @@ class SearchPass(MemoryPass):
 
     obstacles: Sequence[str] = ()
     """After a call: the largest tensors that are still alive at the peak."""
+    changed = False
+    """After a call: whether one of this pass's candidates was applied."""
 
     @abc.abstractmethod
     def propose(self, spot: HotSpot) -> Iterable[Candidate]:
@@ -78,6 +80,7 @@ def search(model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> bool:
             reasons[each] or "nothing worth its time"
         ]
         each.obstacles = best.obstacles()
+        each.changed = bool(best.summaries[each.name])
     if best.model is not model:
         adopt(model, best.model)
     return best.model is not model
@@ -125,7 +128,7 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
         return max(int(0.95 * reached * room / used), _LOWEST_LEVEL_OF_A_BUDGET_BYTES)
     # The first level was out of reach, so what was paid to go below the peak may be saved.
     is_settled = len(results) > 2 or not last.descent.has_changed
-    if is_settled or (reached <= last.level_bytes and last.descent.added_share <= _SAME_TIME_SHARE):
+    if is_settled or last.descent.added_share <= _SAME_TIME_SHARE:
         return None
     return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
 

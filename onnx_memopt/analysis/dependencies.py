@@ -29,7 +29,11 @@ def captured(node: ir.Node) -> list[ir.Value]:
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, then what it captures. A value may appear twice."""
     values = [value for value in node.inputs if value is not None]
-    return values + captured(node) if node.attributes else values
+    return (
+        values + captured(node)
+        if node.attributes and any(True for _ in subgraphs(node))
+        else values
+    )
 
 
 def reads_bytes(node: ir.Node) -> bool:

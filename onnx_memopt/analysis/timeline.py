@@ -98,7 +98,7 @@ def build_timeline(
         scratch[step] = scratch_bytes(node, shapes)
         for request in saved_scratch(node, shapes):
             until = (s for s in range(step, len(order)) if order[s].name == request.until)
-            buffers.append(Buffer([], request.nbytes, step, next(until, len(order) - 1)))
+            buffers.append(Buffer([], request.nbytes or 0, step, next(until, len(order) - 1)))
         taken = shapes.taken(node)
         running = subgraphs(node) if taken is None else [taken]
         if inner := [build_timeline(body, shapes) for body in running]:

@@ -149,6 +149,14 @@ class Dim:
             for monomial, scale in self.terms.items()
         )
 
+    def is_at_least(self, other: Dim) -> bool:
+        """Whether `self - other` is provably not negative."""
+        for monomial in (*other.terms, *self.terms):
+            gap = self.terms.get(monomial, 0) - other.terms.get(monomial, 0)
+            if gap < 0 or (gap and not all(atom.is_nonnegative for atom in monomial)):
+                return False
+        return True
+
     @property
     def atom(self) -> Atom | None:
         """The one symbol or call that this is, if it is no more than that."""
@@ -167,8 +175,11 @@ class Dim:
         return self.value is not None and self.value == other
 
     def __add__(self, other: Dim | int) -> Dim:
+        other = dim(other)
+        if self.value is not None and other.value is not None:
+            return dim(self.value + other.value)
         terms = dict(self.terms)
-        for monomial, scale in dim(other).terms.items():
+        for monomial, scale in other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + scale
         return _bounded(Dim(terms))
 
@@ -187,6 +198,8 @@ class Dim:
         other = dim(other)
         if other.value == 1 or self.value == 1:
             return self if other.value == 1 else other
+        if self.value is not None and other.value is not None:
+            return dim(self.value * other.value)
         terms: dict[Monomial, int] = {}
         for left, left_scale in self.terms.items():
             for right, right_scale in other.terms.items():
@@ -226,6 +239,10 @@ class Dim:
         """The quotient, if there is no remainder at any size."""
         if not other.terms:
             return None
+        if other.value == 1 or self == other:
+            return self if other.value == 1 else ONE
+        if self.hint is not None and other.hint and self.hint % other.hint:
+            return None
         if other.value is not None:
             if any(scale % other.value for scale in self.terms.values()):
                 return None
@@ -261,9 +278,9 @@ def _graded(monomial: Monomial) -> tuple[int, list[int]]:
 
 
 def _bounded(size: Dim) -> Dim:
-    too_large = len(size.terms) > _MAX_TERMS or size.depth > _MAX_DEPTH
-    too_large = too_large or any(len(monomial) > _MAX_DEPTH for monomial in size.terms)
-    return unknown(size.hint) if too_large else size
+    if len(size.terms) > _MAX_TERMS or max([size.depth, *map(len, size.terms)]) > _MAX_DEPTH:
+        return unknown(size.hint)
+    return size
 
 
 @functools.lru_cache(maxsize=4096)
@@ -299,7 +316,7 @@ def _flattened(kind: Kind, sizes: Iterable[Dim | int]) -> list[Dim]:
 
 def _extreme(kind: Kind, sizes: Iterable[Dim | int]) -> Dim:
     def beats(a: Dim, b: Dim) -> bool:
-        return (a - b if kind is Kind.MAX else b - a).is_nonnegative
+        return a.is_at_least(b) if kind is Kind.MAX else b.is_at_least(a)
 
     kept: list[Dim] = []
     for size in _flattened(kind, sizes):

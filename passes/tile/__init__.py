@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -13,25 +11,15 @@ from onnx_memopt.builder import FIRST_OPSET
 from onnx_memopt.passes.candidates import Candidate, HotSpot
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.search import SearchPass
-from onnx_memopt.passes.tile.growth import Grower, Growth
+from onnx_memopt.passes.tile.offers import OfferFinder
 from onnx_memopt.passes.tile.pricing import Price, Pricer
-from onnx_memopt.passes.tile.region import Region, build_region
+from onnx_memopt.passes.tile.region import Region
 from onnx_memopt.passes.tile.rewrite import apply_region
-from onnx_memopt.passes.tile.spans import spans
 from onnx_memopt.units import MIB
 
 __all__ = ["TilePass"]
 
-_LEAST_SEED_SHARE = 0.04  # of the bytes alive
-_LEAST_GENERATED_SHARE = 1 / 8  # of the level
 _SMALL_FILTERS_BYTES = 8 * MIB
-
-
-@dataclass(frozen=True)
-class _Offer:
-    growth: Growth
-    region: Region
-    price: Price
 
 
 class TilePass(SearchPass):
@@ -42,71 +30,17 @@ class TilePass(SearchPass):
     """
 
     name = "tile"
-    _scope: tuple[Grower, Pricer] | None = None
+    _finder: OfferFinder | None = None
 
     def declines(self, model: ir.Model) -> str | None:
         opset = model.opset_imports.get("", 0)
         return f"needs opset {FIRST_OPSET}; the model has {opset}" if opset < FIRST_OPSET else None
 
     def propose(self, spot: HotSpot) -> Iterable[Candidate]:
-        if self._scope is None or self._scope[0].timeline is not spot.timeline:
-            pricer = Pricer(spot.timeline, spot.shapes, spot.goal.device)
-            self._scope = Grower(spot.timeline, spot.shapes), pricer
-        grower, pricer = self._scope
-        seed = _seed(spot)
-        offers = [] if seed is None else list(_offers(spot, grower, pricer, seed))
-        for offer in offers:
-            for price in (offer.price, *_nested(offer, offers, spot.level_bytes)):
-                yield from _candidates(spot, pricer, offer.region, price)
-
-
-def _seed(spot: HotSpot) -> ir.Node | None:
-    """The last node up to the spot that takes much memory."""
-    timeline = spot.timeline
-    for step in range(spot.step, -1, -1):
-        taken = timeline.live_bytes[step] - timeline.carried_bytes[step]
-        if taken >= _LEAST_SEED_SHARE * timeline.live_bytes[spot.step]:
-            return timeline.order[step]
-    return None
-
-
-def _offers(spot: HotSpot, grower: Grower, pricer: Pricer, seed: ir.Node) -> Iterator[_Offer]:
-    seed_step = spot.timeline.step_of[seed]
-    for growth in grower.growths(seed):
-        seen: set[frozenset[ir.Node]] = set()
-        for span in spans(spot.timeline, growth, seed_step, spot.level_bytes):
-            for least_bytes in (_LEAST_GENERATED_SHARE * spot.level_bytes, float("inf")):
-                region = build_region(grower, growth, seed, span, least_bytes)
-                if region is None or spot.step not in region.span:
-                    continue
-                if (nodes := frozenset(region.placements)) not in seen:
-                    seen.add(nodes)
-                    for price in pricer.price(region, spot.level_bytes):
-                        yield _Offer(growth, region, price)
-                if not region.generated:
-                    break
-
-
-def _nested(offer: _Offer, offers: list[_Offer], level_bytes: int) -> Iterator[Price]:
-    """The price once a later round has tiled the body along another axis, if it must."""
-    price = offer.price
-    if price.peak_bytes <= max(level_bytes, price.join_bytes) or set(price.tile_units) != {1}:
-        return
-    span = offer.region.span
-    inner = [
-        other.price
-        for other in offers
-        if other.growth is not offer.growth
-        and span.start <= other.region.span.start
-        and other.region.span.stop <= span.stop
-    ]
-    if inner:
-        lowest = min(inner, key=lambda other: other.peak_bytes)
-        tile_bytes = int(price.tile_share * lowest.peak_bytes)
-        if tile_bytes < price.tile_bytes:
-            yield dataclasses.replace(
-                price, tile_bytes=tile_bytes, added_seconds=2 * price.added_seconds
-            )
+        if self._finder is None or self._finder.timeline is not spot.timeline:
+            self._finder = OfferFinder(spot)
+        for offer in self._finder.offers(spot):
+            yield from _candidates(spot, self._finder.pricer, offer.region, offer.price)
 
 
 def _candidates(spot: HotSpot, pricer: Pricer, region: Region, price: Price) -> Iterator[Candidate]:

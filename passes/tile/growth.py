@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -26,9 +26,8 @@ _SMALL_SHARE = 1 / 256
 _STEPS_PAST_A_BREAK = 100
 _MOST_GENERATOR_NODES = 128
 _LEAST_GENERATOR_GROWTH = 4
-_CHEAP = families.ELEMENTWISE | families.VIEWS | {
-    "Concat", "ConstantOfShape", "Expand", "Gather", "GatherND", "Slice", "Tile", "Transpose", "Trilu",
-}  # fmt: skip
+_MOVING = "Concat ConstantOfShape Expand Gather GatherND Slice Tile Transpose Trilu"
+_CHEAP = families.ELEMENTWISE | families.VIEWS | frozenset(_MOVING.split())
 
 Placements = dict[ir.Node, Placement]
 
@@ -70,19 +69,27 @@ class Grower:
                 return False
         return True
 
-    def growths(self, seed: ir.Node) -> Iterator[Growth]:
+    def growths(
+        self, seed: ir.Node, axes: Container[int] | None = None
+    ) -> Iterator[tuple[int, Growth]]:
         """One growth for each axis of the seed's largest operand."""
         sides = [(i, v, False) for i, v in enumerate(seed.outputs)]
         sides += [
             (i, v, True) for i, v in enumerate(seed.inputs) if v and v not in self.shapes.fixed
         ]
+        # Of equally large ones that of higher rank, since a Reshape may merge its axes.
+        sides.sort(key=lambda side: len(self.shapes.concrete(side[1]) or ()), reverse=True)
         index, value, is_input = max(sides, key=lambda side: self.shapes.nbytes(side[1]) or 0)
         for axis, length in enumerate(self.shapes.concrete(value) or ()):
             cut = Cut(axis, dim(_SEED_STEP))
-            placement = self.place(seed, index, cut, is_input=is_input) if length > 1 else None
+            placement = (
+                self.place(seed, index, cut, is_input=is_input)
+                if length > 1 and (axes is None or axis in axes)
+                else None
+            )
             if placement is not None:
                 known = (g for g in self._unbroken if _is_alike(g.placements.get(seed), placement))
-                yield next(known, None) or self._grow(seed, placement, value, length)
+                yield axis, next(known, None) or self._grow(seed, placement, value, length)
 
     def _grow(self, seed: ir.Node, first: Placement, value: ir.Value, length: int) -> Growth:
         """Nearest nodes first, and only a little way past the first break on each side."""

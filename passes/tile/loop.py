@@ -133,7 +133,7 @@ class Loop:
     def _restate_lengths(
         self, node: ir.Node, placement: Placement, inputs: list[ir.Value | None]
     ) -> None:
-        """Inputs that state a length or a position speak of the whole; make them speak of the tile."""
+        """Inputs that state a length or a position must state the tile's."""
         factor, cut, body = placement.factor, placement.outputs[0], self.body
         if cut is None:
             return

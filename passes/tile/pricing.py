@@ -21,6 +21,7 @@ _LADDER = 1.4
 _NEGLIGIBLE_SHARE = 0.01  # of a loop's time, given up for a smaller tile
 _LEAST_TILE_SHARE = 0.2  # of what a loop holds anyway: smaller tiles would gain little
 _COPIES_PER_JOIN = 3
+_UNPACKED_SLOWDOWN = 0.1
 _READ_IN_PART = ("Gather", "GatherND", "GatherElements")
 
 
@@ -53,7 +54,8 @@ class _Tiling:
 class Pricer:
     """Prices the regions of one scope."""
 
-    def __init__(self, timeline: Timeline, shapes: Shapes, device: str) -> None:
+    def __init__(self, timeline: Timeline, shapes: Shapes, device: str, *, is_body: bool) -> None:
+        self._is_body = is_body
         self.timeline, self.shapes, self.prices = timeline, shapes, PRICES[device]
         self._work: dict[ir.Node, tuple[float, int]] = {}
 
@@ -98,6 +100,7 @@ class Pricer:
             for seconds, nbytes in [self._work_of(node)]
         )
         copies = sum(self._copy_seconds(stage) for stage in region.stages)
+        original -= self._unpacked_seconds(region)
         last_seconds = math.inf
         for growth in (1, 2, 4, 8):
             picks = [_fastest(ladder, growth * room / max(inside, 1)) for ladder in ladders]
@@ -110,8 +113,23 @@ class Pricer:
             units, trips = [pick.units for pick in picks], max(pick.trips for pick in picks)
             yield Price(units, trips, held, join, int(share * inside), share, added)
 
+    def _unpacked_seconds(self, region: Region) -> float:
+        """The runtime packs a matrix ahead of time only for nodes at most one body below it.
+
+        Packing on each call costs little at the target size but much on small inputs.
+        """
+        return (
+            self._is_body
+            * _UNPACKED_SLOWDOWN
+            * sum(
+                self._work_of(node)[0]
+                for node in region.placements
+                if node.op_type in ("MatMul", "Gemm") and node.inputs[1] in self.shapes.fixed
+            )
+        )
+
     def _memory(self, region: Region) -> tuple[int, int, int]:
-        """The bytes alive around the loops, those that outlive them, and the untiled region's own."""
+        """The bytes alive around the loops, those that outlive them, and the region's own."""
         timeline, span = self.timeline, region.span
         own = {
             buffer

@@ -101,7 +101,7 @@ class Tiles:
     def _merged(
         self, builder: Builder, tensor: ir.Value, value: ir.Value, axis: int, length: Dim
     ) -> ir.Value:
-        """Make `axis` and the next into one. The rank is kept at first, so that zeros copy right."""
+        """Make `axis` and the next into one. Keeping the rank at first makes zeros copy right."""
         dims = self._dims(value)
         merged = builder.reshape(tensor, (*dims[:axis], 1, length, *dims[axis + 1 :]))
         return builder.squeeze(merged, [axis])
