@@ -13,7 +13,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.shrink_memory.groups import apply_groups
-from onnx_memopt.passes.shrink_memory.guarded import is_own_branch
+from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH
 from onnx_memopt.passes.shrink_memory.kernels import plan_groups
 from onnx_memopt.passes.shrink_memory.loop_view import LOOPS
 from onnx_memopt.passes.shrink_memory.masked import plan_shrinking
@@ -58,7 +58,7 @@ class ShrinkMemoryPass(MemoryPass):
 
 def _recurrences(graph: ir.Graph) -> list[ir.Node]:
     """Those of inner scopes first, each scope in order."""
-    if is_own_branch(graph):
+    if (graph.name or "").startswith(OWN_GRAPH):
         return []
     inner = [found for node in graph for body in subgraphs(node) for found in _recurrences(body)]
     return inner + [node for node in graph if has_lengths(node) or operator_name(node) in LOOPS]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.builder import Builder
-from onnx_memopt.ops.dims import Dim, maximum, minimum
+from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
 from onnx_memopt.ops.nodes import is_used
-from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite, declare
+from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH, GuardedRewrite, declare
 from onnx_memopt.passes.shrink_memory.kernels import Grouping, hidden_size, lengths_source
-from onnx_memopt.passes.shrink_memory.rank_table import build_rank_table, rank_of_each_row
+from onnx_memopt.passes.shrink_memory.packing import packed_weights
+from onnx_memopt.passes.shrink_memory.rank_table import build_rank_table, place_of_each_row
 from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
 from onnx_memopt.passes.shrink_memory.routes import LENGTHS_INPUT, Indices, Pick, Route, rows_at
 from onnx_memopt.passes.shrink_memory.trace import has_lengths
+from onnx_memopt.units import MIB
 
 _INT64 = ir.DataType.INT64
 # A step needs this many rows, and this many elements of state, to run at the speed of a full batch.
@@ -20,38 +22,43 @@ _FULL_SPEED_ROWS = 64
 _FULL_SPEED_ELEMENTS = 8192
 _SMALLEST_SHARE = 4
 """Groups of a ragged batch are down to this many times smaller: the skipped steps pay for it."""
+_MOST_BYTES_PACKED_TWICE = 2 * MIB
+"""A fallback spares small batches the sorting, but packs the weights once more. Larger layers
+hardly notice the sorting, and get a fallback only if some input needs one."""
 
 
 def apply_groups(model: ir.Model, plan: Grouping, fewest_rows: int, row_scale: int) -> None:
     """Batches of up to `fewest_rows` run as before. Groups are `row_scale` times a CPU's."""
     site, rows = plan.site, plan.rows
     rewrite = GuardedRewrite(model, site, plan.trace, list(plan.results))
-    rewrite.require_above(rows, fewest_rows)
-    for steps in dict.fromkeys(plan.steps.values()):
-        rewrite.require_above(steps, 0)
-    rewrite.require_equal(plan.guards)
-
     builder = rewrite.shrunk
     lengths = _lengths_by_result_row(builder, plan)
+    if plan.guards or _packed_bytes(plan) <= _MOST_BYTES_PACKED_TWICE:
+        rewrite.require_above(rows, fewest_rows)
+        rewrite.require_equal([*plan.guards, *plan.operand_rows])
+    elif plan.operand_rows:
+        # Operands of different batch sizes must stay an error.
+        apart = sum(((a - b) * (a - b) for a, b in dict.fromkeys(plan.operand_rows)), ZERO)
+        zero_or_error = builder.op("Gather", builder.constant([0]), builder.dim(apart))
+        lengths = builder.op("Add", lengths, zero_or_error)
     table = build_rank_table(builder, lengths, rows, _group_rows(builder, plan, row_scale))
-    longest = builder.reduce(
-        "ReduceMax", builder.op("Gather", lengths, table.blocks), [1], keepdims=True
-    )
-    # Counted from the end, so that an analysis that takes an index for zero sees the longest group.
-    skipped = builder.op("Sub", builder.dim(plan.steps[site.node]), longest)
     body = _group_body(builder.nested(), plan, table.block_rows)
-    stacks = builder.ops(
-        "Scan", [table.blocks, skipped], len(plan.results), body=body, num_scan_inputs=2
-    )
-    ranks = rank_of_each_row(builder, table, rows)
+    scanned = [table.blocks, builder.op("Gather", lengths, table.blocks)]
+    stacks = builder.ops("Scan", scanned, len(plan.results), body=body, num_scan_inputs=2)
+    places = place_of_each_row(builder, table, rows)
     outputs = []
     for (value, axis), stack in zip(plan.results.items(), stacks, strict=True):
-        # Indexing group and row together needs no Reshape, which a length of zero would confuse.
-        pair = [builder.op(name, ranks, builder.dim(table.block_rows)) for name in ("Div", "Mod")]
-        places = builder.op("Concat", *(builder.unsqueeze(part, [1]) for part in pair), axis=1)
         in_order = builder.op("GatherND", stack, places)
         outputs.append(move_axis(builder, in_order, len(site.dims(value)), 0, axis))
     rewrite.install(outputs)
+
+
+def _packed_bytes(plan: Grouping) -> int:
+    shapes = plan.site.shapes
+    weights = {
+        w for route in plan.trace.routes for w in packed_weights(route.node, shapes).values()
+    }
+    return sum(shapes.nbytes(weight) or 0 for weight in weights)
 
 
 def _lengths_by_result_row(builder: Builder, plan: Grouping) -> ir.Value:
@@ -79,10 +86,12 @@ def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
 
 def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
     site = plan.site
-    rows, skipped = builder.input("rows", _INT64, [None]), builder.input("skipped", _INT64, [1])
+    rows, lengths = (builder.input(stem, _INT64, [None]) for stem in ("rows", "lengths"))
     builder.without_memory_pattern()
-    longest = builder.op("Sub", builder.dim(plan.steps[site.node]), skipped)
-    steps = builder.named(maximum(builder.named(longest), 1))
+    at_least_one = builder.op("Concat", lengths, builder.dim(1), axis=0)
+    longest = builder.named(builder.reduce("ReduceMax", at_least_one, [0], keepdims=True))
+    # A length beyond the last step is left for the kernel to refuse.
+    steps = builder.named(minimum(longest, *plan.steps.values()))
     indices = {Indices.ROWS: (rows, group_rows), Indices.PREFIX: (builder.range(0, steps), steps)}
     replica = Replica(builder, site, indices)
     padded: list[ir.Node] = []
@@ -94,7 +103,8 @@ def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
         move_axis(builder, replica.part(value, rows_at(axis)), len(site.dims(value)), axis, 0)
         for value, axis in plan.results.items()
     ]
-    body = builder.graph([rows, skipped], results)
+    body = builder.graph([rows, lengths], results)
+    body.name = builder.name(OWN_GRAPH)
     for value, result in zip(plan.results, body.outputs, strict=True):
         declare(result, site.shapes.dtype(value), len(site.dims(value)))
     body.remove([node for node in padded if not is_used(node.outputs[0])], safe=True)

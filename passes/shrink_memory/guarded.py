@@ -16,16 +16,13 @@ from onnx_memopt.builder import Builder
 from onnx_memopt.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.passes.shrink_memory.packing import keep_weights_packed
 from onnx_memopt.passes.shrink_memory.replica import stated_value
 from onnx_memopt.passes.shrink_memory.site import Site
 from onnx_memopt.passes.shrink_memory.trace import Trace
 
-_BRANCH_NAME = "shrink_memory"
-
-
-def is_own_branch(graph: ir.Graph) -> bool:
-    """Whether an earlier run made this graph, which is then not rewritten again."""
-    return (graph.name or "").startswith(_BRANCH_NAME)
+OWN_GRAPH = "shrink_memory"
+"""The names of the graphs that this pass makes start so, and it does not rewrite them again."""
 
 
 def declare(value: ir.Value, dtype: ir.DataType | None, rank: int) -> ir.Value:
@@ -62,28 +59,36 @@ class GuardedRewrite:
             self.require(self.outer.op("Equal", self.outer.dim(left), self.outer.dim(right)))
 
     def install(self, outputs: Sequence[ir.Value]) -> None:
-        """Finish the rewrite, given the new branch's value for each result."""
-        graph, recurrence = self._site.graph, self._site.node
+        """Finish the rewrite, given the new value for each result. No test, no If."""
+        site, is_loop = self._site, self._site.node not in self._moved
+        if self._tests or is_loop:
+            outputs = self._choose(outputs)
+            nodes = self.outer.nodes
+        else:
+            nodes = [*self.outer.nodes, *self.shrunk.nodes]
+        site.graph.insert_before(site.node, nodes)
+        for old, new in zip(self._results, outputs, strict=True):
+            replace_value(old, new)
+        if is_loop:  # its body now belongs to the fallback
+            site.graph.remove(site.node, safe=True)
+        keep_weights_packed(self.outer.model, site.shapes, site.graph, nodes)
+        remove_unused(self._stale)
+        site.graph.sort()
+
+    def _choose(self, outputs: Sequence[ir.Value]) -> Sequence[ir.Value]:
         self.shrunk.without_memory_pattern()
-        # With constant sizes the test is constant, and the runtime inlines the new branch.
+        # The runtime inlines the branch of an If whose condition is constant.
         tests = self._tests or [self.outer.constant(True, bool)]
         condition = functools.reduce(functools.partial(self.outer.op, "And"), tests)
         branches = {
             "then_branch": self._branch(self.shrunk, outputs),
             "else_branch": self._fallback(),
         }
-        chosen = self.outer.ops("If", [condition], len(outputs), **branches)
-        graph.insert_before(recurrence, self.outer.nodes)
-        for old, new in zip(self._results, chosen, strict=True):
-            replace_value(old, new)
-        if recurrence not in self._moved:  # a loop, whose body now belongs to the fallback
-            graph.remove(recurrence, safe=True)
-        remove_unused(self._stale)
-        graph.sort()
+        return self.outer.ops("If", [condition], len(outputs), **branches)
 
     def _branch(self, builder: Builder, outputs: Sequence[ir.Value]) -> ir.Graph:
         branch = builder.graph([], outputs)
-        branch.name = builder.name(_BRANCH_NAME)
+        branch.name = builder.name(OWN_GRAPH)
         for old, new in zip(self._results, branch.outputs, strict=True):
             dtype = self._site.shapes.dtype(old)
             new.type = old.type or (None if dtype is None else ir.TensorType(dtype))

@@ -51,6 +51,9 @@ class Grouping:
     steps: dict[ir.Node, Dim]
     trace: Trace
     guards: list[Guard]
+    """Sizes that the groups need to be equal, and the original does not."""
+    operand_rows: list[Guard]
+    """Sizes that the kernels themselves need to be equal."""
 
 
 def plan_groups(site: Site) -> Grouping:
@@ -71,17 +74,20 @@ def plan_groups(site: Site) -> Grouping:
     guards = site.guards((count, counts[0]) for count in counts)
     if rows is None or guards is None:
         raise DeclinedError("its number of rows is not known before it runs")
-    steps = {}
+    steps, operand_rows = {}, []
     for node in kernels:
         steps[node], kernel_guards = _check_kernel(site, node)
-        guards += kernel_guards
+        operand_rows += kernel_guards
     axes = {value: found[value].axis for value in results}
     tables = found[results[0]].tables[::-1]
-    return Grouping(site, kernels, axes, tables, rows[0], steps, trace, guards + trace.guards)
+    guards = [
+        guard for guard in guards + trace.guards if not {guard, guard[::-1]} & {*operand_rows}
+    ]
+    return Grouping(site, kernels, axes, tables, rows[0], steps, trace, guards, operand_rows)
 
 
 def _check_kernel(site: Site, node: ir.Node) -> tuple[Dim, list[Guard]]:
-    """The kernel's number of steps, and guards that keep operands of the wrong size an error."""
+    """The kernel's number of steps, and the sizes that it needs to be equal."""
     if attribute(node, "layout"):
         raise DeclinedError("its batch axis comes first, which the runtime does not support")
     operands = zip(node.inputs, recurrent_route(node, rows_at(0)[0]).inputs, strict=True)

@@ -46,7 +46,7 @@ def count_live_rows(builder: Builder, plan: Shrinking) -> LiveRows:
 
 
 def _spans(builder: Builder, plan: Shrinking) -> tuple[Dim, ir.Value, ir.Value]:
-    """Run the masks alone. Gives the trip count, and each row's first step and the end of its last."""
+    """Run the masks alone, for the trip count and the steps at which each row starts and ends."""
     loop, inner = plan.loop, builder.nested()
     nodes, states, _ = control_cone(plan.site, loop, plan.masks)
     step, going = loop_inputs(inner)

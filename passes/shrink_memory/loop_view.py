@@ -55,7 +55,7 @@ class LoopView:
         needs: Callable[[ir.Node], Iterable[ir.Value]],
         given: Collection[ir.Value] = (),
     ) -> tuple[list[ir.Node], dict[ir.Value, None]]:
-        """The body's nodes that make `roots` from `given` in one step, and all values on the way."""
+        """The body's nodes that make `roots` from `given`, and all the values on the way."""
         values, nodes = dict.fromkeys(roots), []
         for node in reversed(self.body):
             if any(value in values and value not in given for value in node.outputs):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.builder import Builder
-from onnx_memopt.ops.dims import Dim, ceil_div
+from onnx_memopt.ops.dims import Dim, ceil_div, maximum
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,20 @@ class RankTable:
 
 
 def build_rank_table(builder: Builder, lengths: ir.Value, rows: Dim, most_rows: Dim) -> RankTable:
-    """Sort `rows` int64 lengths, at least one, into blocks of at most `most_rows`."""
+    """Sort `rows` int64 lengths into blocks of at most `most_rows`. There is always one block."""
     order = builder.ops("TopK", [lengths, builder.dim(rows)], 2)[1]
-    count = builder.named(ceil_div(rows, most_rows))
+    count = builder.named(maximum(ceil_div(rows, most_rows), 1))
     size = builder.named(ceil_div(rows, count))
-    shortest = builder.op("Gather", order, builder.constant([-1]))
-    filler = builder.op("Expand", shortest, builder.dim(count * size - rows))
-    blocks = builder.reshape(builder.op("Concat", order, filler, axis=0), [count, size])
+    firsts = builder.op("Mul", builder.range(0, count), builder.dim(size))
+    ranks = builder.op("Add", builder.unsqueeze(firsts, [1]), builder.range(0, size))
+    is_real = builder.op("Less", ranks, builder.dim(rows))
+    blocks = builder.op("Gather", order, builder.op("Where", is_real, ranks, builder.constant(-1)))
     return RankTable(order, blocks, count, size)
 
 
-def rank_of_each_row(builder: Builder, table: RankTable, rows: Dim) -> ir.Value:
-    """The inverse of the table's order, which brings results back into the caller's."""
-    return builder.op("ScatterElements", table.order, table.order, builder.range(0, rows))
+def place_of_each_row(builder: Builder, table: RankTable, rows: Dim) -> ir.Value:
+    """Each row's block and its position in it: GatherND's way back to the caller's order."""
+    ranks = builder.op("ScatterElements", table.order, table.order, builder.range(0, rows))
+    size = builder.dim(maximum(table.block_rows, 1))
+    columns = [builder.unsqueeze(builder.op(name, ranks, size), [1]) for name in ("Div", "Mod")]
+    return builder.op("Concat", *columns, axis=1)

@@ -93,7 +93,7 @@ def row_factor(
 def route_back(
     site: Site, node: ir.Node, index: int, selection: Selection, bound: Collection[ir.Value]
 ) -> Route | None:
-    """What to select of the inputs to get that of output `index`. `bound` values are never whole."""
+    """What to select of the inputs for that of output `index`. `bound` values are never whole."""
     return (
         _reordered(site, node, selection, bound)
         or _one_step(site, node, selection, bound)

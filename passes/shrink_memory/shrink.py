@@ -182,7 +182,7 @@ class _Repeat:
             self._inputs = [trip, going, *self.states]
 
     def finish(self, results: list[ir.Value]) -> list[ir.Value]:
-        """Close the body on the next states and the per-step outputs. Returns the node's outputs."""
+        """Close the body on the next states and per-step outputs. Returns the node's outputs."""
         outer, plan, tables = self._outer, self._plan, list(self._tables.values())
         initials = [state.initial for state in plan.loop.states]
         if not plan.fits_a_scan:

@@ -1,7 +1,7 @@
-"""Export the small recurrent models that the tests of `shrink-memory` run on; seeded weights.
+"""Export small recurrent PyTorch models for the tests of `shrink-memory`; seeded weights.
 
     pip install torch onnx
-    python models/recurrent/export.py
+    python models/recurrent/export_pytorch.py
 
 Each takes `ids` (batch, sequence) below 50 and `lengths` (batch), and is written beside this file.
 """
