@@ -37,7 +37,7 @@ class Descent:
         self._analyse()
         self._seconds = max(graph_seconds(model.graph, self.shapes, goal.device), 1e-9)
         self.summaries: dict[str, list[str]] = collections.defaultdict(list)
-        self.has_changed = False
+        self.rewrites = 0
         self.added_share = 0.0
         """The time added so far, as a share of the original's."""
         self.ran_out_of_time = False
@@ -57,7 +57,7 @@ class Descent:
                 candidate.apply()
                 self.summaries[name].append(candidate.summary)
             if chosen:
-                self.has_changed = True
+                self.rewrites += len(chosen)
                 self.model.graph.sort()
                 self._analyse()
             if self.ran_out_of_time or (not chosen and len(self._stuck) == stuck_before):

@@ -126,15 +126,17 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
         if room <= 0 or used <= 0 or (used <= room and (is_cheap or has_fitted)):
             return None
         return max(int(0.95 * reached * room / used), _LOWEST_LEVEL_OF_A_BUDGET_BYTES)
-    # The first level was out of reach, so what was paid to go below the peak may be saved.
-    is_settled = len(results) > 2 or not last.descent.has_changed
-    if is_settled or last.descent.added_share <= _SAME_TIME_SHARE:
+    # A slightly higher level may need fewer loops or larger tiles.
+    is_settled = len(results) > 2 or not last.descent.rewrites
+    if is_settled or (last.descent.rewrites == 1 and last.descent.added_share <= _SAME_TIME_SHARE):
         return None
+    if reached >= original.descent.timeline.peak_bytes:  # the results are the peak
+        reached = last.level_bytes
     return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
 
 
 def _best(results: list[_Result], goal: Goal) -> _Result:
-    results = [r for r in results if r is results[0] or r.descent.has_changed]
+    results = [r for r in results if r is results[0] or r.descent.rewrites]
     least = min(r.peak_bytes for r in results)
     if goal.budget_bytes is None:
         limit = least + max(_NEAR_SHARE * least, _NEAR_BYTES)
@@ -146,7 +148,8 @@ def _best(results: list[_Result], goal: Goal) -> _Result:
     near = [r for r in near if r is not results[0]] or results[1:]
     fastest = min(r.descent.added_share for r in near)
     as_fast = [r for r in near if r.descent.added_share <= fastest + _SAME_TIME_SHARE]
-    return min(as_fast, key=lambda r: r.peak_bytes)
+    # Each rewrite has a fixed cost, which shows on small inputs.
+    return min(as_fast, key=lambda r: (r.descent.rewrites, r.peak_bytes))
 
 
 def _notes(summaries: list[str]) -> list[str]:

@@ -26,7 +26,7 @@ _SMALL_SHARE = 1 / 256
 _STEPS_PAST_A_BREAK = 100
 _MOST_GENERATOR_NODES = 128
 _LEAST_GENERATOR_GROWTH = 4
-_MOVING = "Concat ConstantOfShape Expand Gather GatherND Slice Tile Transpose Trilu"
+_MOVING = "Concat ConstantOfShape Expand Gather GatherND Resize Slice Tile Transpose Trilu"
 _CHEAP = families.ELEMENTWISE | families.VIEWS | frozenset(_MOVING.split())
 
 Placements = dict[ir.Node, Placement]
@@ -157,7 +157,7 @@ class Grower:
             if node is not None and wanted is not None and operator_name(node) in _CHEAP:
                 is_large = nbytes >= _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
                 placement = self.place(node, 0, wanted, is_input=False) if is_large else None
-            if node is None or placement is None or not placement.factor.is_parallel:
+            if node is None or placement is None or placement.factor.combiner is not None:
                 room -= nbytes if node is not None and source not in self.shapes.fixed else 0
             else:
                 found[node] = placement

@@ -19,6 +19,7 @@ _LEAST_SEED_SHARE = 0.04  # of the bytes alive
 _LEAST_GENERATED_SHARE = 1 / 8  # of the level
 _STEPS_THAT_TELL_LAYERS_APART = 12
 _SAME_PEAK = 1.05
+_NEARLY = 1.3
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class OfferFinder:
         offers = list(self._priced(spot, seed, self._good_choices.get(key)))
         if not offers and key in self._good_choices:
             offers = list(self._priced(spot, seed, None))
+        offers = _scaling(offers, spot)
         nested = [_nested(offer, offers, spot.level_bytes) for offer in offers]
         best = _undominated([*offers, *filter(None, nested)])
         lowest = sorted(offers, key=lambda offer: offer.price.peak_bytes)[:1]
@@ -75,14 +77,20 @@ class OfferFinder:
         axes = None if only is None else {choice.axis for choice in only}
         for axis, growth in self._grower.growths(seed, axes):
             seen: set[frozenset[ir.Node]] = set()
+            refused: list[range] = []
             for span in spans(self.timeline, growth, step, spot.level_bytes):
+                # More nodes never make for fewer loops.
+                if any(span.start <= r.start and r.stop <= span.stop for r in refused):
+                    continue
                 for generates in (True, False):
                     choice = _Choice(axis, step - span.start, span.stop - step, generates)
                     if spot.step not in span or (only is not None and choice not in only):
                         continue
                     least = _LEAST_GENERATED_SHARE * spot.level_bytes if generates else math.inf
                     region = self._region(growth, seed, span, least)
-                    if region is not None and (nodes := frozenset(region.placements)) not in seen:
+                    if region is None:
+                        refused += [span] * (not generates)
+                    elif (nodes := frozenset(region.placements)) not in seen:
                         seen.add(nodes)
                         prices = self.pricer.price(region, spot.level_bytes)
                         yield from (Offer(choice, region, price) for price in prices)
@@ -106,6 +114,16 @@ def _seed(spot: HotSpot) -> ir.Node | None:
         if taken >= _LEAST_SEED_SHARE * timeline.live_bytes[spot.step]:
             return timeline.order[step]
     return None
+
+
+def _scaling(offers: list[Offer], spot: HotSpot) -> list[Offer]:
+    """Prefer an axis that grows with the input: along a fixed one, the tiles grow instead."""
+    growing = [o for o in offers if any(stage.units.value is None for stage in o.region.stages)]
+    if not growing:
+        return offers
+    least = min(offer.price.peak_bytes for offer in offers)
+    is_enough = min(o.price.peak_bytes for o in growing) <= max(spot.level_bytes, _NEARLY * least)
+    return growing if is_enough else offers
 
 
 def _nested(offer: Offer, offers: list[Offer], level_bytes: int) -> Offer | None:

@@ -20,7 +20,7 @@ from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
 
-_MOST_STAGES = 6
+_MOST_STAGES = 3
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _TIE = 1.1
 
 
 def spans(timeline: Timeline, growth: Growth, seed: int, level_bytes: int) -> Iterator[range]:
-    """A few ranges of steps around `seed` that are worth pricing."""
+    """A few ranges of steps around `seed` that are worth pricing, the shortest first."""
     steps = sorted(timeline.step_of[node] for node in growth.placements)
     edges = [step for step in steps if operator_name(timeline.order[step]) not in _FOLLOWERS]
     before = [step for step in reversed(edges) if step <= seed]
@@ -42,7 +42,7 @@ def _valleys(
             ties.append(step)
     # A loop holds its inputs, and its results twice while it joins them.
     fitting = [[s for s in lows if carried(s) * share <= level_bytes][:1] for share in (2, 4)]
-    picks = [*fitting[0], *fitting[1], *lows[-3:], *ties[:1]]
+    picks = [*lows[:3], *fitting[0], *fitting[1], *lows[-1:], *ties[:1]]
     if not is_broken or not lows or carried(end) < carried(lows[-1]):
         picks.append(end)
-    return list(dict.fromkeys(picks))
+    return sorted(set(picks), reverse=end <= min(picks))
