@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnx_memopt.pipeline.result import Result
     from onnx_memopt.plan import Plan, read_plan
     from onnx_memopt.report.summary import Report
+    from onnx_memopt.runtime.budget import BudgetError
     from onnx_memopt.runtime.operators import register_operator
     from onnx_memopt.runtime.session import Session
 else:
@@ -25,6 +26,7 @@ else:
             "pipeline.result": ["Result"],
             "plan": ["Plan", "read_plan"],
             "report.summary": ["Report"],
+            "runtime.budget": ["BudgetError"],
             "runtime.operators": ["register_operator"],
             "runtime.session": ["Session"],
         },
@@ -33,6 +35,7 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BudgetError",
     "InputError",
     "MemoptError",
     "Plan",

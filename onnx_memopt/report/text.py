@@ -26,10 +26,10 @@ def format_seconds(seconds: float) -> str:
 
 
 def describe_sizes(report: Report) -> str:
-    text = f"Inputs: {describe_shapes(report.shapes)}; provider: {report.provider}"
+    text = f"Inputs: {printable(describe_shapes(report.shapes))}; provider: {report.provider}"
     if report.assumed:
         sizes = ", ".join(f"{label}={size}" for label, size in list(report.assumed.items())[:8])
-        text += f"\nAssumed {sizes}; set yours with --shape, --dim or --inputs"
+        text += f"\nAssumed {printable(sizes)}; set yours with --shape, --dim or --inputs"
     return text
 
 

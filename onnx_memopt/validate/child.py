@@ -139,6 +139,7 @@ def _execute(job: Job) -> Failure | None:
                     return Failure("memory", f"it needs over the {format_bytes(room_bytes)} free")
         finally:
             child.kill()
+            child.wait()
     return _death(status, log_file) if status else None
 
 

@@ -21,7 +21,10 @@ FEED = {"x": signal(3, 8)}
 BRANCHES = """
 g (float[N, 8] x, bool c) => (float[N, 512] y) {
     y = If<then_branch = a () => (float[N, 512] p) { p = MatMul(x, up) },
-           else_branch = b () => (float[N, 512] q) { k = Constant<value = float {0}>() q = MatMul(x, k) }>(c)
+           else_branch = b () => (float[N, 512] q) {
+               k = Constant<value = float {0}>()
+               q = MatMul(x, k)
+           }>(c)
 }"""
 
 

@@ -109,7 +109,7 @@ real = onnxruntime.InferenceSession
 onnxruntime.get_available_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
 onnxruntime.preload_dlls = lambda: None
 def open_session(path, options, providers):
-    assert providers == [("CUDAExecutionProvider", {{"device_id": "1", "use_tf32": "0"}})], providers
+    assert providers == [("CUDAExecutionProvider", {{"device_id": "1", "use_tf32": "0"}})]
     return real(path, options, providers=["CPUExecutionProvider"])
 onnxruntime.InferenceSession = open_session
 {child._START}
