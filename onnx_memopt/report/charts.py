@@ -81,5 +81,4 @@ def _arena_chart(scope: Scope, nodes: list[ir.Node]) -> Json:
 
 
 def _label(node: ir.Node) -> str:
-    named = name_node(node)
-    return f"{named.op_type} {named.layer}"
+    return str(name_node(node))

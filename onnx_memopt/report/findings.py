@@ -34,6 +34,9 @@ class NodeName:
     op_type: str
     layer: str
 
+    def __str__(self) -> str:
+        return self.op_type if self.layer in ("", self.op_type) else f"{self.op_type} {self.layer}"
+
 
 @dataclass(frozen=True)
 class AliveTensor:
@@ -95,8 +98,9 @@ def _summarise(estimate: Estimate) -> Findings:
 def name_node(node: ir.Node) -> NodeName:
     """The layer is the module that PyTorch's exporter noted, or else the node's own name."""
     name = node.name or next((value.name for value in node.outputs if value.name), "")
+    own_name = re.sub(r"/memopt_\d+", "", name)  # What the passes add to keep names unique.
     modules = re.findall(r"'([^']*)'", node.metadata_props.get(_TORCH_SCOPES, ""))[:-1]
-    return NodeName(name, node.op_type, "".join(modules[-1:]) or name)
+    return NodeName(name, node.op_type, "".join(modules[-1:]) or own_name)
 
 
 def _name_tensor(tensor: Tensor, shapes: Shapes) -> AliveTensor:

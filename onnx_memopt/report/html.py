@@ -144,7 +144,8 @@ def _peak(page: Page) -> Iterator[str]:
 
 def _profiles(page: Page) -> Iterator[str]:
     yield "<h2>Memory over execution order</h2>"
-    yield '<div class="controls"><label><input id="same-scale" type="checkbox"> Same scale</label>'
+    yield '<div class="controls"><label>'
+    yield '<input id="same-scale" type="checkbox" checked> Same scale</label>'
     yield _element("span", f"Activations and scratch; loops are drawn once. {_ZOOM_HINT}", "note")
     yield '</div><div class="pair">'
     for index, name in enumerate(("Before", "After")):

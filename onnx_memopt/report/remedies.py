@@ -24,7 +24,7 @@ def remedies(optimised: Study) -> list[Remedy]:
     estimate, goal, findings = optimised.estimate, optimised.goal, optimised.findings
     mapped = estimate_peak(optimised.model, replace(goal, external_data=True))
     node = findings.peak_node
-    place = "" if node is None else f" at {node.op_type} {node.layer}"
+    place = "" if node is None else f" at {node}"
     found = [
         Remedy(
             estimate.weight_bytes,

@@ -60,7 +60,7 @@ def tensors_table(findings: Findings, prefix: str = "Largest tensors alive") -> 
     ]
     if more := findings.alive_count - len(rows):
         rows.append(["", f"and {more:,} more", "", ""])
-    place = "" if node is None else f" at the peak, {node.op_type} {node.layer}"
+    place = "" if node is None else f" at the peak, {node}"
     return Table(prefix + place, ["Size", "Tensor", "Made by", "Layer"], rows, [0], [3])
 
 

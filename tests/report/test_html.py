@@ -13,7 +13,8 @@ MARKUP = "</script><!--<img src=x onerror=\"document.title='run'\">&amp;"
 PAINTED = """id => {
     const canvas = document.getElementById(id);
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
-    return pixels.filter((alpha, index) => index % 4 == 3 && alpha > 200).length * 4 / pixels.length;
+    const opaque = pixels.filter((alpha, index) => index % 4 == 3 && alpha > 200);
+    return opaque.length * 4 / pixels.length;
 }"""
 
 
@@ -81,6 +82,7 @@ def test_the_main_command_writes_one_too(tmp_path):
 
 def test_the_charts_are_drawn_and_names_stay_text(page, small_report):
     page.goto(small_report.as_uri())
+    page.uncheck("#same-scale")
     for canvas in ("profile-0", "profile-1", "arena"):
         assert page.evaluate(PAINTED, canvas) > 0.3
     assert MARKUP in point_at(page, "#profile-0", 0.5, 0.5)

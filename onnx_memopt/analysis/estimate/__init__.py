@@ -52,9 +52,9 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     if model.functions:  # The runtime inlines them.
         model, shapes = InlinePass()(model.clone()).model, None
     shapes = shapes or infer_shapes(model, goal.sizes)
-    lowered = lower(model, shapes, goal.device)
+    program, lowered = lower(model, shapes, goal.device)
     loading = estimate_loading(model, lowered, shapes, goal)
-    profile = build_profile(lowered.program, shapes)
+    profile = build_profile(program, shapes)
     step = profile.peak_step
     activations = 0 if step is None else profile.activation_bytes[step]
     scratch = 0 if step is None else profile.steps[step].scratch_bytes
@@ -62,7 +62,7 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     on_cpu = goal.device == "cpu"
     replay, after_run = Replay(shapes), []
     for _ in range(2):
-        replay.run(lowered.program)
+        replay.run(program)
         held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
         after_run.append(max(held, activations + scratch))
     runtime = loading.other_bytes + _KERNEL_CODE_BYTES * on_cpu
@@ -75,7 +75,7 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         slack_bytes=after_run[0] - activations - scratch,
         pattern_bytes=after_run[1] - after_run[0],
         runtime_bytes=runtime,
-        output_bytes=sum(tensor.nbytes for tensor in lowered.program.outputs),
+        output_bytes=sum(tensor.nbytes for tensor in program.outputs),
         profile=profile,
         unsized=tuple(lowered.unsized),
     )

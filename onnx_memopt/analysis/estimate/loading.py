@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -20,9 +21,14 @@ _NODE_BYTES = 3 * KIB
 _LARGEST_HEAP_BYTES = 32 * MIB
 """Larger blocks are mapped by `malloc` one by one, and go back to the system when freed."""
 _STRANDED_SHARE = 0.7
-"""Of the smaller blocks that loading frees, about this much stays in the heap as holes."""
+"""Of the smaller blocks that loading frees, about this much stays in the heap.
+
+Where neighbours are freed too, the holes merge, and half as much stays.
+"""
 _FAULT_BYTES = 64 * KIB
 """Reading one byte of a mapped file maps this much around it."""
+_FURTHEST_PACKING = 1
+"""A kernel that lies more bodies than this below a weight reads it as it is stored."""
 
 # The inputs that a kernel copies into a layout of its own, after which it drops the original.
 _PACKED_INPUTS = {
@@ -51,9 +57,24 @@ class _Weight:
     """How many bodies it lies within."""
     read_bytes: int = 0
     """How much of it kernels read as it is stored."""
-    copies: frozenset[object] = frozenset()
+    packings: frozenset[object] = frozenset()
+    is_packed_by_body: bool = False
+    """Then it is dropped only once the whole body has loaded, and not as soon as it is packed."""
     is_reordered: bool = False
     is_folded_from: bool = False
+
+    @property
+    def copied_bytes(self) -> int:
+        return self.nbytes * (len(self.packings) + self.is_reordered)
+
+    @property
+    def kept_bytes(self) -> int:
+        """What stays resident of the weight as it is stored."""
+        if self.is_mapped and self.depth and self.packings:
+            return self.nbytes  # A body's mapping outlives the packing.
+        if self.is_mapped:
+            return min(self.read_bytes, self.nbytes)
+        return self.nbytes if self.read_bytes else 0
 
 
 def estimate_loading(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal) -> Loading:
@@ -67,32 +88,47 @@ def estimate_loading(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Go
     for value, operation in lowered.weight_reads:
         if value in weights:
             _note_read(weights[value], value, operation, lowered, shapes, goal.device)
-
-    resident = stranded = largest_copy = 0
-    for weight in weights.values():
-        in_heap = weight.nbytes if weight.nbytes <= _LARGEST_HEAP_BYTES else 0
-        resident += weight.nbytes * (len(weight.copies) + weight.is_reordered)
-        stranded += in_heap * weight.is_reordered  # The reordering goes through a copy.
-        if weight.copies or weight.is_reordered:
-            largest_copy = max(largest_copy, weight.nbytes)
-        if weight.read_bytes:
-            resident += min(weight.read_bytes, weight.nbytes) if weight.is_mapped else weight.nbytes
-        elif not weight.is_mapped:
-            stranded += in_heap
-        elif weight.depth and weight.copies:
-            resident += weight.nbytes  # A body's mapping outlives the packing.
+    resident = sum(weight.copied_bytes + weight.kept_bytes for weight in weights.values())
     if goal.device != "cpu":
         return Loading(resident, 0, resident)
 
-    own = _RUNTIME_BYTES + _NODE_BYTES * sum(1 for _ in model.graph.all_nodes())
-    other = own + nested + int(stranded * _STRANDED_SHARE)
+    own = _RUNTIME_BYTES + _NODE_BYTES * sum(1 for _ in model.graph.all_nodes()) + nested
+    other = own + _stranded_bytes(weights.values())
     untouched = sum(min(w.read_bytes, w.nbytes) for w in weights.values() if w.is_mapped)
     parsing = max((weight.nbytes for weight in embedded), default=0)
     peak = max(
-        own + nested + stored + max(parsing, folding),
-        other + resident - untouched + largest_copy,
+        own + stored + max(parsing, folding),
+        other + resident - untouched + _passing_bytes(weights.values()),
     )
     return Loading(resident, other, peak)
+
+
+def _stranded_bytes(weights: Iterable[_Weight]) -> int:
+    """What loading frees but leaves in the heap, as holes that later requests do not fit."""
+    total, follows_hole = 0.0, False
+    for weight in weights:
+        is_hole = not weight.is_mapped and not weight.read_bytes
+        if weight.nbytes > _LARGEST_HEAP_BYTES:
+            continue
+        if weight.is_reordered:  # The reordering goes through a copy, and frees both at the end.
+            total += weight.nbytes * _STRANDED_SHARE * (1 + is_hole)
+        elif is_hole and weight.is_packed_by_body:
+            total += weight.nbytes
+        elif is_hole:
+            total += weight.nbytes * _STRANDED_SHARE / (2 if follows_hole else 1)
+        follows_hole = is_hole
+    return int(total)
+
+
+def _passing_bytes(weights: Iterable[_Weight]) -> int:
+    """The most that is held of weights that are on their way into a kernel's own layout."""
+    one_by_one, together = 0, 0
+    for weight in weights:
+        if not weight.is_packed_by_body:
+            one_by_one = max(one_by_one, min(weight.nbytes, weight.copied_bytes))
+        elif weight.is_mapped or (weight.nbytes > _LARGEST_HEAP_BYTES and not weight.read_bytes):
+            together += weight.nbytes  # The others count as stranded, or as kept.
+    return max(one_by_one, together)
 
 
 def _stored_weights(
@@ -122,7 +158,7 @@ def _add_folded(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shap
                 weights[value].is_folded_from = True
                 held += weights[value].nbytes
         for value in node.outputs:
-            weights[value] = _Weight(shapes.nbytes(value) or 0)
+            weights[value] = _Weight(shapes.nbytes(value) or 0, depth=lowered.depths[node])
             held += weights[value].nbytes
     return held
 
@@ -134,7 +170,7 @@ def _add_widened(
     computed = {value for value, op in lowered.weight_reads if op.kind != "Gather"}
     widened = [v for v in computed if v in weights and widening(shapes.dtype(v), device) > 1]
     for value in widened:
-        weights[value] = _Weight(2 * weights[value].nbytes)
+        weights[value] = _Weight(2 * weights[value].nbytes, depth=weights[value].depth)
     return sum(weights[value].nbytes for value in widened)
 
 
@@ -147,16 +183,17 @@ def _note_read(
     device: str,
 ) -> None:
     node, shape = operation.node, shapes.concrete(value) or ()
-    index = operation.inputs.index(value)
+    distance = lowered.depths[node] - weight.depth
     if device != "cpu":
         weight.read_bytes = weight.nbytes
     elif any(subgraphs(node)) and value not in node.inputs:
         pass  # The kernels of its bodies tell how it is read.
     elif operation in lowered.blocked:
         weight.is_reordered = True
-    elif _is_packed(node, value, shape):
-        weight.copies |= {(node.op_type, node.attributes.get_int("transB", 0))}
-    elif node.op_type == "Gather" and index == 0 and len(shape) > 1:
+    elif distance <= _FURTHEST_PACKING and _is_packed(node, value, shape):
+        weight.packings |= {(node.op_type, node.attributes.get_int("transB", 0))}
+        weight.is_packed_by_body |= distance > 0
+    elif node.op_type == "Gather" and value is operation.inputs[0] and len(shape) > 1:
         rows = math.prod(shapes.concrete(node.inputs[1]) or shape[:1])
         weight.read_bytes += (shapes.nbytes(node.outputs[0]) or 0) + rows * _FAULT_BYTES
     else:

@@ -55,20 +55,20 @@ class Program:
 
 @dataclass
 class Lowered:
-    program: Program
-    folded: list[ir.Node]
+    """What became of the nodes and weights of every scope."""
+
+    folded: list[ir.Node] = field(default_factory=list)
     """Nodes that run once, while the model loads."""
-    weight_reads: list[tuple[ir.Value, Operation]]
-    blocked: set[Operation]
-    unsized: list[ir.Value]
+    weight_reads: list[tuple[ir.Value, Operation]] = field(default_factory=list)
+    blocked: set[Operation] = field(default_factory=set)
+    depths: dict[ir.Node, int] = field(default_factory=dict)
+    """How many bodies each node lies within."""
+    unsized: list[ir.Value] = field(default_factory=list)
 
 
-def lower(model: ir.Model, shapes: Shapes, device: str) -> Lowered:
+def lower(model: ir.Model, shapes: Shapes, device: str) -> tuple[Program, Lowered]:
     lowering = _Lowering(shapes, device, model.ir_version >= _FIRST_IR_WITH_DEFAULTS)
-    program = lowering.lower(model.graph, None)
-    return Lowered(
-        program, lowering.folded, lowering.weight_reads, lowering.blocked, lowering.unsized
-    )
+    return lowering.lower(model.graph, None), lowering.found
 
 
 def widening(dtype: ir.DataType | None, device: str) -> int:
@@ -83,10 +83,7 @@ class _Lowering:
         self.known = RuntimeShapes(shapes, self.constants)
         self.replaced: dict[ir.Value, ir.Value] = {}
         self.bodies: dict[ir.Node, list[Program]] = {}
-        self.folded: list[ir.Node] = []
-        self.weight_reads: list[tuple[ir.Value, Operation]] = []
-        self.blocked: set[Operation] = set()
-        self.unsized: list[ir.Value] = []
+        self.found = Lowered()
 
     def lower(self, graph: ir.Graph, holder: ir.Node | None) -> Program:
         local = {
@@ -95,6 +92,9 @@ class _Lowering:
             if not (self.has_defaults and value.is_graph_input())
         }
         self.constants |= local
+        self.found.depths.update(
+            dict.fromkeys(graph, self.found.depths[holder] + 1 if holder else 0)
+        )
         fed = [value for value in graph.inputs if value not in local]
         is_scan = holder is not None and holder.op_type == "Scan"
         sources = holder.inputs if holder and is_scan else ()
@@ -109,7 +109,7 @@ class _Lowering:
         fused = OperationGraph(operations, outputs, self.constants, self.shapes)
         fuse(fused)
         layout = choose_layout(fused, local) if self.device == "cpu" else Layout()
-        self.blocked |= layout.writes_blocked
+        self.found.blocked |= layout.writes_blocked
         emitter = _Emitter(self, layout)
         for operation in fused.operations():
             emitter.emit(operation)
@@ -126,7 +126,7 @@ class _Lowering:
             if is_pure and self._is_foldable(node, inputs):
                 local.update(outputs)
                 self.constants.update(outputs)
-                self.folded.append(node)
+                self.found.folded.append(node)
                 continue
             if bodies := [self.lower(body, node) for body in subgraphs(node)]:
                 self.bodies[node] = bodies
@@ -188,7 +188,7 @@ class _Emitter:
         found: dict[ir.Value, Tensor] = {}
         for value in operation.inputs:
             if value.is_initializer() or value in self._lowering.constants:
-                self._lowering.weight_reads.append((value, operation))
+                self._lowering.found.weight_reads.append((value, operation))
             elif tensor := self._read(value, operation in layout.reads_blocked or value is summand):
                 found[value] = tensor
         outputs = [self._new(value, is_blocked) for value in operation.outputs]
@@ -226,7 +226,7 @@ class _Emitter:
     def _new(self, value: ir.Value, blocked: bool) -> Tensor:
         nbytes, dtype = self._shapes.nbytes(value), self._shapes.dtype(value)
         if nbytes is None and dtype is not None:
-            self._lowering.unsized.append(value)
+            self._lowering.found.unsized.append(value)
         nbytes, shape = nbytes or 0, self._lowering.known.named_shape(value)
         if not value.is_graph_output():
             nbytes *= widening(dtype, self._lowering.device)

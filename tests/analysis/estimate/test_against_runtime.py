@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import sys
 
 import numpy as np
@@ -86,7 +87,7 @@ def test_the_arena_grows_as_the_runtimes_does(case, tmp_path):
         pytest.skip("this runtime's profiler does not report its arena")
 
     shapes = infer_shapes(model, Sizes({"x": x.shape}))
-    program, replay = lower(model, shapes, "cpu").program, Replay(shapes)
+    program, replay = lower(model, shapes, "cpu")[0], Replay(shapes)
     for _ in range(2):
         replay.run(program)
     assert replay.arena.reserved_bytes // MIB == max(held) // MIB
@@ -164,16 +165,28 @@ def test_as_many_kernels_are_left_as_in_the_runtime(shape, nodes, weights, tmp_p
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     session(model, options)
     theirs = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
-    ours = lower(model, infer_shapes(model, Sizes({"x": shape})), "cpu").program.kernels
+    ours = lower(model, infer_shapes(model, Sizes({"x": shape})), "cpu")[0].kernels
     assert len(ours) == len(theirs), theirs
 
 
-TABLE = {"w": np.ones((9216, 1024), np.float32)}  # 36 MiB
+TABLE = np.ones((9216, 1024), np.float32)  # 36 MiB
 LOOKUP = "i = Cast<to=7>(x)  j = ReduceMax(i)  {} = Gather(w, j)"
+
+
+def in_branches(depth):
+    nodes = "e = Gemm<transB=1>(x, w)  y0 = MatMul(e, v)"
+    for level in range(depth):
+        nodes = f"""y{level + 1} = If(c) <then_branch=t() => (float[] y{level}) {{ {nodes} }},
+            else_branch=o() => (float[] n{level}) {{ n{level} = Neg(x) }}>"""
+    return f"s = Size(x)  c = Cast<to=9>(s)  {nodes}  y = Neg(y{depth})"
+
+
 LOAD_CASES = {
     "an embedded weight is copied once while it loads": (LOOKUP.format("y"), False),
     "a mapped table costs only its rows": (LOOKUP.format("y"), True),
     "a matrix is packed from its mapping": ("y = Gemm<transB=1>(x, w)", True),
+    "a body packs the matrices of its parent all at once": (in_branches(1), True),
+    "a body further down packs none": (in_branches(2), True),
     "a tied table is folded, then packed": (
         LOOKUP.format("e") + "  t = Transpose(w)  y = MatMul(e, t)",
         False,
@@ -185,7 +198,8 @@ LOAD_CASES = {
 @pytest.mark.parametrize("case", LOAD_CASES)
 def test_the_peak_of_a_process_that_loads_weights(case):
     nodes, external = LOAD_CASES[case]
-    model = parse(f"g(float[1,1024] x) => (float[] y) {{ {nodes} }}", TABLE)
+    weights = dict.fromkeys(re.findall(r"\b[wv]\b", nodes), TABLE)
+    model = parse(f"g(float[n,1024] x) => (float[] y) {{ {nodes} }}", weights)
     estimate = estimate_peak(model, Goal(Sizes({"x": (1, 1024)}), external_data=external))
     with open_bench(Settings()) as bench:
         trial = bench.stage_feed({"x": np.zeros((1, 1024), np.float32)})
