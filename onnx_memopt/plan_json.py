@@ -34,10 +34,10 @@ def decode(record: type[_Record], stored: Any) -> _Record:
 
 
 def _expect(kind: type, stored: Any) -> Any:
+    if isinstance(stored, int) and stored.bit_length() > _MAX_BITS:
+        raise ValueError("the number is too large")
     if type(stored) is not kind:
         raise ValueError(f"expected {kind.__name__}, found {type(stored).__name__}")
-    if kind is int and stored.bit_length() > _MAX_BITS:
-        raise ValueError("the number is too large")
     return stored
 
 

@@ -147,7 +147,8 @@ class _Planner:
         return scope
 
     def _buffers(self, liveness: Liveness, pairs: Sequence[Pair]) -> tuple[list[Buffer], list[str]]:
-        buffers, unsized = [], []
+        buffers: list[Buffer] = []
+        unsized: list[str] = []
         for root, values in join_buffers(liveness, pairs).items():
             if root not in liveness.born:
                 continue

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
 
 import onnx_ir as ir
 
 from onnx_memopt.errors import InputError
 from onnx_memopt.ops.aliasing import CONTRIB, OperatorKey, operator_key
-
-if TYPE_CHECKING:
-    from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import operand
 
 _DEFAULT_ITEMSIZE = 4
 
@@ -26,7 +26,7 @@ class KernelCall:
     input_shapes: tuple[tuple[int, ...] | None, ...]
     output_shapes: tuple[tuple[int, ...] | None, ...]
     itemsize: int
-    """Bytes in an element of the first input."""
+    """Bytes in an element of the first input; for Where, of the values."""
     opset: int
 
     def shape(self, index: int = 0) -> tuple[int, ...]:
@@ -70,9 +70,26 @@ def _softmax(call: KernelCall) -> int:
 
 
 def _recurrent(call: KernelCall) -> int:
-    """The input projections of all steps, in every direction."""
-    rows, gate_width = math.prod(call.shape(0)[:2]), math.prod(call.shape(1)[:2])
-    return rows * gate_width * call.itemsize
+    """The input projections of all steps, in one direction."""
+    return math.prod(call.shape(0)[:2] + call.shape(1)[1:2]) * call.itemsize
+
+
+def _second_direction(call: KernelCall) -> int:
+    return _recurrent(call) if call.shape(1)[:1] == (2,) else 0
+
+
+def _reversed_copy(call: KernelCall, widths: int) -> int:
+    """A reverse direction turns its input (width from W) and its output (from R) around."""
+    is_forward = call.node.attributes.get_string("direction", "forward") == "forward"
+    return (
+        0 if is_forward else math.prod(call.shape(0)[:2] + call.shape(widths)[2:]) * call.itemsize
+    )
+
+
+def _selection(call: KernelCall, side: int) -> int:
+    """Where picks from each side into a tensor of its own, and then merges the two."""
+    lengths = itertools.zip_longest(call.shape(0)[::-1], call.shape(side)[::-1], fillvalue=1)
+    return math.prod(one if other == 1 else other for one, other in lengths) * call.itemsize
 
 
 def _scores(call: KernelCall, heads: int, queries: int, keys: int) -> int:
@@ -102,7 +119,8 @@ def _multi_head_attention(call: KernelCall) -> int:
     copies = sum(math.prod(call.shape(index)) for index in range(3)) * call.itemsize
     attributes = call.node.attributes
     masked = any(shape is not None for shape in call.input_shapes[4:])
-    if not (masked or attributes.get_int("unidirectional", 0) or any(call.output_shapes[1:])):
+    is_causal = attributes.get_int("unidirectional", 0) != 0
+    if not (masked or is_causal or any(call.output_shapes[1:])):
         return copies
     queries = math.prod(call.shape()[1:2])
     keys = (_length(call.shape(1)) or queries) + _length(call.shape(6))
@@ -118,15 +136,24 @@ _KERNEL_SIZES: dict[OperatorKey, Callable[[KernelCall], int]] = {
     ("", "ConvInteger"): _conv_integer,
     ("", "Softmax"): _softmax,
     ("", "LogSoftmax"): _softmax,
-    ("", "LSTM"): _recurrent,
-    ("", "GRU"): _recurrent,
     ("", "RNN"): _recurrent,
     ("", "Attention"): _attention,
     (CONTRIB, "Attention"): _projecting_attention,
     (CONTRIB, "MultiHeadAttention"): _multi_head_attention,
     (CONTRIB, "BiasGelu"): _input_copy,
 }
-_RULES = {key: {"scratch": _Rule(size)} for key, size in _KERNEL_SIZES.items()}
+_GATED = {
+    "scratch": _Rule(_recurrent),
+    "second direction": _Rule(_second_direction),
+    "reversed input": _Rule(partial(_reversed_copy, widths=1)),
+    "reversed output": _Rule(partial(_reversed_copy, widths=2)),
+}
+_RULES = {
+    **{key: {"scratch": _Rule(size)} for key, size in _KERNEL_SIZES.items()},
+    ("", "LSTM"): dict(_GATED),
+    ("", "GRU"): dict(_GATED),
+    ("", "Where"): {f"side {side}": _Rule(partial(_selection, side=side)) for side in (1, 2)},
+}
 
 
 def register_scratch(
@@ -154,7 +181,7 @@ def kernel_call(node: ir.Node, shapes: Shapes) -> KernelCall | None:
     if any(v is not None and shape is None for v, shape in zip(node.inputs, inputs, strict=True)):
         return None
     outputs = tuple(shapes.concrete(value) if value.name else None for value in node.outputs)
-    first = node.inputs[0] if node.inputs else None
+    first = operand(node, 1 if operator_key(node) == ("", "Where") else 0)
     dtype = None if first is None else shapes.dtype(first)
     sized = dtype not in (None, ir.DataType.STRING, ir.DataType.UNDEFINED)
     itemsize = math.ceil(dtype.itemsize) if dtype and sized else _DEFAULT_ITEMSIZE

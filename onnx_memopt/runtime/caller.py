@@ -32,7 +32,7 @@ def call_for_feed(interface: Interface, feed: Mapping[str, Any], device: Device)
         if not hasattr(content, "__dlpack__"):
             content = _converted(argument, content)
         elif _device_of(argument, content).is_host and not isinstance(content, ort.OrtValue):
-            content = np.require(_host_array(argument, content), requirements="CA")
+            content = np.require(_host_array(argument, content), requirements=["C", "A"])
         inputs[argument.name] = _adopt(argument, content, {HOST, device})
         _check_declared_shape(argument, inputs[argument.name])
     return Call(inputs)

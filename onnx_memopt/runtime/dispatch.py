@@ -39,7 +39,7 @@ def _slots(values: Iterable[ir.Value], dtypes: Mapping[ir.Value, ir.DataType]) -
 
 
 def _name(role: str, slot: Slot) -> str:
-    return f"{RESERVED}{role}/{slot[0].name}/{slot[1]}"
+    return f"{RESERVED}{role}/{slot[0]:d}/{slot[1]}"
 
 
 def _bit(level: int) -> str:
@@ -192,7 +192,7 @@ class _Tree:
             then_branch=self._branch(min(first + 2**level, len(self._leaves) - 1), level - 1),
             else_branch=self._branch(first, level - 1),
         )
-        return helper.make_graph([choice], f"choice {first}.{level}", [], outputs)
+        return helper.make_graph([choice], "choice", [], outputs)
 
     def _leaf(self, index: int) -> onnx.GraphProto:
         leaf, graph = self._leaves[index], onnx.GraphProto(name=f"segment {index}")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes
 from onnx_memopt.ops.aliasing import BLOCKED_LAYOUT
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
@@ -16,7 +15,7 @@ from onnx_memopt.runtime.eviction import Evictor, Heuristic, Machine, OverBudget
 from onnx_memopt.runtime.executor import Executor, Stats
 from onnx_memopt.runtime.memory import Device, Memory, Tensor
 from onnx_memopt.runtime.program import Program
-from onnx_memopt.runtime.sizing import Sizing
+from onnx_memopt.runtime.sizing import Sizing, bytes_read
 from onnx_memopt.runtime.static import fixed_bytes
 from onnx_memopt.runtime.steps import Stepper
 from onnx_memopt.solvers.placement import align
@@ -101,9 +100,8 @@ def _describe(program: Program, sizing: Sizing) -> _Problem:
     problem = _Problem(sizing, [Task(seconds) for seconds in sizing.seconds])
     storages, storage_of = problem.storages, problem.storage_of
     for index, (segment, task) in enumerate(zip(program.segments, problem.tasks, strict=True)):
-        # A view that merely passes through, or a Shape, needs no bytes.
-        readers = (n for n in segment.nodes if reads_bytes(n) and n.outputs[0] not in sizing.viewed)
-        read = segment.inputs if segment.is_python else [v for n in readers for v in reads(n)]
+        read = [value for node in segment.nodes for value in bytes_read(node, sizing.viewed)]
+        read += segment.inputs if segment.is_python else ()
         roots = (sizing.viewed.get(value, value) for value in read)
         task.needs = sorted({storage_of[root] for root in roots if root in storage_of})
         for storage in task.needs:

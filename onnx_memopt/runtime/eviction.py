@@ -7,6 +7,7 @@ Nothing here touches memory, so the same code rehearses a run and carries it out
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -92,6 +93,9 @@ class Evictor:
         self._tasks, self._storages, self._room_bytes = tasks, storages, room_bytes
         self._heuristic, self._machine = heuristic, machine
         self._ends = _lifetimes(tasks, storages)
+        self._dying: dict[int, list[int]] = defaultdict(list)
+        for storage, end in enumerate(self._ends):
+            self._dying[end].append(storage)
         self._resident: dict[int, int] = {}
         self._locks = [0] * len(storages)
         self._last_used = [0.0] * len(storages)
@@ -100,9 +104,6 @@ class Evictor:
         self.peak_bytes = self.evictions = self.recomputations = self.overwrites = 0
 
     def run(self) -> None:
-        dying: dict[int, list[int]] = {}
-        for storage, end in enumerate(self._ends):
-            dying.setdefault(end, []).append(storage)
         for now in range(len(self._tasks)):
             self._now = now
             # An explicit stack: a chain of dropped tensors can be as long as the graph.
@@ -113,26 +114,29 @@ class Evictor:
                     stack.pop()
                 else:
                     stack.append(self._perform(missing))
-            for storage in dying.get(self._now, ()):
+            for storage in self._dying.pop(now, ()):
                 self._drop(storage)
 
     def _perform(self, index: int) -> Iterator[int]:
         """Run a task, after yielding each task that has to be run again first."""
         task = self._tasks[index]
         present = [storage for storage in task.needs if storage in self._resident]
-        self._lock(present, 1)
-        # The latest first: making it often brings back the earlier ones on the way.
-        for storage in sorted(set(task.needs).difference(present), reverse=True):
-            self._locks[storage] += 1
-            if storage not in self._resident:
-                yield self._storages[storage].maker
+        missing = [storage for storage in task.needs if storage not in self._resident]
+        for storage in present:
+            self._last_used[storage] = self._clock
+        # A recomputation locks what is present last: down a chain, those locks fill the budget.
+        for storages in [task.needs] if index == self._now else [missing, present]:
+            self._lock(storages, 1)
+            for storage in storages:
+                if storage not in self._resident:
+                    yield self._storages[storage].maker
         if index != self._now:
             self.recomputations += 1
             if self.recomputations > _MAX_REPEATS * len(self._tasks) + _SPARE_RUNS:
                 raise OverBudgetError
 
         self._lock(task.makes, 1)
-        taken = self._provide(index, task)
+        self._provide(index, task)
         for storage, nbytes in self._machine.execute(index).items():
             self._storages[storage].nbytes = nbytes
             self._held_bytes += nbytes - self._resident[storage]
@@ -142,16 +146,12 @@ class Evictor:
         self._lock([*task.needs, *task.makes], -1)
         for storage in (*task.needs, *task.makes):
             self._last_used[storage] = self._clock
-            if (
-                storage not in taken
-                and self._ends[storage] < self._now
-                and not self._locks[storage]
-            ):
-                self._drop(storage)
+        # Those without a reference stay until the task that they were made for has run, unless
+        # evicted: making them again for each path that leads to them takes exponential time.
+        self._dying[self._now] += [s for s in task.makes if self._ends[s] < self._now]
 
-    def _provide(self, index: int, task: Task) -> set[int]:
-        """Find memory for what the task makes. Returns the storages that it writes over."""
-        taken = set()
+    def _provide(self, index: int, task: Task) -> None:
+        """Find memory for what the task makes."""
         for storage in task.makes:
             if storage in self._resident:
                 continue  # A sibling of the one that is wanted: it gets the same bytes again.
@@ -160,13 +160,11 @@ class Evictor:
                 self._resident[storage] = self._resident.pop(source)
                 self._machine.hand_over(source, storage)
                 self.overwrites += 1
-                taken.add(source)
             else:
                 self._make_room(nbytes)
                 self._machine.allocate(storage)
                 self._resident[storage] = nbytes
                 self._held_bytes += nbytes
-        return taken
 
     def _is_spent(self, storage: int, reader: int) -> bool:
         end = self._ends[storage]

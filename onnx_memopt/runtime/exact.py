@@ -82,6 +82,8 @@ def _run_poisoned(
     tensors = dict(program.constants)
     for value in program.model.graph.inputs:
         if value.name in feed:
-            tensors[value] = Tensor.of_array(np.require(feed[value.name], requirements="CA"))
+            tensors[value] = Tensor.of_array(
+                np.require(feed[value.name or ""], requirements=["C", "A"])
+            )
     run_layout(program, Stepper(program), layout, arena, tensors, after_segment=poison)
     return [np.array(tensors[value].view()) for value in program.model.graph.outputs]

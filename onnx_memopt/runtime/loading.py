@@ -27,7 +27,7 @@ from onnx_memopt.runtime.lowering import lower, return_freed_memory
 from onnx_memopt.runtime.memory import PLAIN_TYPES, Device
 from onnx_memopt.runtime.operators import PythonOperator, registered_operators
 from onnx_memopt.runtime.program import Program
-from onnx_memopt.runtime.segments import Segment, cut, is_among_the_largest, is_large_at_some_size
+from onnx_memopt.runtime.segments import Segment, cut, largeness_on_gpu, largeness_on_host
 from onnx_memopt.runtime.shape_rules import runtime_rules
 from onnx_memopt.runtime.source import Source, temporary_folder
 
@@ -156,8 +156,8 @@ def _cut_for(
     graph: ir.Graph,
     shapes: Shapes,
 ) -> list[Segment]:
-    is_large = is_large_at_some_size(shapes)
+    largeness = largeness_on_host(shapes)
     if not device.is_host:
         typical = planning_shapes(model, resolve_sizes(model), runtime_rules(operators))
-        is_large = is_among_the_largest(graph, typical)
-    return cut(list(graph), shapes, is_large, operators)
+        largeness = largeness_on_gpu(graph, typical)
+    return cut(list(graph), shapes, largeness, operators)

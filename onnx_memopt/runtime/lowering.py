@@ -24,8 +24,8 @@ from onnx_memopt.runtime.operators import PythonOperator
 from onnx_memopt.runtime.shape_rules import runtime_rules
 from onnx_memopt.runtime.source import Source
 
-RESERVED = "onnx_memopt/"
-"""Starts the name of each value that Session adds to a graph."""
+RESERVED = "\x01"
+"""Starts the name of each value that Session adds. Short, as each level of Ifs copies them all."""
 
 _SAVING = {
     "session.optimized_model_external_initializers_file_name": "weights.data",
@@ -95,7 +95,7 @@ def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> list[
                     "booleans, integers or floats, of a known type"
                 )
             value.dtype = dtype
-        lifted.append(_Lifted(node, [value and value.name for value in node.inputs]))
+        lifted.append(_Lifted(node, [value.name if value else None for value in node.inputs]))
         graph.outputs.extend(dict.fromkeys(v for v in node.inputs if v and not v.is_graph_output()))
         for value in node.outputs:
             if value.name:

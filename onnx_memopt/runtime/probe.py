@@ -106,7 +106,8 @@ def _sample_inputs(node: ir.Node, pair: Pair, shapes: Shapes) -> dict[str, Array
         elif dtype == ir.DataType.BOOL:
             numbers = generator.random(shape) < 0.5
         else:
-            numbers = generator.uniform(*((0.1, 2) if dtype.is_floating_point() else (1, 9)), shape)
+            low, high = (0.1, 2.0) if dtype.is_floating_point() else (1.0, 9.0)
+            numbers = generator.uniform(low, high, shape)
         feed[f"in{index}"] = np.array(numbers, dtype.numpy())
     return feed
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, Tensor
 from onnx_memopt.runtime.operators import PythonOperator
 from onnx_memopt.runtime.probe import Prober
-from onnx_memopt.runtime.segments import Segment, is_large_at_some_size
+from onnx_memopt.runtime.segments import LEAST_LARGE_BYTES, Segment, fixed_bytes_of
 from onnx_memopt.runtime.shape_rules import runtime_rules
 
 # Each leaf of the dispatch tree gives every output slot a value, so loading grows with the product.
@@ -53,11 +54,11 @@ class Program:
             for value in (*segment.outputs, *segment.inputs)
         }
         """The last segment to be handed each value, if only for its shape."""
-        is_large = is_large_at_some_size(shapes)
         self._on_host = {
             value
             for value, dtype in self.dtypes.items()
-            if dtype.is_integer() and not is_large(value)
+            if dtype.is_integer()
+            and (fixed_bytes_of(value, shapes) or math.inf) < LEAST_LARGE_BYTES
         }
         self.constants = {
             value: self.device_of(value).upload(Tensor.of_array(value.const_value.numpy()))

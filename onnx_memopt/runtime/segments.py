@@ -7,7 +7,6 @@ come before it. Cutting around anything smaller would gain nothing.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -19,9 +18,14 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.runtime.memory import PLAIN_TYPES
 
-_LEAST_LARGE_ELEMENTS = 4096
-# A GPU waits for the host at each cut, so only its largest tensors are worth one.
-_LEAST_SHARE_ON_A_GPU = 1 / 8
+Largeness = Callable[[ir.Value], float]
+"""A tensor's size, where 1 is large enough to be worth a cut."""
+
+LEAST_LARGE_BYTES = 16_384
+# A GPU waits for the host at each cut, so there only this share of the largest tensor is worth one.
+_LARGE_SHARE_ON_GPU = 1 / 8
+# Many small tensors add up, so a segment also ends once it has made this much.
+_MOST_HELD = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,41 +38,54 @@ class Segment:
     is_python: bool
 
 
-def is_large_at_some_size(shapes: Shapes) -> Callable[[ir.Value], bool]:
-    def is_large(value: ir.Value) -> bool:
-        sizes = [size.value for size in shapes.dims(value) or ()]
-        if shapes.dims(value) is None or None in sizes:
-            return True
-        return math.prod(size or 0 for size in sizes) >= _LEAST_LARGE_ELEMENTS
-
-    return is_large
+def fixed_bytes_of(value: ir.Value, shapes: Shapes) -> int | None:
+    """The bytes of a value that has one size whatever the inputs are."""
+    dims = shapes.dims(value)
+    return None if dims is None or any(s.value is None for s in dims) else shapes.nbytes(value)
 
 
-def is_among_the_largest(graph: ir.Graph, shapes: Shapes) -> Callable[[ir.Value], bool]:
-    """At the sizes of `shapes`. One whose size is unknown could not be placed anyway."""
-    largest = max((shapes.nbytes(v) or 0 for node in graph for v in node.outputs), default=0)
-    return lambda value: (shapes.nbytes(value) or 0) > largest * _LEAST_SHARE_ON_A_GPU
+def largeness_on_host(shapes: Shapes) -> Largeness:
+    """A tensor whose size varies is large, since it will be for some input."""
+
+    def largeness(value: ir.Value) -> float:
+        nbytes = fixed_bytes_of(value, shapes)
+        return 1.0 if nbytes is None else nbytes / LEAST_LARGE_BYTES
+
+    return largeness
+
+
+def largeness_on_gpu(graph: ir.Graph, shapes: Shapes) -> Largeness:
+    """At the typical sizes of `shapes`. One whose size is unknown could not be placed anyway."""
+    sizes = (shapes.nbytes(value) or 0 for node in graph for value in node.outputs)
+    large_bytes = max(LEAST_LARGE_BYTES, max(sizes, default=0) * _LARGE_SHARE_ON_GPU)
+    return lambda value: (shapes.nbytes(value) or 0) / large_bytes
 
 
 def cut(
     order: Sequence[ir.Node],
     shapes: Shapes,
-    is_large: Callable[[ir.Value], bool] | None,
+    largeness: Largeness | None,
     python_operators: Collection[str] = (),
 ) -> list[Segment]:
-    """The segments of a graph's nodes; without `is_large`, one for each node."""
+    """The segments of a graph's nodes; without `largeness`, one for each node."""
     last_use = {value: step for step, node in enumerate(order) for value in reads(node)}
     is_python = [operator_name(node) in python_operators for node in order]
     groups: list[list[ir.Node]] = [[]]
-    inseparable_until = 0
+    inseparable_until, held = 0, 0.0
     for step, node in enumerate(order):
         groups[-1].append(node)
         for value in node.outputs:
             if shapes.dtype(value) not in PLAIN_TYPES:  # It has no address to be handed over by.
                 inseparable_until = max(inseparable_until, last_use.get(value, step))
-        wants_cut = is_large is None or any(is_python[step : step + 2]) or _closes(node, is_large)
+        wants_cut = largeness is None or any(is_python[step : step + 2])
+        if largeness is not None and not _is_free(node):
+            made = [largeness(value) for value in node.outputs if value.name]
+            read = [largeness(value) for value in reads(node) if not is_weight(value)]
+            held += sum(made)
+            wants_cut |= max([*made, *read], default=0) >= 1 or held >= _MOST_HELD
         if wants_cut and inseparable_until <= step:
             groups.append([])
+            held = 0.0
     ends = itertools.accumulate(map(len, groups))
     return [
         _segment(nodes, lambda value, end=end: last_use.get(value, 0) >= end, python_operators)
@@ -77,11 +94,10 @@ def cut(
     ]
 
 
-def _closes(node: ir.Node, is_large: Callable[[ir.Value], bool]) -> bool:
-    is_free_view = runtime_reuse(node) == "view" and not node.outputs[0].is_graph_output()
-    if is_free_view or not reads_bytes(node):
-        return False
-    return any(v.name and not is_weight(v) and is_large(v) for v in (*reads(node), *node.outputs))
+def _is_free(node: ir.Node) -> bool:
+    """Whether it moves no bytes. A view that is a graph output may have to be a copy."""
+    is_view = runtime_reuse(node) == "view" and not node.outputs[0].is_graph_output()
+    return is_view or not reads_bytes(node)
 
 
 def is_weight(value: ir.Value) -> bool:

@@ -119,8 +119,15 @@ def _is_sole_reader(
     """The runtime orders a segment as it likes, so no other node there may touch the bytes."""
     if node is not together[-1] or contents.producer() in together:
         return False
-    others = (n for n in together[:-1] if reads_bytes(n) and n.outputs[0] not in root)
-    return all(root.get(value, value) is not contents for other in others for value in reads(other))
+    read = (value for other in together[:-1] for value in bytes_read(other, root))
+    return all(root.get(value, value) is not contents for value in read)
+
+
+def bytes_read(node: ir.Node, views: Collection[ir.Value]) -> list[ir.Value]:
+    """What the node's kernel looks into. A view at its source's address reads only its target."""
+    if not reads_bytes(node):
+        return []
+    return reads(node)[1:] if node.outputs and node.outputs[0] in views else reads(node)
 
 
 def _python_scratch(program: Program, requests: list[Scratch]) -> Iterator[Scratch]:

@@ -8,10 +8,10 @@ import os
 import tempfile
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 from onnx_memopt.errors import InputError
@@ -97,8 +97,8 @@ def _read_without_weights(path: Path) -> ir.Model:
     return load_model(model)
 
 
-def _strip(data: mmap.mmap, start: int, end: int, message: Descriptor, location: str) -> bytes:
-    """A protobuf message, in which each large `raw_data` is replaced by where it lies."""
+def _strip(data: mmap.mmap, start: int, end: int, message: Any, location: str) -> bytes:
+    """The message of a descriptor, with each large `raw_data` replaced by where it lies."""
     parts, reference = [], onnx.TensorProto()
     for number, head, body, stop in _fields(data, start, end):
         field = (

@@ -16,6 +16,10 @@ from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing
 from onnx_memopt.runtime.steps import Stepper
 
+# The runtime's records of a segment, on the host. A budget's reserve covers the first few.
+_SEGMENT_BYTES = 150_000
+_SEGMENTS_IN_RESERVE = 64
+
 
 class StaticExecutor(Executor[tuple[Layout, Stats]]):
     def __init__(self, program: Program, budget_bytes: int | None) -> None:
@@ -56,7 +60,8 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
 
 def fixed_bytes(program: Program, sizing: Sizing) -> int:
     """What the device holds whatever is done with the tensors between segments."""
-    return program.weight_bytes + sizing.pool_bytes
+    beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
+    return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
 
 
 def run_layout(

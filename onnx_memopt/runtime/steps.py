@@ -84,9 +84,9 @@ class Stepper:
         (node,) = segment.nodes
         operator = self._program.operators[operator_name(node)]
         given = dict(zip(segment.inputs, inputs, strict=True))
-        operands = [value and given[value] for value in node.inputs]
+        operands = [given[value] if value else None for value in node.inputs]
         itemsize = operands[0].dtype.bitwidth // 8 if operands and operands[0] else 4
-        input_shapes = tuple(tensor and tensor.shape for tensor in operands)
+        input_shapes = tuple(tensor.shape if tensor else None for tensor in operands)
         opset = self._program.model.opset_imports.get("", 1)
         unknown = (None,) * len(node.outputs)
         shapes = operator.shapes_of(KernelCall(node, input_shapes, unknown, itemsize, opset))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,6 +69,7 @@ def place(
     First fit in a few orders meets the lower bound on most graphs. Where it does not, a search
     follows, which counts its steps, so that only a slow machine meets the time limit.
     """
+    deadline = time.monotonic() + search_seconds
     filled = [index for index, block in enumerate(blocks) if block.size]
     padded = [blocks[i]._replace(size=align(blocks[i].size, alignment)) for i in filled]
     bound = lower_bound(padded)
@@ -79,7 +81,7 @@ def place(
         from onnx_memopt.solvers.placement_search import search_below
 
         height = _height(padded, best)
-        best = search_below(padded, height, bound, good_enough, search_seconds) or best
+        best = search_below(padded, height, bound, good_enough, deadline) or best
     offsets = [0] * len(blocks)
     for index, offset in zip(filled, best, strict=True):
         offsets[index] = offset

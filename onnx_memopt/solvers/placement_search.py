@@ -15,9 +15,11 @@ from omnimalloc._cpp import Allocation, Partition, try_solve_many
 _ORDERINGS = ("TWA", "TAW", "WAT")
 # Rounds of (share of the gap above the lower bound to aim at, search steps). The short ones come
 # first, so that a time limit leaves a good answer.
-_ROUNDS = ((0, 8_000), (0.5, 8_000), (0.5, 8_000), (0, 100_000), (0.5, 20_000), (0.75, 20_000))
+_ROUNDS = ((0, 2_000), (0.5, 2_000), (0, 100_000), (0.5, 8_000), (0.75, 8_000))
 # A step costs more in a larger problem, which therefore gets fewer.
 _TYPICAL_BLOCKS = 400
+# The solver looks at the clock only now and then.
+_STOPPING_SECONDS = 0.25
 
 
 def search_below(
@@ -25,10 +27,12 @@ def search_below(
     height: int,
     bound: int,
     good_enough: int,
-    seconds: float,
+    deadline: float,
 ) -> list[int] | None:
-    """Offsets for (size, first, last) blocks that end below `height`, or None if none is found."""
-    deadline = time.monotonic() + seconds
+    """Offsets for (size, first, last) blocks that end below `height`, or None if none is found.
+
+    `deadline` is on the clock of `time.monotonic`.
+    """
     problem = Partition.from_allocations(
         [Allocation(i, size, first, last + 1) for i, (size, first, last) in enumerate(blocks)]
     )
@@ -37,7 +41,7 @@ def search_below(
     for share, steps in _ROUNDS:
         below = bound + int((height - bound) * share) + 1
         for ordering in orderings:
-            seconds_left = deadline - time.monotonic()
+            seconds_left = deadline - time.monotonic() - _STOPPING_SECONDS
             if seconds_left <= 0 or height <= good_enough:
                 return best
             found = try_solve_many(

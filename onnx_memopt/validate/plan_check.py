@@ -32,7 +32,7 @@ def check_plan(model: ir.Model, plan: Plan) -> None:
     pending = [(0, model.graph)]
     while pending:
         index, graph = pending.pop()
-        body_bytes = {}
+        body_bytes: dict[int, int] = {}
         for position, node in enumerate(graph):
             planned = owned.get((index, position), {})
             _require(len(planned) == len(list(subgraphs(node))), "a subgraph has no plan")

@@ -33,6 +33,7 @@ KERNELS = [
         (250, 32, 8),
         {"w": (2, 128, 8), "r": (2, 128, 32)},
     ),
+    ("Where(c, x, x)", (4096, 64), {"c": signal(64) > 0}),
     ("Attention(x, x, x)", HEADS, {}),
     ("com.microsoft.Attention<num_heads = 4>(x, w, b)", TOKENS, {"w": (64, 192), "b": (192,)}),
     ("com.microsoft.MultiHeadAttention<num_heads = 4>(x, x, x)", (16, 300, 256), {}),
