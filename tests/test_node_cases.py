@@ -15,6 +15,7 @@ import pytest
 from onnx.backend.test.case import node as node_cases
 
 from onnx_memopt import Session, optimize
+from onnx_memopt.validate import child, worker
 from tests.files import SQUEEZED
 from tests.helpers import session
 
@@ -23,6 +24,12 @@ QUICK = (
     *("softmax", "reshape", "split", "nonzero", "topk", "dropout", "dynamicquantizelinear"),
 )
 SHARDS = 2
+
+
+@pytest.fixture(autouse=True)
+def sample_in_this_process(monkeypatch):
+    """Starting a child for each sample run would take most of the time."""
+    monkeypatch.setattr(child, "_execute", worker.work)
 
 
 def make_cases(modules=None):

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
 
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal, Sizes
 from onnx_memopt.limits import MAX_PROTO_BYTES
 from onnx_memopt.modelio import ModelSource, has_external_data
+from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
@@ -80,7 +84,7 @@ def optimize(
     rewrites = [entry for entry in entries if entry.kind != "annotate"]
     progress("Loading the model")
     subject = open_subject(model, shapes, dims, inputs)
-    is_huge = sum(tensor.nbytes for tensor in tensors(subject.model)) > MAX_PROTO_BYTES
+    is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
     external_data = external_data or is_huge or has_external_data(subject.model)
 
     # Without any checks, the sample run must work on a machine that lacks the device.
@@ -104,6 +108,10 @@ def optimize(
     return _finish(subject, goal, attempt, before, annotations, progress)
 
 
+def _weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in tensors(model) if is_bulky(tensor))
+
+
 def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
     progress("Working out shapes")
     try:
@@ -125,22 +133,30 @@ def _finish(
 ) -> Result:
     """Plan the kept graph, and gather the report."""
     original, draft, measured = subject.model, attempt.draft, attempt.check.measurement
-    as_it_came = dataclasses.replace(goal, external_data=has_external_data(original))
-    before = Figures.of(measured_before, subject.estimate_bytes(original, as_it_came))
-    after = Figures.of(measured, subject.estimate_bytes(draft.model, goal))
-    was, now = before.estimated_peak_bytes, after.estimated_peak_bytes
+
+    @functools.cache
+    def estimate(*, rewritten: bool, external_data: bool) -> int | None:
+        model = attempt.draft.model if rewritten else original
+        return subject.estimate_bytes(model, dataclasses.replace(goal, external_data=external_data))
+
+    was = estimate(rewritten=False, external_data=has_external_data(original))
+    now = estimate(rewritten=draft.changed, external_data=goal.external_data)
     if measured is None and draft.changed and was and now and now > was + peak_noise_bytes(was):
         subject.notes.append(
             f"the rewritten graph was estimated to peak higher ({format_bytes(now)}), "
             "so the graph is written as it was"
         )
-        draft = undone(draft, original)
-        after = Figures.of(None, subject.estimate_bytes(original, goal))
-    if (now := after.estimated_peak_bytes) and not goal.external_data:
-        mapped = subject.estimate_bytes(draft.model, dataclasses.replace(goal, external_data=True))
-        if mapped and now - mapped > max(_WORTH_A_NOTE_BYTES, peak_noise_bytes(now)):
-            saving = format_bytes(now - mapped)
-            subject.notes.append(f"--external-data would save about {saving} more (estimated)")
+        draft, now = (
+            undone(draft, original),
+            estimate(rewritten=False, external_data=goal.external_data),
+        )
+    before, after = Figures.of(measured_before, was), Figures.of(measured, now)
+    if now and _weight_bytes(original) > _WORTH_A_NOTE_BYTES:
+        saving = now - (estimate(rewritten=draft.changed, external_data=True) or now)
+        if saving > max(_WORTH_A_NOTE_BYTES, peak_noise_bytes(now)):
+            subject.notes.append(
+                f"--external-data would save about {format_bytes(saving)} more (estimated)"
+            )
     if attempt.check.out_of_memory:
         subject.notes.append("the result does not fit in this machine's memory at that size either")
     if measured and not measured.is_own_peak:

@@ -65,6 +65,7 @@ def cuda_meter(device_id: int) -> Meter:
     try:
         return device_meter(nvml, lambda: open_context(device_id))
     except nvml.NVMLError as error:
+        open_context(device_id)  # Names the cause if there is no driver or no such device.
         raise InputError(
             f"device memory cannot be read ({first_line(error)}); give --no-measure"
         ) from error
