@@ -25,9 +25,6 @@ class NoPatternPass(MemoryPass):
     The first run of a graph records a memory pattern, and the second allocates it as one block
     beside what the first left in the arena. No option in a model file turns that off, but a
     subgraph that captures a sequence records none.
-
-    Example:
-        >>> NoPatternPass(shapes={"x": (32, 512, 64)})(model)  # doctest: +SKIP
     """
 
     name = "no-pattern"

@@ -11,6 +11,7 @@ from onnx_memopt.builder import FIRST_OPSET
 from onnx_memopt.passes.candidates import Candidate, HotSpot
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.search import SearchPass
+from onnx_memopt.passes.tile.fused_attention import spelled_out
 from onnx_memopt.passes.tile.offers import OfferFinder
 from onnx_memopt.passes.tile.pricing import Price, Pricer
 from onnx_memopt.passes.tile.region import Region
@@ -23,11 +24,7 @@ _SMALL_FILTERS_BYTES = 8 * MIB
 
 
 class TilePass(SearchPass):
-    """Splits batches, sequences, images and audio into tiles, wherever that is exact.
-
-    Example:
-        >>> TilePass(shapes={"x": (32, 512, 64)}, max_slowdown=1.2)(model)  # doctest: +SKIP
-    """
+    """Splits batches, sequences, images and audio into tiles, wherever that is exact."""
 
     name = "tile"
     _finder: OfferFinder | None = None
@@ -41,6 +38,7 @@ class TilePass(SearchPass):
             self._finder = OfferFinder(spot)
         for offer in self._finder.offers(spot):
             yield from _candidates(spot, self._finder.pricer, offer.region, offer.price)
+        yield from spelled_out(spot)
 
 
 def _candidates(spot: HotSpot, pricer: Pricer, region: Region, price: Price) -> Iterator[Candidate]:
