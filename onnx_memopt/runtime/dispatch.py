@@ -21,6 +21,7 @@ from onnx import helper
 
 from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.modelio.serialize import serialize_with
+from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import RESERVED
 from onnx_memopt.runtime.memory import Device, Tensor
@@ -30,6 +31,7 @@ from onnx_memopt.runtime.weights import LentWeights, is_packed
 Slot = tuple[ir.DataType, int]
 _TRUE = Tensor.of_array(np.array(True))
 _FIRST_IR_WITH_DEFAULTS = 4
+_FIRST_OPSET_WITH_FREE_BRANCHES = 11
 _MAX_REPEATED_BYTES = 65_536
 
 
@@ -46,8 +48,8 @@ def _bit(level: int) -> str:
     return _name("bit", (ir.DataType.BOOL, level))
 
 
-def _typed(name: str, dtype: ir.DataType) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, dtype, None)
+def _typed(name: str, dtype: ir.DataType, rank: int | None = None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, dtype, None if rank is None else [None] * rank)
 
 
 class Dispatcher:
@@ -56,12 +58,13 @@ class Dispatcher:
         model: ir.Model,
         segments: Sequence[Segment],
         dtypes: Mapping[ir.Value, ir.DataType],
+        shapes: Shapes,
         launcher: Launcher,
         folder: Path,
     ) -> None:
         """`folder` holds the data file of the model's weights."""
         native = [segment for segment in segments if not segment.is_python]
-        tree = _Tree(model, [Segment((), (), (), False), *native], dtypes, launcher.device)
+        tree = _Tree(model, [Segment((), (), (), False), *native], dtypes, shapes, launcher.device)
         (folder / "dispatch.onnx").write_bytes(tree.build().SerializeToString())
         self.extra_weight_bytes = tree.repeated_bytes
         """Of the weights that are packed for more than one segment."""
@@ -126,9 +129,10 @@ class _Tree:
         model: ir.Model,
         leaves: Sequence[Segment],
         dtypes: Mapping[ir.Value, ir.DataType],
+        shapes: Shapes,
         device: Device,
     ) -> None:
-        self._leaves, self._dtypes = leaves, dtypes
+        self._leaves, self._dtypes, self._shapes = leaves, dtypes, shapes
         self._proto = serialize_with(model, lambda tensor: tensor)
         self._nodes = dict(zip(model.graph, self._proto.graph.node, strict=True))
         self._weights = {tensor.name: tensor for tensor in self._proto.graph.initializer}
@@ -150,6 +154,15 @@ class _Tree:
             if value.name not in self._weights
             or (nbytes > _MAX_REPEATED_BYTES and not (device.is_host and is_packed(value)))
         }
+        # An old If needs one shape from both branches, so there the runtime must infer none: it
+        # gets no ranks, and shape constants pose as inputs with defaults.
+        self._hides_shapes = shapes.opset < _FIRST_OPSET_WITH_FREE_BRANCHES
+        self._posing = {
+            value.name or ""
+            for value in readers
+            if self._hides_shapes and shapes.dtype(value) == ir.DataType.INT64
+        }
+        self._shared |= self._posing
         self.repeated_bytes = sum(n for v, n in repeated.items() if v.name not in self._shared)
 
     def build(self) -> onnx.ModelProto:
@@ -169,6 +182,7 @@ class _Tree:
 
         source = self._proto.graph
         graph.initializer.extend(t for t in source.initializer if t.name in self._shared)
+        graph.input.extend(_typed(name, ir.DataType.INT64) for name in sorted(self._posing))
         graph.sparse_initializer.extend(source.sparse_initializer)
         return helper.make_model(
             graph,
@@ -198,6 +212,9 @@ class _Tree:
         leaf, graph = self._leaves[index], onnx.GraphProto(name=f"segment {index}")
         for value, slot in zip(leaf.inputs, _slots(leaf.inputs, self._dtypes), strict=True):
             graph.node.add(op_type="Identity", input=[_name("in", slot)], output=[value.name or ""])
+            # Without a rank, the runtime's inference takes some results for scalars.
+            if (dims := self._shapes.dims(value)) and not self._hides_shapes:
+                graph.value_info.append(_typed(value.name or "", slot[0], len(dims)))
         graph.node.extend(self._nodes[node] for node in leaf.nodes)
         names = {value.name or "" for value in _weights_of(leaf)} - self._shared
         graph.initializer.extend(self._weights[name] for name in sorted(names))

@@ -109,6 +109,8 @@ class Executor(abc.ABC, Generic[_Prepared]):
 
     def _distrust(self, error: WrongShapeError, call: Call) -> None:
         """From now on the runtime sizes that segment's outputs, and all that follows from them."""
+        if error.segment in self._distrusted and not call.outputs:
+            raise error
         if error.segment in self._distrusted:
             raise InputError(f"an output is bound to memory of the wrong shape: {error}") from error
         self._distrusted.add(error.segment)

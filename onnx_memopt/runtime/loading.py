@@ -43,11 +43,12 @@ class Loaded:
         launcher: Launcher,
         operators: Mapping[str, PythonOperator],
         needs_segments: bool,
+        reason: str = "",
     ) -> None:
-        self.source, self.launcher = source, launcher
+        self.source, self.launcher, self._operators = source, launcher, operators
         self.program: Program | None = None
         self.session: ort.InferenceSession | None = None
-        self.reason = launcher.obstacle or _obstacle(source) or ""
+        self.reason = reason or launcher.obstacle or _obstacle(source) or ""
         if not self.reason and not needs_segments:
             self.reason = _reason_not_to_cut(source) or ""
         if not self.reason:
@@ -60,6 +61,9 @@ class Loaded:
         if self.reason:
             self.interface = self._load_whole()
         return_freed_memory()
+
+    def as_whole(self, reason: str) -> Loaded:
+        return Loaded(self.source, self.launcher, self._operators, bool(self._operators), reason)
 
     def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
         self._folder = temporary_folder()

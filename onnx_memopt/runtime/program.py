@@ -67,7 +67,7 @@ class Program:
         }
         """Defaults of inputs, and the weights of Python operators."""
         self.prober = Prober(model, launcher)
-        self.dispatcher = Dispatcher(model, self.segments, self.dtypes, launcher, folder)
+        self.dispatcher = Dispatcher(model, self.segments, self.dtypes, shapes, launcher, folder)
         self.weight_bytes = sum(tensor.nbytes for tensor in tensors(model))
         self.weight_bytes += self.dispatcher.extra_weight_bytes
 

@@ -20,6 +20,7 @@ from onnx_memopt.runtime.launcher import Launcher, Providers
 from onnx_memopt.runtime.loading import load
 from onnx_memopt.runtime.source import Source
 from onnx_memopt.runtime.static import StaticExecutor
+from onnx_memopt.runtime.steps import WrongShapeError
 from onnx_memopt.runtime.whole import WholeExecutor
 from onnx_memopt.units import parse_bytes
 
@@ -47,7 +48,7 @@ class Session:
         evict: bool = False,
         heuristic: Heuristic | None = None,
     ) -> None:
-        budget_bytes = None if budget is None else parse_bytes(budget)
+        budget_bytes = self._budget_bytes = None if budget is None else parse_bytes(budget)
         if evict and budget_bytes is None:
             raise InputError("evict=True needs a budget to stay under, such as budget='600MiB'")
         if heuristic is not None and not (evict and callable(heuristic)):
@@ -56,14 +57,18 @@ class Session:
         self._interface, self._device = loaded.interface, loaded.launcher.device
         self._executor: Executor[Any] | WholeExecutor
         if loaded.program is None:
-            self._executor = WholeExecutor(
-                loaded.session, loaded.source, self._device, loaded.reason, budget_bytes
-            )
+            self._executor = self._whole_executor()
         elif evict:
             heuristic = heuristic or cost_over_size_and_staleness
             self._executor = EvictingExecutor(loaded.program, budget_bytes, heuristic)
         else:
             self._executor = StaticExecutor(loaded.program, budget_bytes)
+
+    def _whole_executor(self) -> WholeExecutor:
+        loaded = self._loaded
+        return WholeExecutor(
+            loaded.session, loaded.source, self._device, loaded.reason, self._budget_bytes
+        )
 
     def run(
         self,
@@ -76,7 +81,13 @@ class Session:
             return self._executor.run_feed(output_names, input_feed, run_options)
         wanted = positions(self._interface, output_names or [])
         call = call_for_feed(self._interface, input_feed, self._device)
-        results = self._executor.run(call, run_options)
+        try:
+            results = self._executor.run(call, run_options)
+        except WrongShapeError as error:
+            # Even with nothing bound, the runtime expects a wrong shape of this segment.
+            self._loaded = self._loaded.as_whole(str(error))
+            self._executor = self._whole_executor()
+            return self.run(output_names, input_feed, run_options)
         return [results[position].to_numpy() for position in wanted or range(len(results))]
 
     def bind(

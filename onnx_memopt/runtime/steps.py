@@ -14,7 +14,11 @@ from onnx_memopt.runtime.memory import Device, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.segments import Segment
 
-_WRONG_SHAPE = ("shape verification failed", "pre-allocated output")
+_WRONG_SHAPE = (
+    "shape verification failed",
+    "pre-allocated output",
+    "invalid dimensions for output",
+)
 
 
 def is_wrong_shape(error: Exception) -> bool:
@@ -63,7 +67,7 @@ class Stepper:
         try:
             self._program.dispatcher.run(binding, run_options)
         except Exception as error:  # The runtime's errors share no base class.
-            if placed and is_wrong_shape(error):
+            if is_wrong_shape(error):
                 raise WrongShapeError(index, error) from error
             raise
         if len(placed) == len(outputs):

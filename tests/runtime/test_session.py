@@ -219,11 +219,12 @@ def test_old_opsets_are_planned(opset):
     text = """g (float[rows, 32] x) => (float[?, ?] y) {
         s = Shape(x)
         a = Tanh(x)
-        f = Flatten<axis = 0>(a)
+        f = Reshape(a, flat)
         b = Exp(f)
-        y = Reshape(b, s)
+        c = Add(b, f)
+        y = Reshape(c, s)
     }"""
-    model = parse(text, opset=opset, ir_version=3 if opset == 7 else 4)
+    model = parse(text, {"flat": np.array([1, -1])}, opset=opset, ir_version=4)
     planned = open_session(model)
     assert_agrees(planned, model, rows(3))
     assert planned.stats.unplanned is None
@@ -328,3 +329,10 @@ def test_calls_from_several_threads():
         results = pool.map(lambda i: sessions[i % 2].run(None, feeds[i % 3])[0], range(120))
         for index, got in enumerate(results):
             np.testing.assert_array_equal(got, wanted[index % 3])
+
+
+@pytest.mark.parametrize("inputs", ["float[b, 3, n, 8] x", "float[] x"])
+def test_a_kernel_whose_inference_needs_ranks(inputs):
+    text = f"g ({inputs}) => (float[] y, float[] scores) {{ y, , , scores = Attention(x, x, x) }}"
+    model = parse(text, opset=23)
+    assert_agrees(open_session(model), model, {"x": signal(2, 3, 4, 8)})
