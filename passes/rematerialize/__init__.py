@@ -15,6 +15,7 @@ from onnx_memopt.units import format_bytes
 __all__ = ["RematerializePass"]
 
 _LEAST_IDLE_SHARE = 0.12
+_MOST_SHARE_OF_A_BODY = 0.85
 
 
 class RematerializePass(SearchPass):
@@ -43,7 +44,9 @@ def _offers(spot: HotSpot) -> list[Candidate]:
     offers = (
         _offer(spot, options, each) for each in options.toward(spot.level_bytes, most_seconds)
     )
-    return [offer for offer in offers if offer is not None]
+    # A body's level is only a rough share of the whole, so a small step toward it is not taken.
+    share = 1 if timeline.graph is spot.model.graph else _MOST_SHARE_OF_A_BODY
+    return [offer for offer in offers if offer and offer.peak_bytes <= share * timeline.peak_bytes]
 
 
 def _offer(spot: HotSpot, options: Options, option: Option) -> Candidate | None:
@@ -61,8 +64,9 @@ def _offer(spot: HotSpot, options: Options, option: Option) -> Candidate | None:
         return None
     copies = sum(len(scope.groups[run.block]) for run in played.runs if run.renews is not None)
     change = f"{format_bytes(spot.timeline.peak_bytes)} -> {format_bytes(option.peak_bytes)}"
+    action = f"repeated {copies} node{'s' * (copies > 1)}" if copies else "reordered"
     return Candidate(
-        f"{f'{copies} nodes run again' if copies else 'reordered'}: planned activations {change}",
+        f"{action}: planned activations {change}",
         0,
         len(spot.timeline.order) - 1,
         option.peak_bytes,

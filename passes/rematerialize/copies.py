@@ -11,7 +11,7 @@ from onnx_memopt.builder import Builder
 from onnx_memopt.editing import copy_node
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.gates import gate
-from onnx_memopt.passes.schedule.anchors import anchor_output, impose
+from onnx_memopt.passes.schedule.anchors import anchor_value, impose
 from onnx_memopt.passes.schedule.scope import Scope
 from onnx_memopt.solvers.eviction_replay import Replay
 from onnx_memopt.solvers.ordering_anchors import Anchoring
@@ -28,7 +28,8 @@ def write_replay(
     anchors = set(anchoring.few_anchors())
     anchored: list[ir.Value] = []
     for block, (run, steps) in enumerate(zip(played.runs, played.flow.blocks, strict=True)):
-        nodes = scope.groups[run.block]
+        nodes, in_run_order = scope.groups[run.block], scope.run_groups[run.block]
+        made: dict[ir.Value, ir.Value] = {}
         if run.renews is None:
             builder.nodes += nodes
             rewiring += [
@@ -41,16 +42,16 @@ def write_replay(
         else:
             triggers = {
                 _entrance(node, nodes, shapes): written[played.triggers[step]]
-                for node, step in zip(nodes, steps, strict=True)
+                for node, step in zip(in_run_order, steps, strict=True)
                 if step in played.triggers
             }
             made = _copy_group(builder, nodes, shapes, newest, triggers)
             newest.update((scope.values[t], made[scope.values[t]]) for t in run.renews)
-            nodes = builder.nodes[-len(nodes) :]
-        written += [value for node in nodes for value in node.outputs]
+        written += [made.get(value, value) for node in in_run_order for value in node.outputs]
         if block in anchors:
-            output = anchor_output(scope.groups[run.block][-1], shapes)
-            anchored.append(nodes[-1].outputs[output or 0])
+            result = anchor_value(nodes[-1], shapes)
+            assert result is not None
+            anchored.append(made.get(result, result))
 
     for reader, index, value in rewiring:
         reader.replace_input_with(index, value)

@@ -41,7 +41,6 @@ class Options:
 
     def __init__(self, timeline: Timeline, shapes: Shapes, device: str) -> None:
         self.scope = read_scope(timeline, shapes, device)
-        self._present_bytes = timeline.peak_bytes
         negligible_bytes = max(_NEGLIGIBLE_BYTES, int(_NEGLIGIBLE_SHARE * timeline.peak_bytes))
         flow, order = self.scope.flow, self.scope.best_order()
         self._uses = Uses(flow, order, negligible_bytes)
@@ -71,7 +70,7 @@ class Options:
             budget_bytes = math.isqrt(max(too_low, 1) * enough)
 
         worthwhile: list[Option] = []
-        least_bytes = self._present_bytes
+        least_bytes = self.scope.present_bytes
         for option in sorted(found, key=lambda o: (o.played.added_seconds, o.peak_bytes)):
             reaches_level = option.peak_bytes <= level_bytes < least_bytes
             if reaches_level or option.peak_bytes < least_bytes * (1 - _LEAST_GAIN_SHARE):

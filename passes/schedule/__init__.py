@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from onnx_memopt.analysis.timeline import Timeline, build_timeline
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.schedule.anchors import (
-    anchor_output,
+    anchor_value,
     are_anchors_sound,
     impose,
     plan_anchors,
@@ -36,10 +37,11 @@ class Schedule:
 
 
 def plan_schedule(
-    timeline: Timeline, shapes: Shapes, device: str, most_bytes: float
+    timeline: Timeline, shapes: Shapes, device: str, least_gain_bytes: float
 ) -> Schedule | None:
-    """The best order that was found, if its peak is at most `most_bytes` and it can be forced."""
+    """The best order that was found, if it gains that much and can be forced."""
     scope = read_scope(timeline, shapes, device)
+    most_bytes = scope.present_bytes - least_gain_bytes
     if unavoidable_bytes(scope.flow) > most_bytes:
         return None
     order = scope.best_order()
@@ -50,10 +52,10 @@ def plan_schedule(
     anchoring = plan_anchors(scope.flow, order, peak, last_nodes, shapes, device)
     if anchoring is None:
         return None
-    anchored = [last_nodes[block] for block in anchoring.few_anchors()]
+    anchored = [anchor_value(last_nodes[block], shapes) for block in anchoring.few_anchors()]
     return Schedule(
         [node for block in order for node in scope.groups[block]],
-        [node.outputs[anchor_output(node, shapes) or 0] for node in anchored],
+        [value for value in anchored if value is not None],
         peak,
     )
 
@@ -94,9 +96,11 @@ class SchedulePass(MemoryPass):
         if counts:
             timeline = build_timeline(graph, shapes)
 
-        is_sound = are_anchors_sound(graph)
-        most_bytes = timeline.peak_bytes - least_gain if is_sound else float("inf")
-        schedule = plan_schedule(timeline, shapes, device, most_bytes) if most_bytes > 0 else None
+        if not are_anchors_sound(graph):
+            least_gain = -math.inf
+        if timeline.peak_bytes <= least_gain:
+            return timeline, counts
+        schedule = plan_schedule(timeline, shapes, device, least_gain)
         if schedule is None:
             return timeline, counts
         impose(model, graph, schedule.order, schedule.anchored)

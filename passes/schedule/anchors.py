@@ -52,15 +52,15 @@ def plan_anchors(
     """
     barred: Collection[int] = range(len(order))
     if not any(_escapes_anchor(v, shapes, device) for node in last_nodes for v in node.outputs):
-        barred = {b for b in order if anchor_output(last_nodes[b], shapes) is None}
+        barred = {b for b in order if anchor_value(last_nodes[b], shapes) is None}
     anchoring = Anchoring(flow, order, int(peak_bytes * (1 + _SPARED_SHARE)), barred)
     return anchoring if anchoring.is_possible() else None
 
 
-def anchor_output(node: ir.Node, shapes: Shapes) -> int | None:
+def anchor_value(node: ir.Node, shapes: Shapes) -> ir.Value | None:
     """Which of the node's results can take an anchor; a graph output is preferred."""
-    usable = [index for index, value in enumerate(node.outputs) if has_size(value, shapes)]
-    return max(usable, key=lambda index: node.outputs[index].is_graph_output(), default=None)
+    usable = [value for value in node.outputs if has_size(value, shapes)]
+    return max(usable, key=ir.Value.is_graph_output, default=None)
 
 
 def _escapes_anchor(value: ir.Value, shapes: Shapes, device: str) -> bool:

@@ -15,9 +15,9 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.gates import can_gate
-from onnx_memopt.passes.schedule.anchors import is_anchor
+from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
 from onnx_memopt.passes.schedule.fusions import fusion_groups
-from onnx_memopt.solvers.dataflow import Dataflow, Step
+from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
 from onnx_memopt.solvers.ordering import best_order
 
 
@@ -27,9 +27,14 @@ class Scope:
 
     graph: ir.Graph
     groups: Sequence[Sequence[ir.Node]]
+    """In the file's order, which no pass changes within a group."""
+    run_groups: Sequence[Sequence[ir.Node]]
+    """The same in the order that the runtime then takes, as the steps of `flow` are."""
     values: Sequence[ir.Value]
     flow: Dataflow
     runtime_order: Sequence[int]
+    present_bytes: int
+    """The peak in the runtime's order, less what splitting groups adds to it on paper."""
 
     def best_order(self) -> list[int]:
         return best_order(self.flow, [self.runtime_order])
@@ -43,13 +48,14 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
         if not is_anchor(node) and not any(value in shapes.fixed for value in node.outputs)
     ]
     groups = fusion_groups(nodes, shapes.fixed)
+    run_groups = [sorted(group, key=timeline.step_of.__getitem__) for group in groups]
     tensor_of: dict[ir.Value, int] = {}
     steps: list[Step] = []
     blocks: list[range] = []
     buffer_of: list[int] = []
     tensor_bytes: list[int] = []
 
-    for group in groups:
+    for group in run_groups:
         blocks.append(range(len(steps), len(steps) + len(group)))
         for node in group:
             read = tuple(tensor_of[value] for value in reads(node) if value in tensor_of)
@@ -75,7 +81,10 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
     outputs = frozenset(tensor_of[value] for value in timeline.graph.outputs if value in tensor_of)
     flow = Dataflow(steps, blocks, buffer_of, tensor_bytes, outputs)
     order = sorted(range(len(groups)), key=lambda block: timeline.step_of[groups[block][-1]])
-    return Scope(timeline.graph, groups, list(tensor_of), flow, order)
+    present_bytes = timeline.peak_bytes
+    if are_anchors_sound(timeline.graph):  # A stranded anchor holds its tensor to the end.
+        present_bytes = min(present_bytes, peak_bytes(flow, order))
+    return Scope(timeline.graph, groups, run_groups, list(tensor_of), flow, order, present_bytes)
 
 
 def _can_copy(node: ir.Node, shapes: Shapes) -> bool:

@@ -57,7 +57,7 @@ def tied_weights(
         turned = [use for value in transposes for use in value.uses()]
         if any(use.node.graph is not model.graph for use in (*direct, *turned)):
             continue  # A body would pack it on every trip.
-        saved_bytes = _spare_bytes(model, weight, direct, turned, shapes, goal)
+        saved_bytes = _spare_bytes(weight, direct, turned, shapes, goal.device)
         if saved_bytes >= LEAST_SAVING_BYTES:
             seconds = sum(packing_seconds(use, shapes, goal.device) for use in (*direct, *turned))
             apply = partial(_tie, model, weight.value, transposes, trigger)
@@ -83,30 +83,22 @@ def is_flag(node: ir.Node) -> bool:
 
 
 def _spare_bytes(
-    model: ir.Model,
     weight: Weight,
     direct: Sequence[ir.Usage],
     turned: Sequence[ir.Usage],
     shapes: Shapes,
-    goal: Goal,
+    device: str,
 ) -> int:
     """What the runtime would hold of the weight beyond one copy."""
 
     def layout(use: ir.Usage) -> object:
-        packs = is_packed(use, shapes, goal.device)
+        packs = is_packed(use, shapes, device)
         return (use.node.op_type, attribute(use.node, "transB", 0)) if packs else None
 
-    stored = [use for use in direct if layout(use) is None]
-    if any(use.node.outputs[0] in shapes.fixed for use in stored):
+    if any(value in shapes.fixed for use in direct for value in use.node.outputs):
         return 0  # Something else is folded from it, which has its own price.
     layouts = len({layout(use) for use in direct}) + len({layout(use) for use in turned})
-    spare_bytes = (layouts - 1) * weight.tensor.nbytes
-    is_mapped = goal.external_data or isinstance(weight.tensor, ir.ExternalTensor)
-    if is_mapped and stored and all(use.node.op_type == "Gather" for use in stored):
-        # A mapped table is whole only while it is loaded, before there are any outputs.
-        output_bytes = sum(shapes.nbytes(value) or 0 for value in model.graph.outputs)
-        spare_bytes -= min(weight.tensor.nbytes, output_bytes)
-    return spare_bytes
+    return (layouts - 1) * weight.tensor.nbytes
 
 
 def _tie(

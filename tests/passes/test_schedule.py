@@ -76,7 +76,7 @@ def test_the_runtime_order_of_the_result_equals_brute_force(count):
             for order in orders
         )
         before = build_timeline(model.graph, shapes)
-        schedule = plan_schedule(before, shapes, "cpu", before.peak_bytes)
+        schedule = plan_schedule(before, shapes, "cpu", 0)
         assert schedule.peak_bytes == least, seed
         impose(model, model.graph, schedule.order, schedule.anchored)
         assert build_timeline(model.graph, shapes).peak_bytes <= least * 1.01, seed
