@@ -106,7 +106,9 @@ class Builder:
         """The nodes as a subgraph. An output that is not a fresh value of its own is copied."""
         results: dict[ir.Value, None] = {}
         for value in outputs:
-            if value in results or value not in self._own or value.producer() is None:
+            producer = value.producer() if value in self._own else None
+            # Some kernels that skip an output cannot write a later one straight out of a subgraph.
+            if value in results or producer is None or not all(v.name for v in producer.outputs):
                 source, value = value, self.op("Identity", value)
                 value.type = source.type
             results[value] = None

@@ -9,7 +9,7 @@ from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.builder import FIRST_OPSET, Builder
-from onnx_memopt.editing import adopt, remove_unused_weights, working_copy
+from onnx_memopt.editing import adopt, remove_unused_weights, weight_of, working_copy
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
@@ -63,10 +63,10 @@ def _wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> None:
     branch, unused = outer.nested(), outer.nested()
     weights = LocalWeights(branch, shapes, moves_filters=moves_filters)
     branch.without_memory_pattern()
-    # Weights, and what is folded into weights, stay outside. The rest keeps its order in the file.
-    moved = [node for node in graph if not (node.outputs and node.outputs[0] in shapes.fixed)]
+    # What is folded into a weight moves too: outside, it would stay beside its packed copy.
+    moved = [node for node in graph if not node.outputs or weight_of(node.outputs[0]) is None]
     sources = {value for node in moved for value in reads(node)}
-    places = {i: v for i, v in enumerate(graph.outputs) if v.producer() and v not in shapes.fixed}
+    places = {i: v for i, v in enumerate(graph.outputs) if v.producer() and weight_of(v) is None}
     results = list(dict.fromkeys(places.values()))
     blanks = [_blank(unused, shapes, value) for value in results]
 

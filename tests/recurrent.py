@@ -32,10 +32,11 @@ EDGE_LENGTHS = {
 random_lengths = st.lists(st.integers(0, 7), min_size=9, max_size=150).map(np.array)
 
 
-def shrink(model, feed):
-    """A rewritten copy, and the pass's notes."""
+def shrink(model, feed, max_slowdown=100):
+    """A rewritten copy, and the pass's notes. By default even tiny cells are worth rewriting."""
     result = model.clone()
-    shrinker = ShrinkMemoryPass(shapes={name: array.shape for name, array in feed.items()})
+    shapes = {name: array.shape for name, array in feed.items()}
+    shrinker = ShrinkMemoryPass(shapes=shapes, max_slowdown=max_slowdown)
     is_modified = shrinker(result).modified
     assert is_modified == any(not note.startswith("left") for note in shrinker.notes)
     return result, shrinker.notes
@@ -49,7 +50,7 @@ def shrunk(model, feed):
 
 
 def traffic(model, feed):
-    """For each operator, the elements of the first input and output of each of its calls."""
+    """For each operator, the elements of the first input and largest output of each call."""
     options = ort.SessionOptions()
     options.enable_profiling = True
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -60,13 +61,13 @@ def traffic(model, feed):
         events = json.loads(Path(running.end_profiling()).read_text())
     calls = {}
     for details in (event["args"] for event in events if event["cat"] == "Node"):
-        sizes = [_elements(details.get(f"{side}_type_shape")) for side in ("input", "output")]
-        calls.setdefault(details["op_name"], []).append(sizes)
+        read, made = (_elements(details.get(f"{side}_type_shape")) for side in ("input", "output"))
+        calls.setdefault(details["op_name"], []).append([read[0], max(made)])
     return {name: np.array(sizes) for name, sizes in calls.items()}
 
 
 def _elements(tensors):
-    return math.prod(next(iter(tensors[0].values()))) if tensors else 0
+    return [math.prod(shape) for tensor in tensors or () for shape in tensor.values()] or [0]
 
 
 def work_share(original, result, feed, op_type):

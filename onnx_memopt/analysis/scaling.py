@@ -29,7 +29,9 @@ class Dimension:
     size: int
     role: Role
     axes: tuple[Axis, ...]
-    totals: tuple[Axis, ...] = ()
+    limit: int | None
+    """The most that the model's table of positions has room for."""
+    totals: tuple[Axis, ...]
     """Axes whose length is this one's plus another's, as that of a mask over past and present."""
 
 
@@ -62,12 +64,14 @@ def dimensions(model: ir.Model, sizes: Sizes) -> list[Dimension]:
     totals = tuple(axis for axes in groups.values() for axis in axes if axis.role is Role.TOTAL)
     if not any(axes[0].role is Role.PAST for axes in groups.values()):
         totals = ()
+    positions = position_limit(model)
     return [
         Dimension(
             first.label,
             sizes.shapes[first.input_name][first.index],
             first.role,
             (first, *others),
+            positions if first.role is Role.SEQUENCE else None,
             totals if first.role in (Role.PAST, Role.SEQUENCE) else (),
         )
         for first, *others in groups.values()
@@ -115,8 +119,7 @@ def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> Growth:
 def largest_fit(model: ir.Model, goal: Goal, dimension: Dimension, budget_bytes: int) -> Fit:
     """The largest size of one dimension, to within 2%, while the others stay as they are."""
     step = math.gcd(dimension.size, _PIXEL_STEP) if dimension.role is Role.PIXELS else 1
-    positions = position_limit(model) if dimension.role is Role.SEQUENCE else None
-    most = max(positions or _LARGEST_SIZE, dimension.size) // step
+    most = max(dimension.limit or _LARGEST_SIZE, dimension.size) // step
 
     def fits(count: int) -> bool:
         return _estimate_at(model, goal, dimension, count * step).peak_bytes <= budget_bytes
@@ -124,7 +127,7 @@ def largest_fit(model: ir.Model, goal: Goal, dimension: Dimension, budget_bytes:
     fitting, too_large = 0, dimension.size // step
     while fits(too_large):
         if too_large == most:
-            return Fit(most, is_limit=True) if positions else Fit(None)
+            return Fit(most, is_limit=True) if dimension.limit else Fit(None)
         fitting, too_large = too_large, min(most, 4 * too_large)
     while too_large - fitting > max(1, fitting * _PRECISION):
         trial = max(fitting + 1, math.isqrt(fitting * too_large) or too_large // 4)

@@ -84,7 +84,7 @@ def build_timeline(
             nbytes = shapes.nbytes(value) or 0 if value.name else 0
             source = operand(node, 0)
             shared = None if source is None else buffer_of.get(source)
-            reuse = None if index or value.is_graph_output() else _reuse(node, shapes)
+            reuse = None if index or value.is_graph_output() else stock_reuse(node, shapes)
             if reuse == "view" and shared is None:
                 continue
             if shared is None or not (
@@ -116,7 +116,8 @@ def build_timeline(
     return Timeline(graph, order, step_of, buffers, buffer_of, scratch, live, carried, bodies, peak)
 
 
-def _reuse(node: ir.Node, shapes: Shapes) -> str | None:
+def stock_reuse(node: ir.Node, shapes: Shapes) -> str | None:
+    """Whether a stock runtime makes output 0 a view of input 0, or may overwrite it."""
     if is_folded_transpose(node):
         return "view"
     return "overwrite" if _is_fused_into_producer(node, shapes) else runtime_reuse(node)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.dependencies import reads
-from onnx_memopt.analysis.timeline import Timeline
-from onnx_memopt.analysis.timeline import _reuse as stock_reuse
+from onnx_memopt.analysis.timeline import Timeline, stock_reuse
 from onnx_memopt.ops.cost import node_seconds
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand

@@ -12,6 +12,7 @@ from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.shrink_memory import prices
 from onnx_memopt.passes.shrink_memory.groups import apply_groups
 from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH
 from onnx_memopt.passes.shrink_memory.kernels import plan_groups
@@ -23,17 +24,15 @@ from onnx_memopt.passes.shrink_memory.trace import has_lengths
 
 __all__ = ["ShrinkMemoryPass"]
 
-_FEWEST_ROWS = 8
-"""On a CPU, a batch no larger than this runs the original nodes."""
-_ROW_SCALE = {"cpu": 1, "cuda": 16}
-"""A GPU takes the same time for a step of many more rows."""
-
 
 class ShrinkMemoryPass(MemoryPass):
     """Sorts the rows of a padded batch by length at run time, and skips those that have finished.
 
     It rewrites LSTM, GRU and RNN nodes that are given lengths, and Loop and Scan nodes whose
     bodies keep the state of a finished row by a mask. `notes` says why any of those was left.
+
+    Example:
+        >>> ShrinkMemoryPass(dims={"batch": 256, "sequence": 200})(model)  # doctest: +SKIP
     """
 
     name = "shrink-memory"
@@ -46,7 +45,7 @@ class ShrinkMemoryPass(MemoryPass):
                 continue
             shapes = shapes or infer_shapes(model, goal.sizes)
             try:
-                note = _rewrite(model, Site(node, node.graph, shapes), goal.device)
+                note = _rewrite(model, Site(node, node.graph, shapes), goal)
             except DeclinedError as reason:
                 self.notes.append(f"left {describe(node)} as it is: {reason}")
                 continue
@@ -64,26 +63,27 @@ def _recurrences(graph: ir.Graph) -> list[ir.Node]:
     return inner + [node for node in graph if has_lengths(node) or operator_name(node) in LOOPS]
 
 
-def _rewrite(model: ir.Model, site: Site, device: str) -> str | None:
+def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     """Rewrite one recurrence and say how. None for a loop that has no masked state."""
-    label, fewest_rows = describe(site.node), _FEWEST_ROWS * _ROW_SCALE[device]
-    if site.shapes.opset < FIRST_OPSET:
-        raise DeclinedError(f"the rewrite needs opset {FIRST_OPSET}, not {site.shapes.opset}")
+    label = describe(site.node)
     if has_lengths(site.node):
         groups = plan_groups(site)
-        _check_rows(groups.rows, fewest_rows)
-        apply_groups(model, groups, fewest_rows, _ROW_SCALE[device])
+        _check(site, groups.rows, prices.fewest_rows(goal))
+        apply_groups(model, groups, prices.fewest_rows(goal), prices.row_scale(goal))
         others = len(groups.kernels) - 1
         layers = f"{label} and {others} more" if others else label
         return f"{layers}: rows run in groups of similar length"
-    shrinking = plan_shrinking(site, device)
+    shrinking = plan_shrinking(site)
     if shrinking is None:
         return None
-    _check_rows(shrinking.rows, fewest_rows)
+    fewest_rows = prices.fewest_rows_of_loop(shrinking, goal)
+    _check(site, shrinking.rows, fewest_rows)
     apply_shrinking(model, shrinking, fewest_rows)
-    return f"{label}: each step computes only the rows that are still running"
+    return f"{label}: above {fewest_rows} rows, each step computes only those still running"
 
 
-def _check_rows(rows: Dim, fewest_rows: int) -> None:
+def _check(site: Site, rows: Dim, fewest_rows: int) -> None:
+    if site.shapes.opset < FIRST_OPSET:
+        raise DeclinedError(f"the rewrite needs opset {FIRST_OPSET}, not {site.shapes.opset}")
     if (rows.hint or 0) < 2 or (rows.value is not None and rows.value <= fewest_rows):
         raise DeclinedError(f"a batch of {rows.hint or 'unknown size'} has too few rows to sort")

@@ -5,12 +5,17 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.builder import Builder
+from onnx_memopt.editing import remove_unused
 from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH, GuardedRewrite, declare
 from onnx_memopt.passes.shrink_memory.kernels import Grouping, hidden_size, lengths_source
 from onnx_memopt.passes.shrink_memory.packing import packed_weights
-from onnx_memopt.passes.shrink_memory.rank_table import build_rank_table, place_of_each_row
+from onnx_memopt.passes.shrink_memory.rank_table import (
+    RankTable,
+    build_rank_table,
+    place_of_each_row,
+)
 from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
 from onnx_memopt.passes.shrink_memory.routes import LENGTHS_INPUT, Indices, Pick, Route, rows_at
 from onnx_memopt.passes.shrink_memory.trace import has_lengths
@@ -43,7 +48,7 @@ def apply_groups(model: ir.Model, plan: Grouping, fewest_rows: int, row_scale: i
         lengths = builder.op("Add", lengths, zero_or_error)
     table = build_rank_table(builder, lengths, rows, _group_rows(builder, plan, row_scale))
     body = _group_body(builder.nested(), plan, table.block_rows)
-    scanned = [table.blocks, builder.op("Gather", lengths, table.blocks)]
+    scanned = [table.blocks, _skipped_steps(builder, plan, lengths, table)]
     stacks = builder.ops("Scan", scanned, len(plan.results), body=body, num_scan_inputs=2)
     places = place_of_each_row(builder, table, rows)
     outputs = []
@@ -84,12 +89,21 @@ def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
     return builder.named(minimum(maximum(builder.named(share), most // _SMALLEST_SHARE), most))
 
 
+def _skipped_steps(
+    builder: Builder, plan: Grouping, lengths: ir.Value, table: RankTable
+) -> ir.Value:
+    """The steps after each group's longest row. The analysis takes them for zero: the peak."""
+    one_step = builder.op("Expand", builder.constant(1), builder.vector([table.block_count, 1]))
+    by_group = builder.op("Concat", builder.op("Gather", lengths, table.blocks), one_step, axis=1)
+    longest = builder.reduce("ReduceMax", by_group, [1], keepdims=True)
+    return builder.op("Sub", builder.dim(plan.steps[plan.site.node]), longest)
+
+
 def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
     site = plan.site
-    rows, lengths = (builder.input(stem, _INT64, [None]) for stem in ("rows", "lengths"))
+    rows, skipped = builder.input("rows", _INT64, [None]), builder.input("skipped", _INT64, [1])
     builder.without_memory_pattern()
-    at_least_one = builder.op("Concat", lengths, builder.dim(1), axis=0)
-    longest = builder.named(builder.reduce("ReduceMax", at_least_one, [0], keepdims=True))
+    longest = builder.named(builder.op("Sub", builder.dim(plan.steps[site.node]), skipped))
     # A length beyond the last step is left for the kernel to refuse.
     steps = builder.named(minimum(longest, *plan.steps.values()))
     indices = {Indices.ROWS: (rows, group_rows), Indices.PREFIX: (builder.range(0, steps), steps)}
@@ -103,11 +117,11 @@ def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
         move_axis(builder, replica.part(value, rows_at(axis)), len(site.dims(value)), axis, 0)
         for value, axis in plan.results.items()
     ]
-    body = builder.graph([rows, lengths], results)
+    body = builder.graph([rows, skipped], results)
     body.name = builder.name(OWN_GRAPH)
     for value, result in zip(plan.results, body.outputs, strict=True):
         declare(result, site.shapes.dtype(value), len(site.dims(value)))
-    body.remove([node for node in padded if not is_used(node.outputs[0])], safe=True)
+    remove_unused(padded)
     return body
 
 

@@ -72,7 +72,9 @@ class GuardedRewrite:
         if is_loop:  # its body now belongs to the fallback
             site.graph.remove(site.node, safe=True)
         keep_weights_packed(self.outer.model, site.shapes, site.graph, nodes)
-        remove_unused(self._stale)
+        made = [n for node in nodes for body in subgraphs(node) for n in body.all_nodes()]
+        # An unread SequenceLength is what keeps a body free of memory patterns.
+        remove_unused([*self._stale, *(n for n in nodes + made if n.op_type != "SequenceLength")])
         site.graph.sort()
 
     def _choose(self, outputs: Sequence[ir.Value]) -> Sequence[ir.Value]:

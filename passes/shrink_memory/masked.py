@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.cost import PRICES, graph_seconds
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.shrink_memory.last_step import last_step_readers
 from onnx_memopt.passes.shrink_memory.loop_view import LoopView, State, StepOutput, view_loop
@@ -17,9 +17,6 @@ from onnx_memopt.passes.shrink_memory.masks import Mask, MaskReader, Settled
 from onnx_memopt.passes.shrink_memory.routes import rows_at
 from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
 from onnx_memopt.passes.shrink_memory.trace import Trace, trace_back
-
-_MOST_COPYING = 0.15
-"""The share of a step's time that taking the live rows of unchanging tensors may add."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +61,11 @@ class Shrinking:
         )
 
 
-def plan_shrinking(site: Site, device: str) -> Shrinking | None:
+def plan_shrinking(site: Site) -> Shrinking | None:
     """Decide how the loop skips finished rows; None if it masks no state. Changes nothing."""
     loop = view_loop(site)
     kept = _masked_states(_steady(site, loop.states), loop)
-    if not kept:
+    if not kept or not any(map(is_used, site.node.outputs)):
         return None
     masked = list(kept)
     site = _steady(site, masked)
@@ -98,8 +95,6 @@ def plan_shrinking(site: Site, device: str) -> Shrinking | None:
     rows = site.dims(masked[0].initial)[kept[masked[0]].axis]
     guards = _guards(site, kept, rejoins, masks, rows)
     needs_all_rows = bool(outputs) or any(state.current in dependent for state in others)
-    if needs_all_rows:
-        _check_copying(site, loop, trace, device)
     last_steps = {value: state for found in readers.values() for value, state in found.items()}
     guards += trace.guards
     plan = Shrinking(
@@ -233,7 +228,7 @@ def _trace(
         if v.graph is not loop.body or v in loop.aliases
     ]
     initials = [state.initial for state in loop.states]
-    initials += [state.initial for state in loop.constants if state.final.uses()]
+    initials += [state.initial for state in loop.constants if is_used(state.final)]
     limits = filter(None, loop.node.inputs[:2] if loop.scan_steps is None else ())
     wholes = [*around, *control, *initials, *limits, *site.graph.outputs]
     parts = [(value, rows_at(rejoin.axis)) for value, rejoin in rejoins.items()]
@@ -259,18 +254,3 @@ def _guards(
     if guards is None:
         raise DeclinedError("its states and masks are not known to have the same rows")
     return guards
-
-
-def _check_copying(site: Site, loop: LoopView, trace: Trace, device: str) -> None:
-    unchanging = [
-        value
-        for value, selection in trace.leaves
-        if value.graph is not loop.body and not any(pick.is_step for pick in selection)
-    ]
-    copied_bytes = sum(site.shapes.nbytes(value) or 0 for value in unchanging)
-    copy_seconds = 2 * copied_bytes / PRICES[device].bytes_per_second
-    if copy_seconds > _MOST_COPYING * graph_seconds(loop.body, site.shapes, device):
-        largest = max(unchanging, key=lambda value: site.shapes.nbytes(value) or 0)
-        raise DeclinedError(
-            f"copying the live rows of {largest.name!r} at each step would be slower"
-        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -41,10 +42,10 @@ class Site:
     steady_states: Mapping[ir.Value, ir.Value] = field(default_factory=dict)
     """The initial value of each body input that a guard holds to its initial shape."""
 
-    def __post_init__(self) -> None:
+    @functools.cached_property
+    def _not_before(self) -> set[ir.Node | ir.Graph]:
         nodes = list(self.graph)
-        self._later = set(nodes[nodes.index(self.node) :])
-        self._bodies = set(subgraphs(self.node))
+        return {*nodes[nodes.index(self.node) :], *subgraphs(self.node)}
 
     def dims(self, value: ir.Value | None) -> Dims:
         found = self.shapes.dims(value)
@@ -100,6 +101,6 @@ class Site:
         if anchor in self.steady_states and anchor is not None and atom.axis is not None:
             initial = self.shapes.dims(self.steady_states[anchor])
             return None if initial is None else initial[atom.axis]
-        if anchor is None or anchor.graph in self._bodies or anchor.producer() in self._later:
+        if anchor is None or not self._not_before.isdisjoint((anchor.graph, anchor.producer())):
             return None
         return Dim({(atom,): 1})

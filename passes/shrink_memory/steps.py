@@ -63,7 +63,7 @@ def step_replica(
     indices = {} if rows is None else {Indices.ROWS: (rows.indices, rows.count)}
     if loop.scan_steps is not None:
         indices[Indices.STEP] = (builder.reshape(step, [1]), ONE)
-    replica = Replica(builder, site, indices, loop.aliases, rows and rows.builder)
+    replica = Replica(builder, site, indices, loop.aliases, rows.builder if rows else None)
     replica.made.update({(state.current, ()): value for state, value in states.items()})
     if loop.scan_steps is None:
         trip, going = loop.body.inputs[:2]

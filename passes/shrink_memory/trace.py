@@ -118,7 +118,7 @@ class _Tracer:
             self.want(value, selection)
 
     def _routes(self, node: ir.Node, parts: list[tuple[int, Selection]]) -> list[Route] | None:
-        if has_lengths(node):
+        if has_lengths(node) and has_lengths(self.site.node):
             is_member = any(value in self.bound for value in node.outputs)
             return [recurrent_route(node, parts[0][1][0])] if is_member else None
         # A prefix of the steps can be taken afterwards, from rows that were made at full length.

@@ -40,7 +40,9 @@ class Case:
 
     def model(self):
         inputs = ", ".join(f"{TYPES[k]}[{','.join(d)}] {name}" for name, k, d in self.specs())
-        model = parse(f"g ({inputs}) => ({self.outputs}) {{ {self.nodes} }}", self.weights, self.opset)
+        model = parse(
+            f"g ({inputs}) => ({self.outputs}) {{ {self.nodes} }}", self.weights, self.opset
+        )
         for value, array in zip(model.graph.outputs, run(model, self.feed(SIZES[0])), strict=True):
             value.dtype = ir.DataType.from_numpy(array.dtype)
         return model
@@ -50,7 +52,9 @@ class Case:
         for seed, (name, kind, dims) in enumerate(self.specs()):
             values = signal(*(sizes.get(size) or int(size) for size in dims), seed=seed)
             small = (np.abs(values) * 7).astype(TYPES[kind] if kind else int) % 4
-            feed[name] = values > -1 if kind == "b" else small.astype(TYPES[kind]) if kind else values
+            feed[name] = (
+                values > -1 if kind == "b" else small.astype(TYPES[kind]) if kind else values
+            )
         return feed
 
 
@@ -89,7 +93,12 @@ CASES = [
     for call, inputs in [SPECIAL.get(name, ("(x)", "x:B,H,W"))]
 ]
 CASES += [
-    Case(f"y = {name}<keepdims = {keep}>(x, a)", "x:B,H,3", 3 - ("LogSum" in name[-6:]), {"a": ints(1)})
+    Case(
+        f"y = {name}<keepdims = {keep}>(x, a)",
+        "x:B,H,3",
+        3 - ("LogSum" in name[-6:]),
+        {"a": ints(1)},
+    )
     for name in sorted(name for name in families.REDUCTIONS if name.startswith("Reduce"))
     for keep in (0, 1)
 ]

@@ -193,6 +193,8 @@ class _Emitter:
                 found[value] = tensor
         outputs = [self._new(value, is_blocked) for value in operation.outputs]
         requests = [request.nbytes for request in scratch_requests(node, self._shapes)]
+        if self._lowering.device != "cpu" and node.op_type == "Where":
+            requests = []  # Only the CPU's kernel selects in two steps.
         scratch = [nbytes for nbytes in (*requests, operation.scratch_bytes) if nbytes]
         kernel = Kernel(node, list(found.values()), outputs, scratch)
         kernel.bodies = self._lowering.bodies.get(node, [])

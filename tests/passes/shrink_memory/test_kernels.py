@@ -143,7 +143,8 @@ ENDINGS = {
     "residual": "both = Add(states, projected) out = ReduceMean<keepdims = 0>(both, one)",
     "stacked": f"""
         x2 = Transpose<perm = [1, 0, 2]>(states)
-        y2, last2 = GRU<hidden_size = {HIDDEN}, direction = "reverse">(x2, w2, r2, "", lengths, last)
+        y2, last2 = GRU<hidden_size = {HIDDEN}, direction = "reverse">(
+            x2, w2, r2, "", lengths, last)
         out = Squeeze(last2, zero)""",
     "own shape": """
         size = Shape(states)

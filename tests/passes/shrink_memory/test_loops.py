@@ -191,12 +191,18 @@ def test_a_step_that_is_sliced_does_not_copy_all_steps():
     assert traffic(result, TARGET)["Gather"][:, 1].max() <= ROWS * 6
 
 
-def test_attention_over_each_rows_own_memory():
-    cell = """query = Unsqueeze(h, second) scores = MatMul(query, keys)
+ATTENTION = {
+    "cell": """query = Unsqueeze(h, second) scores = MatMul(query, keys)
         shares = Softmax(scores) read = MatMul(shares, memory) context = Squeeze(read, second)
-        sum = Add(context, now) new = Tanh(sum)"""
-    more = "memory = Transpose<perm = [1, 0, 2]>(words) keys = Transpose<perm = [1, 2, 0]>(words)"
-    assert_shrinks(loop(cell=cell, more=more), map(feed_of, EDGE_LENGTHS.values()))
+        sum = Add(context, now) new = Tanh(sum)""",
+    "more": """memory = Transpose<perm = [1, 0, 2]>(words)
+        keys = Transpose<perm = [1, 2, 0]>(words)""",
+}
+
+
+@pytest.mark.parametrize("out", ["", OUTPUTS["the state"]], ids=["last", "all"])
+def test_attention_over_each_rows_own_memory(out):
+    assert_shrinks(loop(out=out, **ATTENTION), map(feed_of, EDGE_LENGTHS.values()))
 
 
 def scan(axes, direction, out):
@@ -237,7 +243,8 @@ g (float[T, B, 3] x, int64[B, 1] lengths, float[B, 6] h0)
     words = MatMul(x, u)
     columns = Transpose(h0)
     last, count, left, same, total = Loop("", go, columns, zero, lengths, w, nought) <body = step (
-        int64[1] trip, bool going, float[6, B] h, int64 t, int64[B, 1] to_go, float[6, 6] v, float so_far
+        int64[1] trip, bool going, float[6, B] h, int64 t, int64[B, 1] to_go,
+        float[6, 6] v, float so_far
     ) => (bool goes, float[6, B] next, int64 t1, int64[B, 1] fewer, float[6, 6] v1, float more) {
         now = Gather(words, t)
         from_x = Gemm<transB = 1>(v, now)
@@ -329,9 +336,9 @@ def test_says_why_finished_rows_still_matter(changes, reason):
         "next = Identity(new)",
         "next = Where(live, new, now)",
         "next = Add(h, new)",
-        "gate = Sigmoid(sum) off = Sub(one, gate) a = Mul(gate, new) b = Mul(off, h) next = Add(a, b)",
+        "z = Sigmoid(sum) off = Sub(one, z) a = Mul(z, new) b = Mul(off, h) next = Add(a, b)",
         "on = Cast<to = 1>(live) a = Mul(on, new) b = Mul(on, h) next = Add(a, b)",
-        "on = Cast<to = 1>(live) off = Sub(one, on) a = Mul(on, new) b = Mul(off, h) next = Sub(a, b)",
+        KEEPS["blend"].replace("Add", "Sub"),
     ],
 )
 def test_a_loop_that_keeps_no_state_is_none_of_its_business(keep):
@@ -340,3 +347,40 @@ def test_a_loop_that_keeps_no_state_is_none_of_its_business(keep):
 
 def test_a_result_is_not_rewritten_again():
     assert shrink(shrunk(loop(), TARGET), TARGET)[1] == []
+
+
+def test_steps_too_short_to_bear_the_overhead_run_as_before():
+    model = loop()
+    result, (note,) = shrink(model, TARGET, max_slowdown=1.1)
+    fewest_rows = int(note.split("above ")[1].split()[0])
+    small, large = (feed_of([7] + [1] * rows) for rows in (fewest_rows - 1, fewest_rows))
+    assert work_share(model, result, small, "Tanh") == 1
+    assert work_share(model, result, large, "Tanh") < 0.2
+
+
+def test_a_large_memory_is_not_copied_at_every_step():
+    model = loop(out=OUTPUTS["the state"], **ATTENTION)
+    assert "would be slower" in shrink(model, feed_of(RAGGED, 500), max_slowdown=1.1)[1][0]
+
+
+@pytest.mark.parametrize(("picked", "is_stacked"), [(-1, False), (-2, True)])
+def test_states_are_not_stacked_only_for_the_last_to_be_picked(picked, is_stacked):
+    model = loop(out=OUTPUTS["the state"])
+    index = ir.node("Constant", [], {"value_int": picked})
+    pick = ir.node("Gather", [model.graph.outputs.pop(), index.outputs[0]])
+    model.graph.extend([index, pick])
+    pick.outputs[0].dtype = ir.DataType.FLOAT
+    model.graph.outputs.append(pick.outputs[0])
+    result = assert_shrinks(model, map(feed_of, EDGE_LENGTHS.values()))
+    assert (largest_result(result, TARGET) == STEPS * ROWS * 6) == is_stacked
+
+
+def test_a_second_loop_reads_the_first_ones_steps():
+    second = f"""
+        below, layer = Loop(steps, go, h0) <body = lower (int64 t, bool going, float[?, 6] h)
+        => (bool goes, float[?, 6] next, float[?, 6] out) {{
+            goes = Identity(going) now = Gather(words, t)
+            {CELL} {BY_LENGTH} {KEEPS["where"]} {OUTPUTS["zeros in the padding"]}
+        }}>"""
+    cell = "given = Gather(layer, t) " + CELL.replace("now", "given")
+    assert_shrinks(loop(cell=cell, more=second), map(feed_of, EDGE_LENGTHS.values()))

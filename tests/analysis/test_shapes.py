@@ -1,0 +1,99 @@
+"""Symbolic shapes, held against the runtime at sizes other than those they were inferred for."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.builder import Builder
+from onnx_memopt.goal import Sizes
+from tests.helpers import parse, session, signal
+from tests.passes.tile.random_graphs import image_case, token_case
+
+
+def infer(model, **shapes):
+    return infer_shapes(model, Sizes(shapes))
+
+
+def assert_shapes_hold(model, feeds):
+    """Compute each inferred shape in the graph, and compare it with the real one."""
+    shapes = infer(model, **{name: array.shape for name, array in feeds[0].items()})
+    builder = Builder(model)
+    values = [value for node in model.graph for value in node.outputs]
+    assert all(shapes.dims(value) is not None for value in values)
+    inferred = [builder.vector(shapes.dims(value)) for value in values]
+    real = [builder.op("Shape", value) for value in values]
+    outputs = [builder.op("Concat", *parts, axis=0) for parts in (inferred, real)]
+    for value in outputs:
+        value.dtype = ir.DataType.INT64
+    model.graph.extend(builder.nodes)
+    model.graph.outputs[:] = outputs
+    running = session(model)
+    for feed in feeds:
+        np.testing.assert_array_equal(*running.run(None, feed))
+
+
+@pytest.mark.parametrize("make", [image_case, token_case])
+@pytest.mark.parametrize("seed", range(15))
+def test_random_graphs(make, seed):
+    assert_shapes_hold(*make(seed))
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Sub(n, five) r = Range(zero, m, two)",
+        "m = Sub(n, five) h = Div(m, two) p = Add(h, five) r = Range(zero, p, two)",
+        "m = Mod(n, five) r = Range(m, zero, back)",
+        "f = Cast<to = 1>(n) h = Div(f, half) c = Ceil(h) i = Cast<to = 7>(c) r = Range(zero, i, two)",
+        "m = Sub(s, fives) r = Slice(x, m, s)",
+        "m = Neg(fives) r = Slice(x, m, fives)",
+        "e = Equal(s, back) w = Where(e, fives, s) r = Expand(half, w)",
+        "p = Concat<axis = 0>(s, fives) r = Pad(x, p)",
+        "r = Tile(x, s)",
+    ],
+)
+def test_shape_arithmetic(nodes, opset):
+    text = f"""g (float[N] x) => (float[N] y) <int64 zero = {{0}}, int64 two = {{2}},
+        int64 five = {{5}}, int64 back = {{-1}}, int64[1] fives = {{5}}, float half = {{2}}> {{
+        y = Relu(x) s = Shape(x) n = Gather(s, zero) {nodes} }}"""
+    assert_shapes_hold(parse(text, opset=opset), [{"x": signal(n)} for n in (12, 7, 4, 2, 1)])
+
+
+def test_one_name_for_two_inputs_makes_no_equality():
+    model = parse(
+        "g (float[N] a, float[N] b) => (float[N] y, float[N] z) { y = Relu(a) z = Relu(b) }"
+    )
+    shapes = infer(model, a=(4,), b=(4,))
+    assert shapes.dims(model.graph.outputs[0]) != shapes.dims(model.graph.outputs[1])
+
+
+def test_an_input_without_a_rank_is_sized_but_proves_nothing():
+    model = parse("g (float[] x) => (float[] y) { y = Relu(x) }")
+    shapes, (y,) = infer(model, x=(4, 8)), model.graph.outputs
+    assert (shapes.nbytes(y), shapes.dims(y)) == (128, None)
+
+
+def test_an_unknown_size_is_not_zero():
+    model = parse("g (float[N] x) => (int64[1, ?] y) { y = NonZero(x) }")
+    shapes, (y,) = infer(model, x=(4,)), model.graph.outputs
+    assert (shapes.nbytes(y), shapes.unsized) == (None, [y])
+
+
+def test_a_default_that_can_be_overridden_is_no_constant():
+    model = parse(
+        "g (float[N] x, int64[1] r) => (float[?] y) { y = Tile(x, r) }", {"r": np.array([2])}
+    )
+    assert infer(model, x=(4,)).constant(model.graph.inputs[1]) is None
+
+
+def test_a_state_that_grows_in_a_loop_loses_its_length():
+    text = """g (float[N, 3] x, int64 steps) => (float[?, 3] y) {
+        y = Loop(steps, "", x) <body = b (int64 i, bool on, float[?, 3] s) => (bool go, float[?, 3] t) {
+            go = Identity(on) t = Concat<axis = 0>(s, x) }> }"""
+    model = parse(text)
+    shapes = infer(model, x=(4, 3))
+    rows, columns = shapes.dims(model.graph.outputs[0])
+    assert rows != shapes.dims(model.graph.inputs[0])[0]
+    assert columns == 3
