@@ -34,7 +34,8 @@ def _serials(model: ir.Model) -> Iterator[int]:
         names: list[str | None] = []
         for graph in (*model.graphs(), *(f.graph for f in model.functions.values())):
             names += [*graph.initializers, *(value.name for value in graph.inputs)]
-            names += [item.name for node in graph for item in (node, *node.outputs)]
+            names += [node.name for node in graph]
+            names += [value.name for node in graph for value in node.outputs]
         used = _SERIAL_IN_NAME.findall(" ".join(name or "" for name in names))
         model.meta[_SERIALS] = itertools.count(max(map(int, used), default=0) + 1)
     serials: Iterator[int] = model.meta[_SERIALS]
@@ -92,7 +93,8 @@ class Builder:
         """The tensor as a constant of this builder's own scope. Its bytes are not copied."""
         if self.model.ir_version < 4:  # there, an initializer must be an input as well
             return self.op("Constant", value=tensor)
-        value = ir.val(self.name(stem), tensor.dtype, tensor.shape.copy(), const_value=tensor)
+        shape = ir.Shape(tensor.shape.numpy())
+        value = ir.val(self.name(stem), tensor.dtype, shape, const_value=tensor)
         self.initializers.append(value)
         return value
 

@@ -29,8 +29,9 @@ def check_model(model: onnx.ModelProto) -> None:
     if not model.opset_import:
         raise InputError("the model names no operator set")
     _check_extent(model)
-    for scope in (model.graph, *model.functions):
-        _check_names(scope, ChainMap())
+    _check_names(model.graph, ChainMap())
+    for function in model.functions:
+        _check_names(function, ChainMap())
     for scope in scopes(model):
         _check_tensors(scope)
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import Dim
 
 Dims: TypeAlias = tuple[Dim, ...]
-Contents: TypeAlias = npt.NDArray[np.object_]
+Contents: TypeAlias = npt.NDArray[Any]
 """The elements of a small tensor: a `Dim` for each integer, a `float` otherwise."""
 
 MAX_CONTENTS = 64

@@ -75,7 +75,7 @@ def paddings(node: ir.Node, shapes: Shapes, rank: int) -> dict[int, tuple[Dim, D
     pads = _sizes(node, shapes, "pads", 1) or ()
     axes = integers(node, shapes, "axes", 3) or range(rank)
     pairs = {axis % rank: (pads[i], pads[len(axes) + i]) for i, axis in enumerate(axes)}
-    return {axis: pair for axis, pair in pairs.items() if pair != (0, 0)}
+    return {axis: pair for axis, pair in pairs.items() if pair[0] != 0 or pair[1] != 0}
 
 
 def slices(node: ir.Node, shapes: Shapes, rank: int) -> dict[int, tuple[Dim, Dim, Dim] | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import onnx_ir as ir
+from onnx_ir._core import Usage as Usage  # what `Value.uses` yields; onnx-ir does not export it
 
 from onnx_memopt.ops.facts import Shapes
 

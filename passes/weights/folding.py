@@ -12,7 +12,7 @@ from onnx_memopt.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.cost import PRICES, node_traffic_bytes
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import CONVOLUTIONS, ELEMENTWISE, MATMULS, RECURRENT, VIEWS
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
@@ -47,7 +47,7 @@ def folded_copies(model: ir.Model, shapes: Shapes, device: str) -> Iterator[Savi
             yield saving
 
 
-def _broadcasts(use: ir.Usage, shapes: Shapes) -> bool:
+def _broadcasts(use: Usage, shapes: Shapes) -> bool:
     """Whether the reader's other operands give its result the same shape without the Expand."""
     expand = use.node.inputs[use.idx]
     wanted = shapes.dims(expand)
@@ -63,7 +63,7 @@ def _skip(expand: ir.Node) -> None:
     remove_unused([expand])
 
 
-def _is_lookup(use: ir.Usage) -> bool:
+def _is_lookup(use: Usage) -> bool:
     return operator_name(use.node) == "Gather" and use.idx == 0
 
 
@@ -112,7 +112,7 @@ def _unfolded(
     return Saving("copies of weights made only when needed", saved_bytes, seconds, apply)
 
 
-def _trigger(uses: Sequence[ir.Usage], shapes: Shapes) -> ir.Value | None:
+def _trigger(uses: Sequence[Usage], shapes: Shapes) -> ir.Value | None:
     """What the first of the readers takes beside the constant."""
     readers = {use.node for use in uses}
     first = next(iter(readers), None)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.cost import PRICES
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import operand, operator_name
+from onnx_memopt.ops.nodes import Usage, operand, operator_name
 from onnx_memopt.units import KIB
 
 LEAST_SAVING_BYTES = 64 * KIB
@@ -26,14 +26,14 @@ class Saving:
     apply: Callable[[], None]
 
 
-def is_packed(use: ir.Usage, shapes: Shapes, device: str) -> bool:
+def is_packed(use: Usage, shapes: Shapes, device: str) -> bool:
     """Whether the reader, given a constant, keeps a copy of it in a layout of its own."""
     is_product = operator_name(use.node) in ("MatMul", "Gemm") and use.idx == 1
     is_matrix = is_product and len(shapes.concrete(operand(use.node, 1)) or ()) == 2
     return device == "cpu" and is_matrix and shapes.dtype(use.node.inputs[1]) == ir.DataType.FLOAT
 
 
-def packing_seconds(use: ir.Usage, shapes: Shapes, device: str) -> float:
+def packing_seconds(use: Usage, shapes: Shapes, device: str) -> float:
     """What the reader loses on each run when its operand is not a constant."""
     if not is_packed(use, shapes, device):
         return 0.0

@@ -15,7 +15,7 @@ from onnx_memopt.builder import Builder
 from onnx_memopt.editing import remove_unused
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import attribute, operator_name
+from onnx_memopt.ops.nodes import Usage, attribute, operator_name
 from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.duplicates import Weight, transposed_pairs
 from onnx_memopt.passes.weights.merging import replace_weight
@@ -84,14 +84,14 @@ def is_flag(node: ir.Node) -> bool:
 
 def _spare_bytes(
     weight: Weight,
-    direct: Sequence[ir.Usage],
-    turned: Sequence[ir.Usage],
+    direct: Sequence[Usage],
+    turned: Sequence[Usage],
     shapes: Shapes,
     device: str,
 ) -> int:
     """What the runtime would hold of the weight beyond one copy."""
 
-    def layout(use: ir.Usage) -> object:
+    def layout(use: Usage) -> object:
         packs = is_packed(use, shapes, device)
         return (use.node.op_type, attribute(use.node, "transB", 0)) if packs else None
 

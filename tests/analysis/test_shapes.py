@@ -46,7 +46,8 @@ def test_random_graphs(make, seed):
         "m = Sub(n, five) r = Range(zero, m, two)",
         "m = Sub(n, five) h = Div(m, two) p = Add(h, five) r = Range(zero, p, two)",
         "m = Mod(n, five) r = Range(m, zero, back)",
-        "f = Cast<to = 1>(n) h = Div(f, half) c = Ceil(h) i = Cast<to = 7>(c) r = Range(zero, i, two)",
+        "f = Cast<to = 1>(n) h = Div(f, half) c = Ceil(h) i = Cast<to = 7>(c)"
+        " r = Range(zero, i, two)",
         "m = Sub(s, fives) r = Slice(x, m, s)",
         "m = Neg(fives) r = Slice(x, m, fives)",
         "e = Equal(s, back) w = Where(e, fives, s) r = Expand(half, w)",
@@ -90,7 +91,8 @@ def test_a_default_that_can_be_overridden_is_no_constant():
 
 def test_a_state_that_grows_in_a_loop_loses_its_length():
     text = """g (float[N, 3] x, int64 steps) => (float[?, 3] y) {
-        y = Loop(steps, "", x) <body = b (int64 i, bool on, float[?, 3] s) => (bool go, float[?, 3] t) {
+        y = Loop(steps, "", x) <body = b (int64 i, bool on, float[?, 3] s)
+            => (bool go, float[?, 3] t) {
             go = Identity(on) t = Concat<axis = 0>(s, x) }> }"""
     model = parse(text)
     shapes = infer(model, x=(4, 3))

@@ -165,7 +165,12 @@ CASES += [
     Case("y = Conv<strides = [2], pads = [3, 1], group = 2>(x, w)", "x:B,4,H", 2, {"w": (4, 2, 5)}),
     Case("y = Conv<pads = [1, 0, 1, 1, 2, 0]>(x, w)", "x:B,2,D,H,W", 4, {"w": (2, 2, 3, 3, 2)}),
     Case("y = ConvInteger<pads = [1, 1, 1, 1]>(x, w)", "x:u:B,4,H,W", 3, {"w": BYTES}),
-    Case("y = ConvTranspose<strides = [4], output_padding = [3]>(x, w)", "x:B,4,H", 2, {"w": (4, 2, 2)}),
+    Case(
+        "y = ConvTranspose<strides = [4], output_padding = [3]>(x, w)",
+        "x:B,4,H",
+        2,
+        {"w": (4, 2, 2)},
+    ),
     Case("y = CumSum(x, a)", "x:B,H,W", 2, {"a": ONE}),
     Case("y = DepthToSpace<blocksize = 2>(x)", IMAGE, 3),
     Case("y = DequantizeLinear(x, s, z)", "x:u:B,H", 2, QUANTISED),
@@ -187,21 +192,42 @@ CASES += [
     Case("y = LayerNormalization(x, g, c)", TOKENS, 2, NORM),
     Case("y = LpNormalization(x)", TOKENS, 2),
     Case("y = MatMul(x, k)", "x:B,H,4 k:4,W", 3),
-    Case("y = MatMulInteger(x, w, z)", "x:u:B,H,4", 2, {"w": BYTES[..., 0, 0], "z": QUANTISED["z"]}),
+    Case(
+        "y = MatMulInteger(x, w, z)", "x:u:B,H,4", 2, {"w": BYTES[..., 0, 0], "z": QUANTISED["z"]}
+    ),
     Case("y = QLinearConv(x, s, z, w, s, z, s, z)", "x:u:B,4,H,W", 3, {"w": BYTES, **QUANTISED}),
-    Case("y = QLinearMatMul(x, s, z, w, s, z, s, z)", "x:u:B,H,4", 2, {"w": BYTES[..., 0, 0], **QUANTISED}),
+    Case(
+        "y = QLinearMatMul(x, s, z, w, s, z, s, z)",
+        "x:u:B,H,4",
+        2,
+        {"w": BYTES[..., 0, 0], **QUANTISED},
+    ),
     Case("y = QuantizeLinear<axis = 1>(x, s)", IMAGE, 3, {"s": floats(0.1, 0.2, 0.3, 0.4)}),
     Case("y = RMSNormalization(x, g)", TOKENS, 2, {"g": (8,)}, opset=23),
     Case("y = Reshape(x, s)", TOKENS, 4, {"s": ints(0, 0, 2, -1)}),
     Case("y = Reshape(x, s)", TOKENS, 3, {"s": ints(-1, 8)}),
     Case('a = Shape(x) s = Mul(a, m) y = Resize(x, "", "", s)', IMAGE, 4, {"m": ints(1, 1, 2, 4)}),
-    Case("y = RotaryEmbedding(x, c, s, p)", "x:B,2,H,8 p:i:B,H", 2, {"c": (64, 4), "s": (64, 4)}, 23),
+    Case(
+        "y = RotaryEmbedding(x, c, s, p)", "x:B,2,H,8 p:i:B,H", 2, {"c": (64, 4), "s": (64, 4)}, 23
+    ),
     Case("y = SimplifiedLayerNormalization(x, g)", TOKENS, 2, {"g": (8,)}),
-    Case("y = Slice(x, a, e, d, s)", "x:B,H,W", 3, {"a": ints(1, 2), "e": ints(-2, 2**62), "d": ints(1, 2), "s": ints(2, 1)}),
-    Case("y = Slice(x, a, e, d, a)", "x:B,H", 1, {"a": ints(-1), "e": ints(-(2**62)), "d": ints(1)}),
+    Case(
+        "y = Slice(x, a, e, d, s)",
+        "x:B,H,W",
+        3,
+        {"a": ints(1, 2), "e": ints(-2, 2**62), "d": ints(1, 2), "s": ints(2, 1)},
+    ),
+    Case(
+        "y = Slice(x, a, e, d, a)", "x:B,H", 1, {"a": ints(-1), "e": ints(-(2**62)), "d": ints(1)}
+    ),
     Case("y = Slice(x, a, e, a)", "x:B,H", 2, {"a": ints(1), "e": ints(30)}),
     Case("y = Softmax<axis = 1>(x)", "x:B,H,W", 1, opset=11),
-    Case("a = Resize(x, \"\", s) y = SpaceToDepth<blocksize = 2>(a)", IMAGE, 3, {"s": floats(1, 1, 2, 2)}),
+    Case(
+        'a = Resize(x, "", s) y = SpaceToDepth<blocksize = 2>(a)',
+        IMAGE,
+        3,
+        {"s": floats(1, 1, 2, 2)},
+    ),
     Case("y, z = Split<axis = 2, num_outputs = 2>(x)", TOKENS, 2, outputs="y, z"),
     Case("y = Squeeze(x, a)", "x:B,1,H", 2, {"a": ints(1)}),
     Case("y = Tile(x, r)", "x:B,H,W", 2, {"r": ints(1, 2, 1)}),
@@ -210,19 +236,68 @@ CASES += [
     Case("y = Trilu(x, k)", "x:B,H,W", 3, {"k": ONE}),
     Case("y = Trilu<upper = 0>(x)", "x:H,W", 2),
     Case("y = Unsqueeze<axes = [0, -1]>(x)", "x:B,H", 2, opset=11),
-    Case("y = com.microsoft.Attention<num_heads = 2>(x, w, c, m)", f"{TOKENS} m:n:B,H", 1, {"w": (8, 24), "c": (24,)}),
-    Case('y, z = com.microsoft.EmbedLayerNormalization(x, "", w, p, "", g, c, m)', "x:n:B,H m:n:B,H", 1, {"w": (4, 8), "p": (64, 8), **NORM}, outputs="y, z"),
+    Case(
+        "y = com.microsoft.Attention<num_heads = 2>(x, w, c, m)",
+        f"{TOKENS} m:n:B,H",
+        1,
+        {"w": (8, 24), "c": (24,)},
+    ),
+    Case(
+        'y, z = com.microsoft.EmbedLayerNormalization(x, "", w, p, "", g, c, m)',
+        "x:n:B,H m:n:B,H",
+        1,
+        {"w": (4, 8), "p": (64, 8), **NORM},
+        outputs="y, z",
+    ),
     Case('y = com.microsoft.FusedConv<activation = "Relu">(x, w)', IMAGE, 3, FILTERS),
     Case('y = com.microsoft.FusedGemm<activation = "Relu">(x, w)', "x:H,8", 1, {"w": (8, 4)}),
     Case("y = com.microsoft.FusedMatMul<transA = 1, transB = 1>(x, k)", "x:B,4,H k:B,W,4", 3),
-    Case("y = com.microsoft.MatMulIntegerToFloat(x, w, s, s)", "x:u:B,H,4", 2, {"w": BYTES[..., 0, 0], "s": SCALE}),
-    Case("y = com.microsoft.MatMulNBits<K = 16, N = 4, bits = 4, block_size = 16>(x, w, s)", "x:B,H,16", 2, {"w": BYTES.reshape(-1)[:32].reshape(4, 1, 8), "s": weight("s", (4,))}),
-    Case('y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v, "", m, a)', f"{QKV} m:n:B,W a:B,2,H,W", 2),
-    Case('l = Shape<start = 1, end = 2>(q) n = Cast<to = 6>(l) e = Sub(n, u) b = Shape<end = 1>(q) r = Expand(e, b) y, z, c = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(q, k, v, "", "", r, n)', "q:B,H,16 k:B,H,8 v:B,H,8", 1, {"u": np.ones(1, np.int32)}, outputs="y, z"),
-    Case("y = com.microsoft.RotaryEmbedding(x, p, c, s)", "x:B,2,H,8 p:i:B,H", 2, {"c": (64, 4), "s": (64, 4)}),
-    Case('y, "", "", z = com.microsoft.SkipLayerNormalization(x, k, g, c)', f"{TOKENS} k:H,8", 2, NORM, outputs="y, z"),
-    Case("y = com.microsoft.SkipSimplifiedLayerNormalization(x, k, g)", f"{TOKENS} k:B,H,8", 2, {"g": (8,)}),
-]  # fmt: skip
+    Case(
+        "y = com.microsoft.MatMulIntegerToFloat(x, w, s, s)",
+        "x:u:B,H,4",
+        2,
+        {"w": BYTES[..., 0, 0], "s": SCALE},
+    ),
+    Case(
+        "y = com.microsoft.MatMulNBits<K = 16, N = 4, bits = 4, block_size = 16>(x, w, s)",
+        "x:B,H,16",
+        2,
+        {"w": BYTES.reshape(-1)[:32].reshape(4, 1, 8), "s": weight("s", (4,))},
+    ),
+    Case(
+        'y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v, "", m, a)',
+        f"{QKV} m:n:B,W a:B,2,H,W",
+        2,
+    ),
+    Case(
+        "l = Shape<start = 1, end = 2>(q) n = Cast<to = 6>(l) e = Sub(n, u)"
+        " b = Shape<end = 1>(q) r = Expand(e, b) y, z, c = com.microsoft.GroupQueryAttention"
+        '<num_heads = 2, kv_num_heads = 1>(q, k, v, "", "", r, n)',
+        "q:B,H,16 k:B,H,8 v:B,H,8",
+        1,
+        {"u": np.ones(1, np.int32)},
+        outputs="y, z",
+    ),
+    Case(
+        "y = com.microsoft.RotaryEmbedding(x, p, c, s)",
+        "x:B,2,H,8 p:i:B,H",
+        2,
+        {"c": (64, 4), "s": (64, 4)},
+    ),
+    Case(
+        'y, "", "", z = com.microsoft.SkipLayerNormalization(x, k, g, c)',
+        f"{TOKENS} k:H,8",
+        2,
+        NORM,
+        outputs="y, z",
+    ),
+    Case(
+        "y = com.microsoft.SkipSimplifiedLayerNormalization(x, k, g)",
+        f"{TOKENS} k:B,H,8",
+        2,
+        {"g": (8,)},
+    ),
+]
 
 
 def case_id(case):

@@ -7,7 +7,8 @@ from onnx_memopt.passes import NoPatternPass
 from tests.helpers import assert_same_outputs, parse, session, signal
 
 TEXT = """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] x, float[8, 1024] up, int64[2] shape) {
-    wide = MatMul(x, up) h = Exp(wide) down = Transpose(up) y = MatMul(h, down) shape = Shape(h) }"""
+    wide = MatMul(x, up) h = Exp(wide) down = Transpose(up) y = MatMul(h, down)
+    shape = Shape(h) }"""
 
 
 def wrapped():

@@ -137,7 +137,8 @@ def test_a_cheap_input_of_a_statistic_is_made_twice():
 
 def test_a_length_may_depend_on_the_data():
     text = """g (float[N, 8] x) => (float[?, 8] y) <int64 zero = {0}, float half = {0}> {
-        first = Gather<axis = 1>(x, zero) keep = Greater(first, half) rows = Compress<axis = 0>(x, keep)
+        first = Gather<axis = 1>(x, zero) keep = Greater(first, half)
+        rows = Compress<axis = 0>(x, keep)
         wide = MatMul(rows, up) h = Tanh(wide) y = MatMul(h, down) }"""
     model = parse(text, MLP)
     assert [v.name for v in infer_shapes(model, Sizes({"x": (4096, 8)})).unsized] == ["rows"]
@@ -153,9 +154,11 @@ def test_a_length_may_depend_on_the_data():
         """s = ReduceSum<keepdims = 0>(x) c = Less(s, limit) y = If(c) <
             then_branch = t () => (float[N, 8] a) { w = MatMul(x, up) a = MatMul(w, down) },
             else_branch = e () => (float[N, 8] b) { b = Neg(x) }>""",
-        """y = Loop(two, "", x) <body = b (int64 i, bool on, float[N, 8] s) => (bool go, float[N, 8] t) {
+        """y = Loop(two, "", x) <body = b (int64 i, bool on, float[N, 8] s)
+            => (bool go, float[N, 8] t) {
             go = Identity(on) w = MatMul(s, up) h = Tanh(w) t = MatMul(h, down) }>""",
-        """y = Scan(x, steps) <num_scan_inputs = 1, body = b (float[N, 8] s, float k) => (float[N, 8] t) {
+        """y = Scan(x, steps) <num_scan_inputs = 1, body = b (float[N, 8] s, float k)
+            => (float[N, 8] t) {
             w = MatMul(s, up) h = Mul(w, k) t = MatMul(h, down) }>""",
     ],
     ids=["If", "Loop", "Scan"],
