@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.scaling import dimensions, growth, largest_fit
+from onnx_memopt.analysis.scaling import dimensions, growth, largest_fit, resized
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.baseline import Subject, run_original
@@ -81,7 +81,13 @@ def analyze(
         for dimension in varied:
             progress(f"Looking for the largest {dimension.label}")
             original = largest_fit(model, before.goal, dimension, budget)
-            optimised = largest_fit(draft.model, leanest, dimension, budget)
+            result = draft.model
+            if original.size and original.size >= dimension.size and not original.is_limit:
+                # Inputs that fit already may be too small to be worth a rewrite.
+                size = min(2 * original.size, dimension.limit or 2 * original.size)
+                larger = replace(leanest, sizes=resized(model, goal.sizes, dimension, size))
+                result = run_passes(model, larger, PASSES, progress).model
+            optimised = largest_fit(result, leanest, dimension, budget)
             fits.append(DimensionFit(dimension.label, original, optimised))
     after = study(draft.model, leanest)
     return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=draft.obstacles)
