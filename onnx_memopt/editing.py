@@ -9,6 +9,7 @@ from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.analysis.dependencies import reads, subgraphs
 from onnx_memopt.builder import Builder
+from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
 
 
@@ -42,6 +43,23 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
     new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def drop_unproven_sizes(graph: ir.Graph, shapes: Shapes) -> None:
+    """Forget stored sizes that may be stale. The runtime trusts them in new places."""
+    for value in (value for node in graph for value in node.outputs):
+        if value.shape is None or value.is_graph_output():
+            continue
+        dims = shapes.dims(value)
+        if dims is None or len(dims) != len(value.shape):
+            # Nothing speaks against a shape that was stored with the dynamic axes in mind.
+            if dims is not None or value.shape.is_static():
+                value.shape = None
+        else:
+            value.shape = ir.Shape(
+                None if isinstance(stored, int) and stored != proven.value else stored
+                for stored, proven in zip(value.shape, dims, strict=True)
+            )
 
 
 def remove_unused(nodes: Iterable[ir.Node]) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.analysis.timeline import Timeline, build_timeline
+from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.cost import graph_seconds, trip_count
 from onnx_memopt.passes.candidates import Candidate, HotSpot
@@ -50,6 +51,7 @@ class Descent:
 
     def lower_to(self, level_bytes: int) -> None:
         self._level_bytes = level_bytes
+        drop_unproven_sizes(self.model.graph, self.shapes)
         for _ in range(_MOST_ROUNDS):
             stuck_before = len(self._stuck)
             chosen = self._choose(self.timeline, held_bytes=0, runs=1)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.builder import Builder
 from onnx_memopt.editing import weight_of
+from onnx_memopt.ops.nodes import is_dequantiser
 
 COPIES_OF_EMBEDDED_FILTERS = 1.2
 """What the runtime holds more, while it loads, for embedded weights inside a subgraph."""
@@ -30,7 +31,9 @@ class LocalWeights:
         if tensor is None or not self._shapes.nbytes(value):
             return value
         is_filter = self._moves_filters and reader.op_type in ("Conv", "BatchNormalization")
-        if not is_filter and tensor.nbytes > _SMALL_BYTES:
+        # The runtime fails to load a quantised matrix that lies outside the graph that fuses it.
+        is_quantised_matrix = is_dequantiser(reader) and len(tensor.shape) <= 2
+        if not (is_filter or is_quantised_matrix) and tensor.nbytes > _SMALL_BYTES:
             return value
         if value not in self._local:
             self._local[value] = self._body.weight(tensor, value.name)

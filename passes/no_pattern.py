@@ -9,7 +9,13 @@ from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.builder import FIRST_OPSET, Builder
-from onnx_memopt.editing import adopt, remove_unused_weights, weight_of, working_copy
+from onnx_memopt.editing import (
+    adopt,
+    drop_unproven_sizes,
+    remove_unused_weights,
+    weight_of,
+    working_copy,
+)
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
@@ -45,6 +51,7 @@ class NoPatternPass(MemoryPass):
         if not all(_can_return(shapes, value) for value in copy.graph.outputs):
             self.notes = ["an output is not a tensor"]
             return False
+        drop_unproven_sizes(copy.graph, shapes)
         _wrap(copy, shapes, moves_filters=goal.device == "cpu")
         gain = before.peak_bytes - estimate_peak(copy, goal).peak_bytes
         if gain < least_gain:

@@ -28,6 +28,18 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def is_dequantiser(node: ir.Node) -> bool:
+    """The runtime never folds one. It fuses it into its reader, which then computes in integers."""
+    return node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft")
+
+
+def reads_quantised_matrix(node: ir.Node, shapes: Shapes) -> bool:
+    """Such a product is fused, and rounds differently, only while the weight is its alone."""
+    matrix = operand(node, 1) if node.op_type in ("MatMul", "Gemm") else None
+    maker = matrix.producer() if matrix is not None and matrix in shapes.fixed else None
+    return maker is not None and is_dequantiser(maker)
+
+
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.analysis.timeline import Timeline, build_timeline
+from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.schedule.anchors import (
@@ -76,6 +77,7 @@ class SchedulePass(MemoryPass):
         if not anchor_counts:
             self.notes.append("found no order that is worth forcing on the runtime")
             return False
+        drop_unproven_sizes(model.graph, shapes)
         self.notes.append(
             f"reordered with {sum(anchor_counts)} anchors: planned activations "
             f"{format_bytes(before.peak_bytes)} -> {format_bytes(after.peak_bytes)}"

@@ -11,7 +11,7 @@ from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.analysis.timeline import Timeline, stock_reuse
 from onnx_memopt.ops.cost import node_seconds
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import operand
+from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.gates import can_gate
 from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
@@ -91,6 +91,7 @@ def _can_copy(node: ir.Node, shapes: Shapes) -> bool:
     varying = [value for value in node.inputs if value is not None and value not in shapes.fixed]
     return (
         is_repeatable(node)
+        and not reads_quantised_matrix(node, shapes)
         and bool(varying)
         and all(shapes.nbytes(value) is not None for value in node.outputs if value.name)
         and all(can_gate(value, shapes) for value in varying)

@@ -7,10 +7,11 @@ import onnx_ir as ir
 from onnx_memopt.analysis.dependencies import subgraphs
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.builder import FIRST_OPSET
+from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.nodes import operator_name, reads_quantised_matrix
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.shrink_memory import prices
 from onnx_memopt.passes.shrink_memory.groups import apply_groups
@@ -20,7 +21,7 @@ from onnx_memopt.passes.shrink_memory.loop_view import LOOPS
 from onnx_memopt.passes.shrink_memory.masked import plan_shrinking
 from onnx_memopt.passes.shrink_memory.shrink import apply_shrinking
 from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
-from onnx_memopt.passes.shrink_memory.trace import has_lengths
+from onnx_memopt.passes.shrink_memory.trace import Trace, has_lengths
 
 __all__ = ["ShrinkMemoryPass"]
 
@@ -30,9 +31,6 @@ class ShrinkMemoryPass(MemoryPass):
 
     It rewrites LSTM, GRU and RNN nodes that are given lengths, and Loop and Scan nodes whose
     bodies keep the state of a finished row by a mask. `notes` says why any of those was left.
-
-    Example:
-        >>> ShrinkMemoryPass(dims={"batch": 256, "sequence": 200})(model)  # doctest: +SKIP
     """
 
     name = "shrink-memory"
@@ -68,7 +66,8 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     label = describe(site.node)
     if has_lengths(site.node):
         groups = plan_groups(site)
-        _check(site, groups.rows, prices.fewest_rows(goal))
+        _check(site, groups.trace, groups.rows, prices.fewest_rows(goal))
+        drop_unproven_sizes(model.graph, site.shapes)
         apply_groups(model, groups, prices.fewest_rows(goal), prices.row_scale(goal))
         others = len(groups.kernels) - 1
         layers = f"{label} and {others} more" if others else label
@@ -77,12 +76,16 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     if shrinking is None:
         return None
     fewest_rows = prices.fewest_rows_of_loop(shrinking, goal)
-    _check(site, shrinking.rows, fewest_rows)
+    _check(site, shrinking.trace, shrinking.rows, fewest_rows)
+    drop_unproven_sizes(model.graph, site.shapes)
     apply_shrinking(model, shrinking, fewest_rows)
     return f"{label}: above {fewest_rows} rows, each step computes only those still running"
 
 
-def _check(site: Site, rows: Dim, fewest_rows: int) -> None:
+def _check(site: Site, trace: Trace, rows: Dim, fewest_rows: int) -> None:
+    for route in trace.routes:
+        if reads_quantised_matrix(route.node, site.shapes):
+            raise DeclinedError(f"a copy of {describe(route.node)} would round differently")
     if site.shapes.opset < FIRST_OPSET:
         raise DeclinedError(f"the rewrite needs opset {FIRST_OPSET}, not {site.shapes.opset}")
     if (rows.hint or 0) < 2 or (rows.value is not None and rows.value <= fewest_rows):

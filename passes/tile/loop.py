@@ -11,6 +11,7 @@ from onnx_memopt.analysis.timeline import is_folded_transpose
 from onnx_memopt.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
 from onnx_memopt.passes.tile.region import Stage
@@ -106,13 +107,13 @@ class Loop:
 
     def _whole(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         producer = value.producer()
-        if (
-            producer is not None
-            and value not in self.shapes.fixed
-            and is_folded_transpose(producer)
+        if producer is not None and (
+            is_dequantiser(producer)
+            or (value not in self.shapes.fixed and is_folded_transpose(producer))
         ):
-            # Apart from its MatMul it would be a copy.
-            return copy_node(self.body, producer, producer.inputs).outputs[0]
+            # The runtime fuses these into their reader, but only within one graph.
+            inputs = [source and self._whole(producer, source) for source in producer.inputs]
+            return copy_node(self.body, producer, inputs).outputs[0]
         return self.weights.local(reader, value)
 
     def _tile(self, value: ir.Value, cut: Cut) -> ir.Value:

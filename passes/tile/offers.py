@@ -59,8 +59,9 @@ class OfferFinder:
         offers = list(self._priced(spot, seed, self._good_choices.get(key)))
         if not offers and key in self._good_choices:
             offers = list(self._priced(spot, seed, None))
-        offers = _scaling(offers, spot)
-        nested = [_nested(offer, offers, spot.level_bytes) for offer in offers]
+        # A fixed axis, such as heads, may be the outer one: the loop inside it does the scaling.
+        outers, offers = offers, _scaling(offers, spot)
+        nested = [_nested(offer, offers, spot.level_bytes) for offer in outers]
         best = _undominated([*offers, *filter(None, nested)])
         lowest = sorted(offers, key=lambda offer: offer.price.peak_bytes)[:1]
         self._good_choices.setdefault(key, {offer.choice for offer in best + lowest})

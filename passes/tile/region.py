@@ -18,6 +18,7 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
 
 _MOST_STAGES = 3
@@ -76,6 +77,9 @@ def build_region(
             if seed not in found or value.producer() not in placements:
                 generated.update(found)
                 placements = found | placements
+    for node, placement in _dequantisers(grower, placements):
+        generated.add(node)
+        placements.setdefault(node, placement)
     placements = dict(sorted(placements.items(), key=lambda item: step_of[item[0]]))
     exports = _exports(placements, generated)
     stages = _Staging(grower, placements, exports, span).stages()
@@ -128,6 +132,17 @@ def _boundary(placements: Placements) -> Iterator[tuple[ir.Value, Cut]]:
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is not None and _is_needed_whole(placements, value, set()):
                 yield value, cut
+
+
+def _dequantisers(grower: Grower, placements: Placements) -> list[tuple[ir.Node, Placement]]:
+    """Those at the boundary. Each must be on its reader's side, so the integers cross instead."""
+    found = []
+    for value, cut in _boundary(placements):
+        node = value.producer()
+        if node is not None and is_dequantiser(node):
+            placement = grower.place(node, 0, cut, is_input=False)
+            found += [] if placement is None else [(node, placement)]
+    return found
 
 
 def _exports(placements: Placements, generated: set[ir.Node]) -> set[ir.Value]:

@@ -10,7 +10,8 @@ from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.passes.tile.growth import Growth
 
 # The runtime fuses these into the node before them, unless an edge of a loop comes between.
-_FOLLOWERS = families.ELEMENTWISE | families.VIEWS | families.SOFTMAXES | {"BatchNormalization"}
+_FOLLOWERS = families.ELEMENTWISE | families.VIEWS | families.SOFTMAXES
+_FOLLOWERS |= {"BatchNormalization", "QuantizeLinear"}
 _NEW_LOW = 0.8
 _TIE = 1.1
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.editing import weight_of
 from onnx_memopt.modelio.carry import SparseWeight, names_used_in_training
+from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.weights.contents import corner, digest, has_whole_bytes, is_transpose_of
 from onnx_memopt.units import KIB
 
@@ -35,6 +36,8 @@ def replaceable_weights(model: ir.Model) -> list[Weight]:
             tensor = weight_of(value)
             # A sparse tensor would be made whole by any look at it.
             if tensor is None or isinstance(tensor, SparseWeight) or not value.uses():
+                continue
+            if any(map(is_dequantiser, value.consumers())):  # Sharing one undoes its fusion.
                 continue
             if tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LEAST_BYTES:
                 weights.append(Weight(value, tensor))

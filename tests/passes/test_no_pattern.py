@@ -4,7 +4,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from onnx_memopt.passes import NoPatternPass
-from tests.helpers import assert_same_outputs, parse, session, signal
+from tests.helpers import assert_same_outputs, parse, run, session, signal
 
 TEXT = """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] x, float[8, 1024] up, int64[2] shape) {
     wide = MatMul(x, up) h = Exp(wide) down = Transpose(up) y = MatMul(h, down)
@@ -43,3 +43,14 @@ def test_outputs_of_every_kind_keep_their_names_and_values():
 def test_it_does_not_wrap_twice_or_for_nothing():
     assert not NoPatternPass(shapes={"x": (4096, 8)})(wrapped()).modified
     assert not NoPatternPass(shapes={"x": (16, 8)})(parse(TEXT, {"up": (8, 1024)})).modified
+
+
+def test_stale_stored_shapes_do_not_size_the_results():
+    model = parse(
+        "g (float[N, 8] x) => (float[2, 1024] y) <float[2, 1024] wide, float[2, 1024] h> "
+        "{ wide = MatMul(x, up) h = Exp(wide) y = Sin(h) }",
+        {"up": (8, 1024)},
+    )
+    result = model.clone()
+    assert NoPatternPass(shapes={"x": (4096, 8)})(result).modified
+    assert run(result, {"x": signal(77, 8)})[0].shape == (77, 1024)
