@@ -37,3 +37,5 @@ class Candidate:
     """For one run of the scope. Negative if the rewrite saves time too."""
     apply: Callable[[], None]
     """Must still work after candidates for other steps were applied. The search then sorts."""
+    freed_byte_steps: int = 0
+    """Its share of what goes outside its span, once other spots are treated alike."""

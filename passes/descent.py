@@ -23,6 +23,7 @@ _RAISED_LEVEL = 0.75  # of a peak that will stay: there is no use in going far b
 _LEAST_BODY_SHARE = 0.25
 _LEAST_BODY_BYTES = 16 * MIB
 _MOST_OBSTACLES = 5
+_BOLD_SHARE = 0.7  # of the time that is left, for one spot
 
 
 class Descent:
@@ -33,7 +34,13 @@ class Descent:
         model: ir.Model,
         goal: Goal,
         proposers: Mapping[str, Callable[[HotSpot], Iterable[Candidate]]],
+        *,
+        is_bold: bool = False,
     ) -> None:
+        """A bold descent lets one spot take most of the time, hoping that the rest are cheap."""
+        self._is_bold = is_bold
+        self.forgone_bytes = 0
+        """The highest peak that it accepted where a bold descent would go clearly lower."""
         self.model, self.goal, self._proposers = model, goal, proposers
         self._analyse()
         self._seconds = max(graph_seconds(model.graph, self.shapes, goal.device), 1e-9)
@@ -146,18 +153,22 @@ class Descent:
 
         def removed(offer: tuple[str, Candidate]) -> int:
             span = _span(offer[1])
-            return max(excess[span.stop] - excess[span.start], 1)
+            return max(excess[span.stop] - excess[span.start], 1) + offer[1].freed_byte_steps
 
         def price(offer: tuple[str, Candidate]) -> float:
             return offer[1].added_seconds / removed(offer)
 
         # The other spots need their share of the time too.
         fair = [offer for offer in offers if price(offer) * excess[-1] <= left]
-        if fair:
-            least = min(candidate.peak_bytes for _, candidate in fair)
+        bold = [offer for offer in offers if offer[1].added_seconds <= _BOLD_SHARE * left]
+        if affordable := fair + bold * self._is_bold:
+            least = min(candidate.peak_bytes for _, candidate in affordable)
             limit = max(spot.level_bytes, (1 + _LEAST_GAIN) * least)
-            offers = [offer for offer in fair if offer[1].peak_bytes <= limit]
+            offers = [offer for offer in affordable if offer[1].peak_bytes <= limit]
         best = min(offers, key=price)
+        peak = best[1].peak_bytes
+        if any(max(other.peak_bytes, spot.level_bytes) < _RAISED_LEVEL * peak for _, other in bold):
+            self.forgone_bytes = max(self.forgone_bytes, peak)
         if best[1].added_seconds > left:
             self.ran_out_of_time = True
             return None

@@ -74,6 +74,12 @@ def search(model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> bool:
         results.append(_result(descent, level))
         level = _next_level(results, goal)
 
+    lowest = min(results, key=lambda result: result.peak_bytes)
+    if _could_be_bolder(lowest, goal):
+        descent = Descent(working_copy(model, inlined=True), goal, proposers, is_bold=True)
+        descent.lower_to(lowest.level_bytes)
+        results.append(_result(descent, lowest.level_bytes))
+
     best = _best(results, goal).descent
     for each in passes:
         each.notes = _notes(best.summaries[each.name]) or [
@@ -133,6 +139,16 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
     if reached >= original.descent.timeline.peak_bytes:  # the results are the peak
         reached = last.level_bytes
     return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
+
+
+def _could_be_bolder(result: _Result, goal: Goal) -> bool:
+    """Whether thrift set its peak, and left most of the time unused."""
+    descent = result.descent
+    return (
+        result.peak_bytes > (goal.budget_bytes or 0)
+        and descent.forgone_bytes > max(_NEAR_BYTES, descent.timeline.peak_bytes / 2)
+        and descent.added_share < (goal.max_slowdown - 1) / 2
+    )
 
 
 def _best(results: list[_Result], goal: Goal) -> _Result:

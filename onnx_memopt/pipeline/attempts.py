@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
@@ -25,6 +26,8 @@ _TIMING_NOISE = 1.08
 _TIMING_NOISE_SECONDS = 0.0005
 _PEAK_NOISE = 0.02
 _CLEARLY_FASTER = 0.8
+_LEAST_SPARE_TIME = 0.15
+_CLEARLY_LEANER = 0.75
 
 
 @dataclass
@@ -59,12 +62,14 @@ class Trials:
             if goal is not None:
                 goal = self._corrected(goal, self._attempt(goal, entries))
         tried = list(self._attempts.values())
+        if is_searching:
+            self._spend_spare_time(tried[0], entries)
         if is_searching and all(attempt.slowdown for attempt in tried):
             self._attempt(self._goal, [entry for entry in entries if entry.kind != "search"])
 
         worthwhile = [a for a in self._attempts.values() if not a.slowdown and self._helps(a)]
         best = min(worthwhile, key=self._rank, default=None)
-        leanest = min(tried, key=self._rank)
+        leanest = min(self._attempts.values(), key=self._rank)
         if leanest.slowdown and (best is None or self._rank(leanest) < self._rank(best)):
             self.notes.append(
                 f"a rewrite that peaks at {format_bytes(_peak(leanest))} took "
@@ -78,8 +83,32 @@ class Trials:
             )
         return best or self._unchanged(leanest)
 
+    def _spend_spare_time(self, first: Attempt, entries: Sequence[Entry]) -> None:
+        """Prices do not count on the cache. Where it won much time back, search with that too."""
+        goal, before, after = self._goal, self.before, first.check.measurement
+        if before is None or after is None or after.peak_bytes <= (goal.budget_bytes or 0):
+            return
+        spare = goal.max_slowdown - after.seconds / before.seconds
+        if spare < goal.max_slowdown - 1 + _LEAST_SPARE_TIME:
+            return
+        bolder = dataclasses.replace(goal, max_slowdown=goal.max_slowdown + spare)
+        draft = run_passes(self._original, bolder, entries, self._progress)
+        first_bytes, bolder_bytes = (
+            estimate_peak(each.model, goal).peak_bytes for each in (first.draft, draft)
+        )
+        if bolder_bytes > _CLEARLY_LEANER * first_bytes:
+            return
+        attempt = self._validated(draft, bolder, entries)
+        # Its price says that it is too slow, so it gets no allowance for noise.
+        measured = attempt.check.measurement
+        if measured and self.before and measured.seconds > goal.max_slowdown * self.before.seconds:
+            attempt.slowdown = measured.seconds / self.before.seconds
+
     def _attempt(self, goal: Goal, entries: Sequence[Entry]) -> Attempt:
         draft = run_passes(self._original, goal, entries, self._progress)
+        return self._validated(draft, goal, entries)
+
+    def _validated(self, draft: Draft, goal: Goal, entries: Sequence[Entry]) -> Attempt:
         key = fingerprint(draft.model) if draft.changed else ""
         if key not in self._attempts:
             attempt = self._attempts[key] = Attempt(draft)

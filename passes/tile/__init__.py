@@ -64,6 +64,7 @@ def _candidates(spot: HotSpot, pricer: Pricer, region: Region, price: Price) -> 
                 price.tile_units,
                 moves_filters=moves_filters,
             ),
+            pricer.shared_byte_steps(region),
         )
 
 

@@ -145,6 +145,23 @@ class Grower:
             self._generators[value, cut] = self._find_generator(value, cut)
         return self._generators[value, cut]
 
+    def first_reader_of_shared_mask(self, node: ir.Node) -> ir.Node | None:
+        """If the node helps to make a mask or bias for several layers: the first of those.
+
+        A region around the node itself would hand the whole mask on to the others.
+        """
+        step_of, is_shared = self.timeline.step_of, False
+        while operator_name(node) in _CHEAP:
+            value = node.outputs[0]
+            axes = range(len(self.shapes.concrete(value) or ()))
+            if not any(self.generator(value, Cut(axis, dim(_SEED_STEP))) for axis in axes):
+                break
+            readers = [n for n in value.consumers() if n in step_of and reads_bytes(n)]
+            if not readers:
+                return None
+            node, is_shared = min(readers, key=step_of.__getitem__), len(readers) > 1
+        return node if is_shared else None
+
     def _find_generator(self, value: ir.Value, cut: Cut) -> Placements | None:
         found: Placements = {}
         room = (self.shapes.nbytes(value) or 0) / _LEAST_GENERATOR_GROWTH

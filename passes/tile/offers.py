@@ -54,13 +54,20 @@ class OfferFinder:
         seed = _seed(spot)
         if seed is None:
             return []
+        reader = self._grower.first_reader_of_shared_mask(seed)
+        return [offer for node in (seed, reader) if node for offer in self._around(spot, node)]
+
+    def _around(self, spot: HotSpot, seed: ir.Node) -> list[Offer]:
         # Layers repeat, so what lost around one is not priced again around the next.
         key = self._surroundings(seed)
         offers = list(self._priced(spot, seed, self._good_choices.get(key)))
         if not offers and key in self._good_choices:
             offers = list(self._priced(spot, seed, None))
-        # A fixed axis, such as heads, may be the outer one: the loop inside it does the scaling.
         outers, offers = offers, _scaling(offers, spot)
+        # A fixed axis, such as heads, may be the outer one, since the loop inside it scales.
+        # But a mask that all heads share would then be whole.
+        if any(offer.region.generated for offer in offers):
+            outers = offers
         nested = [_nested(offer, offers, spot.level_bytes) for offer in outers]
         best = _undominated([*offers, *filter(None, nested)])
         lowest = sorted(offers, key=lambda offer: offer.price.peak_bytes)[:1]

@@ -82,6 +82,15 @@ class Pricer:
         seconds = sum(self._work_of(node)[0] for node in nodes) * self.prices.plain_layout_slowdown
         return seconds, sum(self._bytes(filters_of(node)) for node in nodes)
 
+    def shared_byte_steps(self, region: Region) -> int:
+        """The region's share of the masks that it makes for itself, and that others read too."""
+        total = 0
+        for value in (value for node in region.generated for value in node.outputs):
+            buffer, readers = self.timeline.buffer_of.get(value), len(value.consumers())
+            if buffer is not None and readers > 1:
+                total += buffer.nbytes * (buffer.last_step - buffer.first_step) // readers
+        return total
+
     def price(self, region: Region, level_bytes: int) -> Iterator[Price]:
         """With the fastest tiles that fit, then with larger ones if those are much faster."""
         around, passing, inside = self._memory(region)

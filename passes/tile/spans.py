@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from onnx_memopt.analysis.timeline import Timeline
@@ -19,9 +20,15 @@ _TIE = 1.1
 def spans(timeline: Timeline, growth: Growth, seed: int, level_bytes: int) -> Iterator[range]:
     """A few ranges of steps around `seed` that are worth pricing, the shortest first."""
     steps = sorted(timeline.step_of[node] for node in growth.placements)
-    edges = [step for step in steps if operator_name(timeline.order[step]) not in _FOLLOWERS]
-    before = [step for step in reversed(edges) if step <= seed]
-    after = [step for step in edges if step > seed]
+    # Each edge as the end of the nodes before it, and the start of those after: others lie between.
+    edges = [
+        (previous + 1, step)
+        for previous, step in itertools.pairwise([steps[0] - 1, *steps])
+        if operator_name(timeline.order[step]) not in _FOLLOWERS
+        or any(node in timeline.bodies for node in timeline.order[previous + 1 : step])
+    ]
+    before = [start for _, start in reversed(edges) if start <= seed]
+    after = [stop for stop, start in edges if start > seed]
     firsts = _valleys(timeline, before, steps[0], level_bytes, is_broken=growth.breaks[0])
     stops = _valleys(timeline, after, steps[-1] + 1, level_bytes, is_broken=growth.breaks[1])
     return (range(first, stop) for first in firsts for stop in stops)
