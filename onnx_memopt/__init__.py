@@ -7,41 +7,50 @@ from onnx_memopt.lazy import lazy_exports
 if TYPE_CHECKING:
     from onnx_memopt.errors import InputError, MemoptError, ValidationError
     from onnx_memopt.ops.aliasing import register_inplace
-    from onnx_memopt.ops.scratch import register_scratch
+    from onnx_memopt.ops.scratch import KernelCall, register_scratch
     from onnx_memopt.pipeline.optimize import optimize
     from onnx_memopt.pipeline.result import Result
     from onnx_memopt.plan import Plan, read_plan
     from onnx_memopt.report.summary import Report
     from onnx_memopt.runtime.budget import BudgetError
-    from onnx_memopt.runtime.operators import register_operator
-    from onnx_memopt.runtime.session import Session
+    from onnx_memopt.runtime.eviction import EvictionCandidate
+    from onnx_memopt.runtime.executor import Stats
+    from onnx_memopt.runtime.operators import OperatorCall, register_operator
+    from onnx_memopt.runtime.session import Binding, Session
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
             "errors": ["InputError", "MemoptError", "ValidationError"],
             "ops.aliasing": ["register_inplace"],
-            "ops.scratch": ["register_scratch"],
+            "ops.scratch": ["KernelCall", "register_scratch"],
             "pipeline.optimize": ["optimize"],
             "pipeline.result": ["Result"],
             "plan": ["Plan", "read_plan"],
             "report.summary": ["Report"],
             "runtime.budget": ["BudgetError"],
-            "runtime.operators": ["register_operator"],
-            "runtime.session": ["Session"],
+            "runtime.eviction": ["EvictionCandidate"],
+            "runtime.executor": ["Stats"],
+            "runtime.operators": ["OperatorCall", "register_operator"],
+            "runtime.session": ["Binding", "Session"],
         },
     )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Binding",
     "BudgetError",
+    "EvictionCandidate",
     "InputError",
+    "KernelCall",
     "MemoptError",
+    "OperatorCall",
     "Plan",
     "Report",
     "Result",
     "Session",
+    "Stats",
     "ValidationError",
     "optimize",
     "read_plan",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -39,3 +39,5 @@ class Candidate:
     """Must still work after candidates for other steps were applied. The search then sorts."""
     freed_byte_steps: int = 0
     """Its share of what goes outside its span, once other spots are treated alike."""
+    copied: Collection[ir.Node] = ()
+    """Nodes that it copies from outside its span. It lapses if another candidate removes one."""

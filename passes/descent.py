@@ -23,6 +23,9 @@ _RAISED_LEVEL = 0.75  # of a peak that will stay: there is no use in going far b
 _LEAST_BODY_SHARE = 0.25
 _LEAST_BODY_BYTES = 16 * MIB
 _MOST_OBSTACLES = 5
+_WORTH_A_HINT_BYTES = 64 * MIB
+_NOT_WORTH_A_ROUND_BYTES = 16 * MIB
+_FREE_SHARE = 0.005  # of the time: an offer that reaches the level for this needs no rival
 _BOLD_SHARE = 0.7  # of the time that is left, for one spot
 
 
@@ -50,6 +53,8 @@ class Descent:
         """The time added so far, as a share of the original's."""
         self.ran_out_of_time = False
         self._level_bytes = 0
+        self._slack = 1.0 if goal.budget_bytes else 1 + _LEAST_GAIN  # Only a budget is sharp.
+        self._too_dear: list[tuple[str, int, int]] = []  # pass, bytes at the spot, bytes offered
         self._stuck: set[ir.Node] = set()
 
     def _analyse(self) -> None:
@@ -63,14 +68,23 @@ class Descent:
             stuck_before = len(self._stuck)
             chosen = self._choose(self.timeline, held_bytes=0, runs=1)
             for name, candidate in chosen:
-                candidate.apply()
-                self.summaries[name].append(candidate.summary)
+                if all(node.graph is not None for node in candidate.copied):
+                    candidate.apply()
+                    self.summaries[name].append(candidate.summary)
+                    self.rewrites += 1
             if chosen:
-                self.rewrites += len(chosen)
                 self.model.graph.sort()
                 self._analyse()
             if self.ran_out_of_time or (not chosen and len(self._stuck) == stuck_before):
                 return
+            is_near = self.timeline.peak_bytes <= self._level_bytes + _NOT_WORTH_A_ROUND_BYTES
+            if is_near and not self.goal.budget_bytes:
+                return
+
+    @property
+    def has_reached_its_level(self) -> bool:
+        """The level as it was raised, to near a peak that stays."""
+        return self.timeline.peak_bytes <= self._level_bytes
 
     def _choose(
         self, timeline: Timeline, held_bytes: int, runs: int
@@ -84,7 +98,10 @@ class Descent:
         is_passed = [False] * len(live)
         excess = [0, *itertools.accumulate(max(n - self._level(held_bytes), 0) for n in live)]
         for step in steps:
-            if live[step] <= self._level(held_bytes) or live[step] < _BAND * live[steps[0]]:
+            if (
+                live[step] <= self._slack * self._level(held_bytes)
+                or live[step] < _BAND * live[steps[0]]
+            ):
                 break
             if is_passed[step] or self.ran_out_of_time:
                 continue
@@ -139,14 +156,20 @@ class Descent:
     ) -> tuple[str, Candidate] | None:
         """The cheapest for what it removes of those that reach the level, or else the lowest."""
         worthwhile = max(spot.level_bytes, (1 - _LEAST_GAIN) * spot.timeline.live_bytes[spot.step])
-        offers = [
-            (name, candidate)
-            for name, propose in self._proposers.items()
-            for candidate in propose(spot)
-            if candidate.peak_bytes <= worthwhile
-        ]
+        offers: list[tuple[str, Candidate]] = []
+        for name, propose in self._proposers.items():
+            offers += [(name, each) for each in propose(spot) if each.peak_bytes <= worthwhile]
+            if any(
+                each.peak_bytes <= spot.level_bytes
+                and runs * each.added_seconds <= _FREE_SHARE * self._seconds
+                for _, each in offers
+            ):
+                break
         allowed = (self.goal.max_slowdown - 1) * self._seconds / runs
         left = allowed - self.added_share * self._seconds / runs
+        for name, each in offers:
+            if each.added_seconds > left:
+                self._too_dear.append((name, spot.timeline.live_bytes[spot.step], each.peak_bytes))
         offers = [offer for offer in offers if offer[1].added_seconds <= allowed]
         if not offers:
             return None
@@ -173,6 +196,14 @@ class Descent:
             self.ran_out_of_time = True
             return None
         return best
+
+    def passes_short_of_time(self, peak: int) -> set[str]:
+        """Those that offered to go far below a peak of so many bytes, at too high a price."""
+        return {
+            name
+            for name, spot_bytes, offered_bytes in self._too_dear
+            if spot_bytes >= peak and offered_bytes < min(peak / 2, peak - _WORTH_A_HINT_BYTES)
+        }
 
     def obstacles(self) -> list[str]:
         """The largest tensors alive at the peak, and the node that runs then."""

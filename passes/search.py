@@ -30,6 +30,7 @@ _LOWEST_LEVEL_OF_A_BUDGET_BYTES = 1 * MIB
 _ARENA_SLACK = 1.3
 _MOST_ATTEMPTS = 5
 _MOST_NOTES = 3
+_RULING_SHARE = 0.8
 
 
 class SearchPass(MemoryPass):
@@ -81,10 +82,13 @@ def search(model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> bool:
         results.append(_result(descent, lowest.level_bytes))
 
     best = _best(results, goal).descent
+    reached = best.timeline.peak_bytes
     for each in passes:
         each.notes = _notes(best.summaries[each.name]) or [
             reasons[each] or "nothing worth its time"
         ]
+        if any(each.name in r.descent.passes_short_of_time(reached) for r in results):
+            each.notes.append("a higher --max-slowdown may save much more")
         each.obstacles = best.obstacles()
         each.changed = bool(best.summaries[each.name])
     if best.model is not model:
@@ -133,8 +137,11 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
             return None
         return max(int(0.95 * reached * room / used), _LOWEST_LEVEL_OF_A_BUDGET_BYTES)
     # A slightly higher level may need fewer loops or larger tiles.
-    is_settled = len(results) > 2 or not last.descent.rewrites
-    if is_settled or (last.descent.rewrites == 1 and last.descent.added_share <= _SAME_TIME_SHARE):
+    descent = last.descent
+    is_raised = last.level_bytes < reached and descent.has_reached_its_level
+    is_plain = descent.rewrites == 1 or is_raised
+    is_cheap = descent.added_share <= 2 * _SAME_TIME_SHARE
+    if len(results) > 2 or not descent.rewrites or (is_plain and is_cheap):
         return None
     if reached >= original.descent.timeline.peak_bytes:  # the results are the peak
         reached = last.level_bytes
@@ -146,7 +153,8 @@ def _could_be_bolder(result: _Result, goal: Goal) -> bool:
     descent = result.descent
     return (
         result.peak_bytes > (goal.budget_bytes or 0)
-        and descent.forgone_bytes > max(_NEAR_BYTES, descent.timeline.peak_bytes / 2)
+        and descent.forgone_bytes
+        > max(2 * _NEAR_BYTES, _RULING_SHARE * descent.timeline.peak_bytes)
         and descent.added_share < (goal.max_slowdown - 1) / 2
     )
 

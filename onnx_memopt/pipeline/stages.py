@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -19,6 +21,7 @@ from onnx_memopt.plan import PLAN_KEY
 from onnx_memopt.report.summary import PassReport
 
 Progress = Callable[[str], None]
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 @dataclass
@@ -34,6 +37,18 @@ class Draft:
         return any(report.changed for report in self.passes)
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A graph is many small objects that last. Collecting often costs a quarter of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_collections()
 def run_passes(
     original: ir.Model, goal: Goal, entries: Sequence[Entry], progress: Progress
 ) -> Draft:

@@ -65,6 +65,7 @@ def _candidates(spot: HotSpot, pricer: Pricer, region: Region, price: Price) -> 
                 moves_filters=moves_filters,
             ),
             pricer.shared_byte_steps(region),
+            region.generated,
         )
 
 

@@ -1,6 +1,7 @@
 """What the pipeline does when a pass is wrong, slow, useless or broken."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -99,7 +100,9 @@ class Script:
     measurement = measured(1000, 1.0)
     outputs, target = {}, None
 
-    def __init__(self, monkeypatch, figures, timed_again=None):
+    def __init__(self, monkeypatch, figures, timed_again=None, estimates_mib=(1, 1)):
+        estimates = (SimpleNamespace(peak_bytes=mib * MIB) for mib in estimates_mib)
+        monkeypatch.setattr(attempts, "estimate_peak", lambda *args: next(estimates))
         self.figures, self.timed_again, self.goals = list(figures), timed_again, []
         monkeypatch.setattr(attempts, "run_passes", self.run_passes)
         self.stage_model = self.discard_model = lambda *args: None
@@ -161,3 +164,20 @@ def test_a_missed_budget_is_searched_again_and_the_leanest_is_kept(monkeypatch):
 def test_a_result_that_is_only_faster_is_kept(monkeypatch):
     faster = dataclasses.replace(Script.measurement, seconds=0.5, cpu_seconds=0.5)
     assert Script(monkeypatch, [faster]).best() == faster
+
+
+@pytest.mark.parametrize(
+    ("bolder", "estimates_mib", "kept_mib"),
+    [
+        (measured(200, 1.05), (600, 200), 200),
+        (measured(200, 1.15), (600, 200), 600),
+        (None, (600, 550), 600),
+    ],
+    ids=["within the limit", "only within noise", "hardly leaner"],
+)
+def test_time_that_was_won_is_spent_on_a_leaner_result(
+    monkeypatch, bolder, estimates_mib, kept_mib
+):
+    script = Script(monkeypatch, [measured(600, 0.6), bolder], estimates_mib=estimates_mib)
+    assert script.best().peak_bytes == kept_mib * MIB
+    assert script.goals[1][0].max_slowdown == pytest.approx(1.6)

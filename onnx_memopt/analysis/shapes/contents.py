@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import operator
@@ -36,12 +35,17 @@ def ones(rank: int) -> Dims:
 
 def tensor_fact(tensor: ir.TensorProtocol) -> Fact:
     shape = tensor.shape.numpy()
-    fact = Fact(tensor.dtype, tuple(map(dim, shape)))
     if math.prod(shape) > MAX_CONTENTS or tensor.dtype not in (*_INTEGERS, *_FLOATS):
-        return fact
-    numbers = tensor.numpy().reshape(-1).tolist()
-    items = map(dim, numbers) if tensor.dtype in _INTEGERS else numbers
-    return dataclasses.replace(fact, contents=array(items, shape))
+        return Fact(tensor.dtype, tuple(map(dim, shape)))
+    return _small_fact(tensor.dtype, shape, tensor.numpy().tobytes())
+
+
+@functools.lru_cache(1024)
+def _small_fact(dtype: ir.DataType, shape: tuple[int, ...], data: bytes) -> Fact:
+    """Exporters repeat the same few constants thousands of times."""
+    numbers = np.frombuffer(data, dtype.numpy()).tolist()
+    items = map(dim, numbers) if dtype in _INTEGERS else numbers
+    return Fact(dtype, tuple(map(dim, shape)), array(items, shape))
 
 
 def loosened(contents: Contents | None) -> Contents | None:
@@ -66,7 +70,7 @@ def with_contents(node: ir.Node, name: str, shapes: Shapes, facts: list[Fact]) -
     is_fixed = all(size.value is not None for f in (*read, *facts) for size in f.dims or ())
     known = [np.asarray(part, object) for part in parts]
     return [
-        dataclasses.replace(fact, contents=part if is_fixed else loosened(part))
+        Fact(fact.dtype, fact.dims, part if is_fixed else loosened(part), fact.guessed)
         for fact, part in zip(facts, known, strict=True)
     ]
 

@@ -201,3 +201,34 @@ def test_a_stale_declared_shape_is_not_believed():
         node.outputs[0].shape, node.outputs[0].dtype = ir.Shape([2, 512]), ir.DataType.FLOAT
     ((tiled, _),) = forced_tilings(model, ROWS[0], units=100)
     assert_same_outputs(rows_model(), tiled, ROWS)
+
+
+def biased_layers(count):
+    """Attention layers that share one table of relative positions, looked up once for all."""
+    layers = "".join(
+        f"""k{i} = Transpose<perm = [0, 2, 1]>(x{i}) s{i} = MatMul(x{i}, k{i})
+        b{i} = Add(s{i}, bias) p{i} = Softmax(b{i}) x{i + 1} = MatMul(p{i}, x{i}) """
+        for i in range(count)
+    )
+    return parse(
+        f"""g (float[4, N, 8] x0) => (float[4, N, 8] x{count})
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 last = {{15}}, int64[1] inner = {{1}},
+        float low = {{-9}}> {{
+        shape = Shape(x0) n = Gather(shape, one) at = Range(zero, n, one)
+        column = Unsqueeze(at, inner) gap = Sub(at, column) far = Abs(gap) bucket = Min(far, last)
+        found = Gather(table, bucket) heads = Transpose<perm = [2, 0, 1]>(found)
+        is_past = LessOrEqual(gap, zero) bias = Where(is_past, heads, low) {layers} }}""",
+        {"table": (16, 4)},
+    )
+
+
+def test_a_bias_that_layers_share_is_never_whole():
+    feeds = [{"x0": signal(4, length, 8)} for length in (1024, 131, 1)]
+    result = squeezed(biased_layers(3), feeds, shrinks=16)
+    assert "Where" not in {node.op_type for node in result.graph}
+
+
+def test_the_notes_say_when_more_time_would_save_much():
+    tile = TilePass(shapes={"x0": (4, 4096, 8)}, max_slowdown=1.0)
+    tile(biased_layers(3))
+    assert "a higher --max-slowdown may save much more" in tile.notes
