@@ -83,7 +83,7 @@ def test_a_pass_that_breaks_down_is_left_out_with_a_note(monkeypatch):
 
 
 def test_a_rewrite_that_does_not_help_is_undone(monkeypatch):
-    plant(monkeypatch, passes.WeightsPass, lambda model: append(model, "Identity"))
+    plant(monkeypatch, passes.WeightsPass, lambda m: append(m, "Tile", np.array([1, 256])))
     result = optimize(proto(), passes="weights,buffer-share", max_slowdown=100, verify=False)
     assert not result.report.rewritten and "no better" in result.report.notes[0]
     assert result.to_proto().graph == proto().graph
