@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 import onnx_ir as ir
@@ -61,12 +62,15 @@ class Descent:
         self.shapes = infer_shapes(self.model, self.goal.sizes)
         self.timeline = build_timeline(self.model.graph, self.shapes)
 
-    def lower_to(self, level_bytes: int) -> None:
+    def lower_to(self, level_bytes: int, to_beat_bytes: float = math.inf) -> bool:
+        """False if it gave up, because a peak of `to_beat_bytes` will stay."""
         self._level_bytes = level_bytes
         drop_unproven_sizes(self.model.graph, self.shapes)
         for _ in range(_MOST_ROUNDS):
             stuck_before = len(self._stuck)
             chosen = self._choose(self.timeline, held_bytes=0, runs=1)
+            if self._level_bytes >= _RAISED_LEVEL * to_beat_bytes:
+                return False
             for name, candidate in chosen:
                 if all(node.graph is not None for node in candidate.copied):
                     candidate.apply()
@@ -76,10 +80,11 @@ class Descent:
                 self.model.graph.sort()
                 self._analyse()
             if self.ran_out_of_time or (not chosen and len(self._stuck) == stuck_before):
-                return
+                break
             is_near = self.timeline.peak_bytes <= self._level_bytes + _NOT_WORTH_A_ROUND_BYTES
             if is_near and not self.goal.budget_bytes:
-                return
+                break
+        return True
 
     @property
     def has_reached_its_level(self) -> bool:

@@ -78,8 +78,8 @@ def search(model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> bool:
     lowest = min(results, key=lambda result: result.peak_bytes)
     if _could_be_bolder(lowest, goal):
         descent = Descent(working_copy(model, inlined=True), goal, proposers, is_bold=True)
-        descent.lower_to(lowest.level_bytes)
-        results.append(_result(descent, lowest.level_bytes))
+        if descent.lower_to(lowest.level_bytes, lowest.descent.timeline.peak_bytes):
+            results.append(_result(descent, lowest.level_bytes))
 
     best = _best(results, goal).descent
     reached = best.timeline.peak_bytes

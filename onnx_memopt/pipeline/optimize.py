@@ -139,6 +139,7 @@ def _finish(
         model = attempt.draft.model if rewritten else original
         return subject.estimate_bytes(model, dataclasses.replace(goal, external_data=external_data))
 
+    progress("Estimating the peak")
     was = estimate(rewritten=False, external_data=has_external_data(original))
     now = estimate(rewritten=draft.changed, external_data=goal.external_data)
     if measured is None and draft.changed and was and now and now > was + peak_noise_bytes(was):
@@ -166,6 +167,7 @@ def _finish(
     has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)
     plan = read_plan(planned.model) if has_plan else None
     if plan is not None:
+        progress("Checking the plan")
         check_plan(planned.model, plan)
 
     peak_bytes = after.estimated_peak_bytes if after.peak_bytes is None else after.peak_bytes

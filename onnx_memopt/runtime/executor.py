@@ -17,7 +17,7 @@ from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing, size_program
 from onnx_memopt.runtime.steps import Stepper, WrongShapeError
 
-CACHED_SIZES = 64
+CACHED_SIZES = 16
 _Prepared = TypeVar("_Prepared")
 
 
