@@ -81,7 +81,7 @@ class Descent:
                 self._analyse()
             if self.ran_out_of_time or (not chosen and len(self._stuck) == stuck_before):
                 break
-            is_near = self.timeline.peak_bytes <= self._level_bytes + _NOT_WORTH_A_ROUND_BYTES
+            is_near = self.timeline.peak_bytes <= level_bytes + _NOT_WORTH_A_ROUND_BYTES
             if is_near and not self.goal.budget_bytes:
                 break
         return True

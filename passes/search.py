@@ -108,7 +108,8 @@ def _first_level(original: _Result, goal: Goal) -> int | None:
     # The sizes inside a function are only known once it is inlined.
     is_hidden = bool(original.descent.model.functions)
     if goal.budget_bytes is None:
-        return _LOWEST_LEVEL_BYTES if is_hidden or alive > _LOWEST_LEVEL_BYTES else None
+        level = goal.tile_growth * _LOWEST_LEVEL_BYTES
+        return level if is_hidden or alive > level else None
     if original.peak_bytes <= goal.budget_bytes and not is_hidden:
         return None
     room = (goal.budget_bytes - original.fixed_bytes) / _ARENA_SLACK

@@ -26,6 +26,7 @@ _TIMING_NOISE = 1.08
 _TIMING_NOISE_SECONDS = 0.0005
 _PEAK_NOISE = 0.02
 _CLEARLY_FASTER = 0.8
+_TILE_GROWTH = 3
 _LEAST_SPARE_TIME = 0.15
 _CLEARLY_LEANER = 0.75
 
@@ -155,7 +156,11 @@ class Trials:
         """The goal that makes up for what was mispriced, or None if nothing was."""
         if attempt.slowdown:
             share = min(0.5, (self._goal.max_slowdown - 1) / (attempt.slowdown - 1))
-            return dataclasses.replace(goal, max_slowdown=1 + (goal.max_slowdown - 1) * share)
+            return dataclasses.replace(
+                goal,
+                max_slowdown=1 + (goal.max_slowdown - 1) * share,
+                tile_growth=_TILE_GROWTH * goal.tile_growth,
+            )
         wanted, measured = self._goal.budget_bytes, attempt.check.measurement
         if wanted and goal.budget_bytes and measured and measured.peak_bytes > wanted:
             share = 0.95 * wanted / measured.peak_bytes

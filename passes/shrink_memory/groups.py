@@ -23,9 +23,9 @@ from onnx_memopt.units import MIB
 
 _INT64 = ir.DataType.INT64
 # A step needs this many rows, and this many elements of state, to run at the speed of a full batch.
-_FULL_SPEED_ROWS = 64
-_FULL_SPEED_ELEMENTS = 8192
-_SMALLEST_SHARE = 4
+_FULL_SPEED_ROWS = 128
+_FULL_SPEED_ELEMENTS = 16384
+_SMALLEST_SHARE = 8
 """Groups of a ragged batch are down to this many times smaller: the skipped steps pay for it."""
 _MOST_BYTES_PACKED_TWICE = 2 * MIB
 """A fallback spares small batches the sorting, but packs the weights once more. Larger layers
@@ -76,7 +76,7 @@ def _lengths_by_result_row(builder: Builder, plan: Grouping) -> ir.Value:
 
 
 def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
-    """The rows of a group, in proportion to how much of the padded batch is real."""
+    """The rows of a group, by the square of how much of the padded batch is real."""
     site = plan.site
     width = max(1, *(hidden_size(site, node) for node in plan.kernels))
     most = row_scale * max(_FULL_SPEED_ROWS, _FULL_SPEED_ELEMENTS // width)
@@ -85,8 +85,9 @@ def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
     if site.shapes.dtype(lengths) != _INT64:
         lengths = builder.op("Cast", lengths, to=_INT64)
     real_steps = builder.named(builder.reshape(builder.op("ReduceSum", lengths), [1]))
-    share = real_steps * most // (plan.rows * plan.steps[site.node])
-    return builder.named(minimum(maximum(builder.named(share), most // _SMALLEST_SHARE), most))
+    share = builder.named(real_steps * most // (plan.rows * plan.steps[site.node]))
+    rows = builder.named(share * share // most)
+    return builder.named(minimum(maximum(rows, most // _SMALLEST_SHARE), most))
 
 
 def _skipped_steps(

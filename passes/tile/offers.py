@@ -45,7 +45,7 @@ class OfferFinder:
     def __init__(self, spot: HotSpot) -> None:
         self.timeline = spot.timeline
         is_body = spot.timeline.graph is not spot.model.graph
-        self.pricer = Pricer(spot.timeline, spot.shapes, spot.goal.device, is_body=is_body)
+        self.pricer = Pricer(spot.timeline, spot.shapes, spot.goal, is_body=is_body)
         self._grower = Grower(spot.timeline, spot.shapes)
         self._regions: dict[tuple[Growth, range, float], Region] = {}
         self._good_choices: dict[Hashable, set[_Choice]] = {}

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.goal import Goal
 from onnx_memopt.ops.cost import PRICES, node_flops, node_traffic_bytes
 from onnx_memopt.ops.geometry import filters_of
 from onnx_memopt.passes.tile.region import Region, Stage
@@ -54,9 +55,9 @@ class _Tiling:
 class Pricer:
     """Prices the regions of one scope."""
 
-    def __init__(self, timeline: Timeline, shapes: Shapes, device: str, *, is_body: bool) -> None:
-        self._is_body = is_body
-        self.timeline, self.shapes, self.prices = timeline, shapes, PRICES[device]
+    def __init__(self, timeline: Timeline, shapes: Shapes, goal: Goal, *, is_body: bool) -> None:
+        self._is_body, self._tile_growth = is_body, goal.tile_growth
+        self.timeline, self.shapes, self.prices = timeline, shapes, PRICES[goal.device]
         self._work: dict[ir.Node, tuple[float, int]] = {}
 
     def _bytes(self, value: ir.Value | None) -> int:
@@ -112,7 +113,8 @@ class Pricer:
         original -= self._unpacked_seconds(region)
         last_seconds = math.inf
         for growth in (1, 2, 4, 8):
-            picks = [_fastest(ladder, growth * room / max(inside, 1)) for ladder in ladders]
+            largest_share = growth * room / max(inside, 1)
+            picks = [_fastest(ladder, largest_share, self._tile_growth) for ladder in ladders]
             seconds = sum(pick.seconds for pick in picks)
             if seconds > last_seconds - 2 * _NEGLIGIBLE_SHARE * original:
                 continue
@@ -215,9 +217,13 @@ class Pricer:
             tile = max(tile + 1, int(tile * _LADDER))
 
 
-def _fastest(ladder: list[_Tiling], largest_share: float) -> _Tiling:
+def _fastest(ladder: list[_Tiling], largest_share: float, tile_growth: int) -> _Tiling:
     # Below some size a halo is most of a tile, and a smaller one only repeats more work.
     largest_share = max(largest_share, 1.3 * ladder[0].share)
     fitting = [tiling for tiling in ladder if tiling.share <= largest_share]
     limit = (1 + _NEGLIGIBLE_SHARE) * min(tiling.seconds for tiling in fitting)
-    return next(tiling for tiling in fitting if tiling.seconds <= limit)
+    best = next(tiling for tiling in fitting if tiling.seconds <= limit)
+    if tile_growth == 1:
+        return best
+    least_share = min(tile_growth * best.share, max(largest_share, tile_growth * ladder[0].share))
+    return [tiling for tiling in ladder if tiling.share <= max(1.01 * least_share, best.share)][-1]

@@ -144,6 +144,7 @@ def test_a_slow_result_is_searched_again_with_less_time(monkeypatch):
     script = Script(monkeypatch, [measured(100, 1.5), measured(200, 1.05)])
     assert script.best().peak_bytes == 200 * MIB
     assert [goal.max_slowdown for goal, _ in script.goals] == pytest.approx([1.1, 1.02])
+    assert [goal.tile_growth for goal, _ in script.goals] == [1, 3]
     assert "peaks at 100 MiB took 1.50 times the time" in script.trials.notes[0]
 
 

@@ -232,3 +232,12 @@ def test_the_notes_say_when_more_time_would_save_much():
     tile = TilePass(shapes={"x0": (4, 4096, 8)}, max_slowdown=1.0)
     tile(biased_layers(3))
     assert "a higher --max-slowdown may save much more" in tile.notes
+
+
+def test_tiles_grow_when_measurement_asks_for_it():
+    feed, peaks = {"x": signal(2**16, 8)}, []
+    for growth in (1, 3):
+        model = rows_model()
+        assert TilePass.for_goal(Goal(Sizes(shapes_of(feed)), tile_growth=growth))(model).modified
+        peaks.append(alive(model, feed))
+    assert peaks[1] > 1.5 * peaks[0]
