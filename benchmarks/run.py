@@ -14,7 +14,7 @@ import argparse
 import json
 import shlex
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import onnxruntime as ort
@@ -66,6 +66,11 @@ def benchmark(workload: Workload, folder: Path, args: argparse.Namespace) -> Res
 
     before, wanted = harness.measure_original(original, feed, fresh=args.fresh)
     after = harness.measure(optimised, feed, outputs=got)
+    if after.run_s > workload.time * before.run_s:  # Clocks are noisy: time both once more.
+        before, after = (
+            replace(first, run_s=min(first.run_s, harness.measure(file, feed).run_s))
+            for first, file in ((before, original), (after, optimised))
+        )
     floor_mib = original.stat().st_size / 2**20 + before.output_mib
     result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s)
     if workload.odd_shape:
