@@ -23,6 +23,7 @@ from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_GAIN_BYTES = 4 * MIB
 _LEAST_GAIN_SHARE = 0.04
+_DOUBT_OF_MOVED_WEIGHTS = 0.5  # Loading them inside a branch may pass the estimate by this.
 
 
 class NoPatternPass(MemoryPass):
@@ -54,11 +55,18 @@ class NoPatternPass(MemoryPass):
         drop_unproven_sizes(copy.graph, shapes)
         _wrap(copy, shapes, moves_filters=goal.device == "cpu")
         gain = before.peak_bytes - estimate_peak(copy, goal).peak_bytes
-        if gain < least_gain:
+        moved_bytes = _embedded_bytes(model.graph, goal) - _embedded_bytes(copy.graph, goal)
+        if gain < least_gain + _DOUBT_OF_MOVED_WEIGHTS * max(moved_bytes, 0):
             return False
         adopt(model, copy)
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
         return True
+
+
+def _embedded_bytes(graph: ir.Graph, goal: Goal) -> int:
+    tensors = (value.const_value for value in graph.initializers.values())
+    embedded = (t for t in tensors if t is not None and not isinstance(t, ir.ExternalTensor))
+    return 0 if goal.external_data else sum(tensor.nbytes for tensor in embedded)
 
 
 def _can_return(shapes: Shapes, value: ir.Value) -> bool:

@@ -144,9 +144,12 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
     is_cheap = descent.added_share <= 2 * _SAME_TIME_SHARE
     if len(results) > 2 or not descent.rewrites or (is_plain and is_cheap):
         return None
-    if reached >= original.descent.timeline.peak_bytes:  # the results are the peak
-        reached = last.level_bytes
-    return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
+    results_bytes = sum(descent.shapes.nbytes(value) or 0 for value in descent.model.graph.outputs)
+    if results_bytes < _RULING_SHARE * reached and reached < original.descent.timeline.peak_bytes:
+        return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
+    # The results are the peak, and tiles come on top of them.
+    near_bytes = max(_NEAR_BYTES, _NEAR_SHARE * last.peak_bytes)
+    return last.level_bytes + int(near_bytes / 2 / _ARENA_SLACK)
 
 
 def _could_be_bolder(result: _Result, goal: Goal) -> bool:
