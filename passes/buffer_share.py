@@ -168,5 +168,5 @@ def _summary(plan: Plan) -> str:
     return (
         f"{buffers} buffers in a planned arena of {format_bytes(plan.arena_bytes)} "
         f"(lower bound {format_bytes(plan.lower_bound_bytes)})"
-        + (f"; {unsized} values of unknown size are outside it" if unsized else "")
+        + (f"; {unsized} of unknown size outside it" if unsized else "")
     )
