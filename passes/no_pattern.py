@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads
+from onnx_memopt.analysis.dependencies import reads, subgraphs
 from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.builder import FIRST_OPSET, Builder
@@ -17,12 +17,15 @@ from onnx_memopt.editing import (
     working_copy,
 )
 from onnx_memopt.goal import Goal
+from onnx_memopt.ops.families import RECURRENT
+from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_GAIN_BYTES = 4 * MIB
 _LEAST_GAIN_SHARE = 0.04
+_SHARE_WORTH_UNPACKING = 0.3
 _DOUBT_OF_MOVED_WEIGHTS = 0.5  # Loading them inside a branch may pass the estimate by this.
 
 
@@ -42,6 +45,8 @@ class NoPatternPass(MemoryPass):
             return False
         before = estimate_peak(model, goal)
         least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
+        if _unpacks_recurrent_weights(model.graph):
+            least_gain = max(least_gain, _SHARE_WORTH_UNPACKING * before.peak_bytes)
         if goal.budget_bytes is not None and before.peak_bytes > goal.budget_bytes:
             least_gain = _LEAST_GAIN_BYTES
         self.notes = ["the second run adds little"]
@@ -61,6 +66,13 @@ class NoPatternPass(MemoryPass):
         adopt(model, copy)
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
         return True
+
+
+def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
+    """One level further from its weights, such a kernel would pack them again at every step."""
+    inner = (node for holder in graph for body in subgraphs(holder) for node in body)
+    weights = (operand(node, 2) for node in inner if node.op_type in RECURRENT)
+    return any(weight is not None and weight.graph is graph for weight in weights)
 
 
 def _embedded_bytes(graph: ir.Graph, goal: Goal) -> int:
