@@ -110,9 +110,9 @@ def _wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> None:
         graph.outputs[index] = outputs[results.index(inner)]
     graph.remove(moved)
     for node in moved:
-        for index, operand in enumerate(node.inputs):
-            if operand is not None:
-                node.replace_input_with(index, weights.local(node, operand))
+        for index, source in enumerate(node.inputs):
+            if source is not None:
+                node.replace_input_with(index, weights.local(node, source))
         branch.add(node)
     branches = {"then_branch": branch.graph([], results), "else_branch": unused.graph([], blanks)}
     outer.add(ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If")))
