@@ -145,4 +145,6 @@ def test_an_interrupt_leaves_no_file_and_no_child(folder):
         assert (tool.stderr.read(), tool.wait()) == ("onnx-memopt: interrupted\n", 130)
     assert not child.is_running()
     assert listing(folder) == ["m.onnx", "temporary"]
-    assert set(listing(folder / "temporary")) <= {".ses"}  # Importing the runtime leaves that one.
+    # Importing the runtime leaves these, the log only in some versions.
+    left = listing(folder / "temporary")
+    assert [name for name in left if name != ".ses" and not name.startswith("mat-debug-")] == []
