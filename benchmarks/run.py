@@ -4,8 +4,9 @@
 
 Both files run on a stock ONNX Runtime with default options, each in a fresh process. Nothing that
 the tool says of itself is used. Prints Markdown tables, and exits 1 if a target is missed.
-Figures of the original files and of other tools are cached; pass --fresh when times matter, since
-a cached time was taken under another load.
+One pair of processes gives a noisy time, so the slowdown is the median of several. The original's
+peak and the figures of other tools are cached; pass --fresh when their times matter, since a cached
+time was taken under another load.
 """
 
 from __future__ import annotations
@@ -13,8 +14,9 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
+import statistics
 import sys
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import onnxruntime as ort
@@ -35,6 +37,7 @@ class Result:
     floor_mib: float  # weights and outputs, which no rewrite removes
     error: float
     tool_s: float
+    slowdowns: list[float]  # one for each pair of processes
     larger_peak_mib: float | None = None
     rivals: dict[str, Outcome] = field(default_factory=dict)
 
@@ -44,7 +47,7 @@ class Result:
 
     @property
     def slowdown(self) -> float:
-        return self.after.run_s / self.before.run_s
+        return statistics.median(self.slowdowns)
 
     def misses(self, workload: Workload) -> list[str]:
         holds = {
@@ -66,13 +69,12 @@ def benchmark(workload: Workload, folder: Path, args: argparse.Namespace) -> Res
 
     before, wanted = harness.measure_original(original, feed, fresh=args.fresh)
     after = harness.measure(optimised, feed, outputs=got)
-    if after.run_s > workload.time * before.run_s:  # Clocks are noisy: time both once more.
-        before, after = (
-            replace(first, run_s=min(first.run_s, harness.measure(file, feed).run_s))
-            for first, file in ((before, original), (after, optimised))
-        )
+    slowdowns = [
+        harness.measure(optimised, feed).run_s / harness.measure(original, feed).run_s
+        for _ in range(args.pairs)
+    ]
     floor_mib = original.stat().st_size / 2**20 + before.output_mib
-    result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s)
+    result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s, slowdowns)
     if workload.odd_shape:
         odd = workload.save_feed(workload.odd_shape, folder / "odd.npz")
         harness.measure(optimised, odd, runs=1, outputs=got)
@@ -97,6 +99,7 @@ def print_result(name: str, result: Result) -> None:
         f"{result.floor_mib:,.0f}",
         f"{result.shrink:.1f}x ({workload.shrink})",
         f"{result.slowdown:.2f} ({workload.time})",
+        f"{min(result.slowdowns):.2f} to {max(result.slowdowns):.2f}",
         f"{result.error:.0e}",
         "" if result.larger_peak_mib is None else f"{result.larger_peak_mib:,.0f}",
         f"{result.tool_s:.0f}",
@@ -108,7 +111,7 @@ def print_comparison(results: dict[str, Result]) -> None:
     print("\nPeak in MiB, with the time as a share of the original's:\n")
     print_header("Workload", "Original", *RIVALS, "onnx-memopt")
     for name, result in results.items():
-        ours = Outcome(result.after.peak_mib, result.after.run_s, result.error)
+        ours = Outcome(result.after.peak_mib, result.slowdown * result.before.run_s, result.error)
         cells = [
             describe(outcome, result.before.run_s, WORKLOADS[name].tolerance)
             for outcome in (*result.rivals.values(), ours)
@@ -132,10 +135,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--compare", action="store_true", help=f"add {', '.join(RIVALS)}")
     parser.add_argument("--fresh", action="store_true", help="measure cached figures again")
+    parser.add_argument("--pairs", type=int, default=5, help="pairs of processes to time (5)")
     parser.add_argument("--flags", default="", help="more for onnx-memopt: --flags='--no-measure'")
     args = parser.parse_args()
     if unknown := set(args.names) - set(WORKLOADS):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
+    if args.pairs < 1:
+        parser.error("--pairs must be at least 1")
     return args
 
 
@@ -145,7 +151,7 @@ def main() -> int:
     print(f"ONNX Runtime {ort.__version__} on {harness.processor()}, 2 threads\n")
     print_header(
         *("Workload", "Before, MiB", "After, MiB", "Weights + outputs, MiB", "Lower (target)"),
-        *("Time (target)", "Error", "Larger input, MiB", "Tool, s", "Missed"),
+        *("Time (target)", "Range", "Error", "Larger input, MiB", "Tool, s", "Missed"),
     )
     results: dict[str, Result] = {}
     for name in names:
@@ -153,7 +159,7 @@ def main() -> int:
             with harness.work_folder(args.keep, name) as folder:
                 results[name] = benchmark(WORKLOADS[name], folder, args)
         except StepError as failure:
-            print_row(name, *[""] * 8, failure)
+            print_row(name, *[""] * 9, failure)
             continue
         print_result(name, results[name])
         if args.json:  # after every workload, so that an interrupted run keeps its figures
