@@ -141,7 +141,7 @@ def _next_level(results: list[_Result], goal: Goal) -> int | None:
     descent = last.descent
     is_raised = last.level_bytes < reached and descent.has_reached_its_level
     is_plain = descent.rewrites == 1 or is_raised
-    is_cheap = descent.added_share <= 2 * _SAME_TIME_SHARE
+    is_cheap = descent.added_share <= _SAME_TIME_SHARE
     if len(results) > 2 or not descent.rewrites or (is_plain and is_cheap):
         return None
     results_bytes = sum(descent.shapes.nbytes(value) or 0 for value in descent.model.graph.outputs)
