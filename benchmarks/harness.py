@@ -67,6 +67,15 @@ def measure(
     return Figures(**json.loads(printed))
 
 
+def measure_pairs(
+    original: Path, result: Path, feed: Path, pairs: int, *, runs: int = 3
+) -> list[tuple[Figures, Figures]]:
+    """Measure two files in turn, so that a change in the machine's load falls on both."""
+    return [
+        (measure(original, feed, runs=runs), measure(result, feed, runs=runs)) for _ in range(pairs)
+    ]
+
+
 def cache_entry(files: Iterable[Path], *settings: object) -> Path:
     """A folder for results that hold while these files, settings, runtime and processor do."""
     key = hashlib.sha256(repr((settings, ort.__version__, processor())).encode())

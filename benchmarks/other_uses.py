@@ -27,10 +27,7 @@ Row = tuple[str, float, float]
 
 def ratios(original: Path, result: Path, feed: Path, runs: int = 3) -> tuple[float, float]:
     """The result's peak and time, as shares of the original's."""
-    rounds = [
-        [harness.measure(file, feed, runs=runs) for file in (original, result)]
-        for _ in range(ROUNDS)
-    ]
+    rounds = harness.measure_pairs(original, result, feed, ROUNDS, runs=runs)
     (peak, seconds), (new_peak, new_seconds) = (
         (max(each.peak_mib for each in side), min(each.run_s for each in side))
         for side in zip(*rounds, strict=True)

@@ -69,10 +69,8 @@ def benchmark(workload: Workload, folder: Path, args: argparse.Namespace) -> Res
 
     before, wanted = harness.measure_original(original, feed, fresh=args.fresh)
     after = harness.measure(optimised, feed, outputs=got)
-    slowdowns = [
-        harness.measure(optimised, feed).run_s / harness.measure(original, feed).run_s
-        for _ in range(args.pairs)
-    ]
+    pairs = harness.measure_pairs(original, optimised, feed, args.pairs)
+    slowdowns = [new.run_s / old.run_s for old, new in pairs]
     floor_mib = original.stat().st_size / 2**20 + before.output_mib
     result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s, slowdowns)
     if workload.odd_shape:
