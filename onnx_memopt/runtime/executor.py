@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.errors import InputError
+from onnx_memopt.runtime.lowering import return_freed_memory
 from onnx_memopt.runtime.memory import Shape, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing, size_program
@@ -102,6 +103,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
         if prepared is None:
             donated = [value for name, value in self._inputs.items() if name in call.donated]
             prepared = self.prepare(size_program(self.program, shapes, donated, self._distrusted))
+            return_freed_memory()  # What other sizes left on the heap would add to the peak.
         self._cache[key] = prepared
         if len(self._cache) > CACHED_SIZES:
             del self._cache[next(iter(self._cache))]

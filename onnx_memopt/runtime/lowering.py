@@ -68,7 +68,7 @@ def lower(
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what the optimiser freed, where the arena, which is mapped, cannot reuse it."""
+    """glibc keeps what the runtime freed, where the arena, which is mapped, cannot reuse it."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
 
