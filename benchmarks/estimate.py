@@ -16,10 +16,10 @@ from pathlib import Path
 
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.goal import Goal
 from onnx_memopt.pipeline.baseline import open_subject
 from onnx_memopt.pipeline.sample import observe_sizes
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings

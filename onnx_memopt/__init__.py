@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from onnx_memopt.ops.scratch import KernelCall, register_scratch
     from onnx_memopt.pipeline.optimize import optimize
     from onnx_memopt.pipeline.result import Result
-    from onnx_memopt.plan import Plan, read_plan
+    from onnx_memopt.plan.records import Plan, read_plan
     from onnx_memopt.report.summary import Report
     from onnx_memopt.runtime.budget import BudgetError
     from onnx_memopt.runtime.eviction import EvictionCandidate
@@ -26,7 +26,7 @@ else:
             "ops.scratch": ["KernelCall", "register_scratch"],
             "pipeline.optimize": ["optimize"],
             "pipeline.result": ["Result"],
-            "plan": ["Plan", "read_plan"],
+            "plan.records": ["Plan", "read_plan"],
             "report.summary": ["Report"],
             "runtime.budget": ["BudgetError"],
             "runtime.eviction": ["EvictionCandidate"],

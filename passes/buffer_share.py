@@ -17,8 +17,8 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY, Grants
-from onnx_memopt.plan import BODIES, PLAN_KEY, Buffer, Owner, Pair, Plan, Scope, Scratch
-from onnx_memopt.plan_fingerprint import fingerprint
+from onnx_memopt.plan.fingerprint import fingerprint
+from onnx_memopt.plan.records import BODIES, PLAN_KEY, Buffer, Owner, Pair, Plan, Scope, Scratch
 from onnx_memopt.solvers.placement import (
     ALIGNMENT_BYTES,
     DEFAULT_SEARCH_SECONDS,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.analysis.timeline import Timeline
 from onnx_memopt.goal import Goal
+from onnx_memopt.target.timeline import Timeline
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import Timeline, build_timeline
-from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
-from onnx_memopt.ops.cost import graph_seconds, trip_count
+from onnx_memopt.graph.editing import drop_unproven_sizes
 from onnx_memopt.passes.candidates import Candidate, HotSpot
+from onnx_memopt.target.prices import graph_seconds, trip_count
+from onnx_memopt.target.timeline import Timeline, build_timeline
 from onnx_memopt.units import MIB, format_bytes
 
 _MOST_ROUNDS = 12

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.facts import Shapes
 
 FIRST_OPSET = 7

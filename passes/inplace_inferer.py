@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import captured
 from onnx_memopt.analysis.liveness import Liveness, analyse_liveness, scopes
 from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.ops.aliasing import InplacePair, declared_pairs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.plan import PLAN_KEY, Pair, Plan, Scope
-from onnx_memopt.plan_fingerprint import fingerprint
+from onnx_memopt.plan.fingerprint import fingerprint
+from onnx_memopt.plan.records import PLAN_KEY, Pair, Plan, Scope
 from onnx_memopt.solvers.placement import ALIGNMENT_BYTES
 
 GRANTS_KEY = "onnx_memopt.inplace"

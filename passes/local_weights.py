@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import weight_of
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import weight_of
 from onnx_memopt.ops.nodes import is_dequantiser
 
 COPIES_OF_EMBEDDED_FILTERS = 1.2

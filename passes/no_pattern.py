@@ -5,22 +5,22 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, subgraphs
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
-from onnx_memopt.builder import FIRST_OPSET, Builder
-from onnx_memopt.editing import (
+from onnx_memopt.goal import Goal
+from onnx_memopt.graph.builder import FIRST_OPSET, Builder
+from onnx_memopt.graph.dependencies import reads, subgraphs
+from onnx_memopt.graph.editing import (
     adopt,
     drop_unproven_sizes,
     remove_unused_weights,
     weight_of,
     working_copy,
 )
-from onnx_memopt.goal import Goal
 from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_GAIN_BYTES = 4 * MIB

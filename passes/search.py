@@ -14,12 +14,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate import estimate_peak
-from onnx_memopt.editing import adopt, working_copy
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.candidates import Candidate, HotSpot
 from onnx_memopt.passes.descent import Descent
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
 
 # Results this close to the least peak count as equal, and the fastest of them wins.

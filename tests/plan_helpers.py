@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_memopt.passes.buffer_share import BufferSharePass
 from onnx_memopt.passes.inplace_inferer import InplaceInfererPass
-from onnx_memopt.plan import read_plan
+from onnx_memopt.plan.records import read_plan
 from tests.helpers import parse
 
 

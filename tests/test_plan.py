@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from onnx_memopt.errors import InputError, ValidationError
 from onnx_memopt.modelio import load_model, save_model
-from onnx_memopt.plan import Plan, read_plan
-from onnx_memopt.plan_fingerprint import fingerprint
+from onnx_memopt.plan.fingerprint import fingerprint
+from onnx_memopt.plan.records import Plan, read_plan
 from onnx_memopt.validate.plan_check import check_plan
 from tests.helpers import parse
 from tests.plan_helpers import annotate

@@ -4,11 +4,11 @@ import itertools
 import math
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Sizes
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.region import build_region
 from onnx_memopt.passes.tile.rewrite import apply_region
+from onnx_memopt.target.timeline import build_timeline
 
 
 def _regions(model, feed, seed_index):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes
-from onnx_memopt.plan import Owner
+from onnx_memopt.graph.dependencies import reads, reads_bytes
+from onnx_memopt.plan.records import Owner
 
 
 @dataclass(frozen=True)

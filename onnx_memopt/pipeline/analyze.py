@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.scaling import dimensions, growth, largest_fit, resized
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.baseline import Subject, run_original
@@ -20,6 +19,7 @@ from onnx_memopt.report.findings import study
 from onnx_memopt.report.html import Page
 from onnx_memopt.report.summary import Figures
 from onnx_memopt.report.tables import DimensionFit
+from onnx_memopt.target.scaling import dimensions, growth, largest_fit, resized
 from onnx_memopt.validate.advice import Advice, advise
 from onnx_memopt.validate.bench import Bench, open_bench
 from onnx_memopt.validate.feed_files import FeedSource, read_feed

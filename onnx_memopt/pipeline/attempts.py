@@ -9,13 +9,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.catalogue import Entry
 from onnx_memopt.pipeline.stages import Draft, Progress, run_passes
-from onnx_memopt.plan_fingerprint import fingerprint
+from onnx_memopt.plan.fingerprint import fingerprint
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement

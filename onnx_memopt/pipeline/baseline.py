@@ -10,13 +10,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.interface import dynamic_axes
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import ModelSource, load_model
 from onnx_memopt.pipeline.stages import Progress
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.child import available_bytes

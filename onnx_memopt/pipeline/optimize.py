@@ -22,7 +22,7 @@ from onnx_memopt.pipeline.catalogue import Entry, select_passes
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Progress, run_passes
-from onnx_memopt.plan import read_plan
+from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report.summary import Figures, PlanFigures, Report
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench

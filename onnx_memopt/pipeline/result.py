@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import save_model, to_proto
-from onnx_memopt.plan import Plan
+from onnx_memopt.plan.records import Plan
 from onnx_memopt.report.summary import Report
 
 

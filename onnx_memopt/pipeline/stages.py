@@ -17,7 +17,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.modelio.carry import names_used_in_training
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY
 from onnx_memopt.pipeline.catalogue import Entry
-from onnx_memopt.plan import PLAN_KEY
+from onnx_memopt.plan.records import PLAN_KEY
 from onnx_memopt.report.summary import PassReport
 
 Progress = Callable[[str], None]

@@ -11,13 +11,13 @@ from rich.segment import Segment, Segments
 from rich.table import Table as RichTable
 
 from onnx_memopt import __version__
-from onnx_memopt.analysis.scaling import Growth
 from onnx_memopt.errors import printable
 from onnx_memopt.report import tables
 from onnx_memopt.report.findings import Study
 from onnx_memopt.report.summary import Figures, PassReport, Report
 from onnx_memopt.report.tables import DimensionFit, Table
 from onnx_memopt.report.text import describe_sizes, literal
+from onnx_memopt.target.scaling import Growth
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
 

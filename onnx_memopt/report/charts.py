@@ -6,10 +6,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate.profile import Profile
 from onnx_memopt.analysis.sizes import format_shape
-from onnx_memopt.plan import BODIES, Buffer, Plan, Scope, Scratch
+from onnx_memopt.plan.records import BODIES, Buffer, Plan, Scope, Scratch
 from onnx_memopt.report.findings import name_node
+from onnx_memopt.target.profile import Profile
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from html import escape
 from importlib import resources
 
-from onnx_memopt.plan import read_plan
+from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report import tables
 from onnx_memopt.report.charts import Json, arena_charts, profile_chart
 from onnx_memopt.report.findings import PARTS, Study

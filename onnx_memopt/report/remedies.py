@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.report.findings import Study
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_SHARE = 0.1

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnx_memopt.analysis.scaling import Fit, Growth
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.report.findings import PARTS, Findings
+from onnx_memopt.target.scaling import Fit, Growth
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
 

@@ -19,7 +19,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
-from onnx_memopt.analysis.dependencies import reads
+from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.modelio.serialize import serialize_with
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.launcher import Launcher

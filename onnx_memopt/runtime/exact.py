@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import ModelSource, load_model, save_model
-from onnx_memopt.plan import Scope, read_plan
+from onnx_memopt.plan.records import Scope, read_plan
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.layout import Layout
 from onnx_memopt.runtime.lowering import compute_every_output

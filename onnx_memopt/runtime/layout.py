@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.passes.buffer_share import join_buffers
-from onnx_memopt.plan import Scratch
+from onnx_memopt.plan.records import Scratch
 from onnx_memopt.runtime.memory import Shape
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing

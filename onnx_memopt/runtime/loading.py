@@ -12,15 +12,15 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.analysis.dependencies import subgraphs
 from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.modelio.walk import all_nodes
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
-from onnx_memopt.plan import PLAN_KEY, read_plan
+from onnx_memopt.plan.records import PLAN_KEY, read_plan
 from onnx_memopt.runtime.interface import Interface
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import lower, return_freed_memory

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads_bytes
 from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.modelio import load_model, save_model
 from onnx_memopt.ops.nodes import is_used, operator_name
 from onnx_memopt.runtime.interface import Interface

@@ -13,7 +13,7 @@ from onnx import helper
 
 from onnx_memopt.ops.aliasing import declared_pairs, is_runtime_overwrite
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.plan import Pair
+from onnx_memopt.plan.records import Pair
 from onnx_memopt.runtime.dispatch import bind_tensors
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.memory import Array, Shape, Tensor

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes
+from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes, subgraphs
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Sizes
-from onnx_memopt.ops.cost import node_seconds
+from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.passes.buffer_share import join_buffers, request_scratch
 from onnx_memopt.passes.inplace_inferer import Grants
-from onnx_memopt.plan import Pair, Scratch
+from onnx_memopt.plan.records import Pair, Scratch
 from onnx_memopt.runtime.memory import Shape
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.segments import is_weight
 from onnx_memopt.solvers.placement import Block, lower_bound
+from onnx_memopt.target.prices import node_seconds
+from onnx_memopt.target.timeline import build_timeline
 
 
 @dataclass(frozen=True)

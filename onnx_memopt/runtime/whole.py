@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.runtime.budget import BudgetError
@@ -18,6 +17,7 @@ from onnx_memopt.runtime.executor import CACHED_SIZES, Call, Stats
 from onnx_memopt.runtime.memory import Device, Shape, Tensor
 from onnx_memopt.runtime.source import Source
 from onnx_memopt.runtime.steps import is_wrong_shape
+from onnx_memopt.target.estimate import estimate_peak
 
 
 class WholeExecutor:

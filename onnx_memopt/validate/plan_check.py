@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import ValidationError
+from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.scratch import scratch_requests
-from onnx_memopt.plan import BODIES, Buffer, Pair, Plan, Scope, Scratch
+from onnx_memopt.plan.records import BODIES, Buffer, Pair, Plan, Scope, Scratch
 
 
 def check_plan(model: ir.Model, plan: Plan) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import subgraphs
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import copy_node
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.gates import gate
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from onnx_memopt.analysis.timeline import Timeline
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.gates import can_gate
 from onnx_memopt.passes.schedule.scope import read_scope
@@ -13,6 +12,7 @@ from onnx_memopt.solvers.dataflow import peak_bytes
 from onnx_memopt.solvers.eviction import Run, plan_evictions
 from onnx_memopt.solvers.eviction_costs import Uses
 from onnx_memopt.solvers.eviction_replay import Replay, replay
+from onnx_memopt.target.timeline import Timeline
 
 _LEAST_GAIN_SHARE = 0.03
 _NEGLIGIBLE_SHARE = 1e-4

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
-from onnx_memopt.analysis.timeline import Timeline, build_timeline
-from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.editing import drop_unproven_sizes
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.schedule.anchors import (
     anchor_value,
@@ -20,6 +19,7 @@ from onnx_memopt.passes.schedule.anchors import (
 )
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
+from onnx_memopt.target.timeline import Timeline, build_timeline
 from onnx_memopt.units import KIB, format_bytes
 
 __all__ = ["SchedulePass"]

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads
-from onnx_memopt.analysis.timeline import Timeline, stock_reuse
-from onnx_memopt.ops.cost import node_seconds
+from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
 from onnx_memopt.ops.purity import is_repeatable
@@ -18,6 +16,8 @@ from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
 from onnx_memopt.passes.schedule.fusions import fusion_groups
 from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
 from onnx_memopt.solvers.ordering import best_order
+from onnx_memopt.target.prices import node_seconds
+from onnx_memopt.target.timeline import Timeline, stock_reuse
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import subgraphs
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.builder import FIRST_OPSET
-from onnx_memopt.editing import drop_unproven_sizes
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.builder import FIRST_OPSET
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.editing import drop_unproven_sizes
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name, reads_quantised_matrix

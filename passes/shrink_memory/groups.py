@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH, GuardedRewrite, declare

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, subgraphs
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import reads, subgraphs
+from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.passes.shrink_memory.packing import keep_weights_packed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import Dim, ceil_div, maximum
 from onnx_memopt.passes.shrink_memory.masked import Shrinking, control_cone
 from onnx_memopt.passes.shrink_memory.masks import Mask

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import subgraphs
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import MATMULS
 from onnx_memopt.ops.nodes import operand, operator_name

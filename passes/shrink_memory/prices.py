@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from onnx_memopt.goal import Goal
-from onnx_memopt.ops.cost import PRICES, node_seconds
 from onnx_memopt.passes.shrink_memory.masked import Shrinking
 from onnx_memopt.passes.shrink_memory.site import DeclinedError
+from onnx_memopt.target.prices import PRICES, node_seconds
 
 _FEWEST_ROWS = 8
 _ROW_SCALE = {"cpu": 1, "cuda": 16}

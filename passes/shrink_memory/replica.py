@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder, Size
-from onnx_memopt.editing import copy_node
+from onnx_memopt.graph.builder import Builder, Size
+from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.shrink_memory.routes import Indices, Pick, Route, Selection, with_step

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused, replace_value, weight_of
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused, replace_value, weight_of
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite, declare
 from onnx_memopt.passes.shrink_memory.live_rows import LiveRows, count_live_rows

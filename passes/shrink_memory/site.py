@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes, subgraphs
+from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.ops import dims
 from onnx_memopt.ops.dims import Atom, Dim, Kind, Symbol
 from onnx_memopt.ops.factors import Guard

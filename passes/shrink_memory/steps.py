@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import ONE, Dim
 from onnx_memopt.passes.shrink_memory.loop_view import State
 from onnx_memopt.passes.shrink_memory.masked import Shrinking

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads
+from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families import MATMULS, RECURRENT, VIEWS
 from onnx_memopt.ops.nodes import operand, operator_name

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import FIRST_OPSET
+from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.passes.candidates import Candidate, HotSpot
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.search import SearchPass

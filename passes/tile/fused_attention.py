@@ -14,12 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused, replace_value
-from onnx_memopt.ops.cost import PRICES
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
 from onnx_memopt.passes.candidates import Candidate, HotSpot
+from onnx_memopt.target.prices import PRICES
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _PACKED = "com.microsoft.Attention"

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads_bytes
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.analysis.timeline import Timeline
+from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops import families
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.factors import Factor, factors_of
 from onnx_memopt.ops.factors.cuts import Cut, Placement, place
 from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.target.timeline import Timeline
 
 # Strides divide a unit. It starts this large, and is scaled down once they are all known.
 _SEED_STEP = 2**24 * 3**8 * 5**6 * 7**4 * 11**2 * 13**2 * 17 * 19 * 23

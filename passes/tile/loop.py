@@ -7,8 +7,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.analysis.timeline import is_folded_transpose
-from onnx_memopt.editing import copy_node
+from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
@@ -16,6 +15,7 @@ from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.tiles import Tiles
+from onnx_memopt.target.timeline import is_folded_transpose
 
 
 class Loop:

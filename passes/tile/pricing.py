@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.analysis.timeline import Timeline
 from onnx_memopt.goal import Goal
-from onnx_memopt.ops.cost import PRICES, node_flops, node_traffic_bytes
+from onnx_memopt.graph.dependencies import reads
+from onnx_memopt.ops.cost import node_flops, node_traffic_bytes
 from onnx_memopt.ops.geometry import filters_of
 from onnx_memopt.passes.tile.region import Region, Stage
+from onnx_memopt.target.prices import PRICES
+from onnx_memopt.target.timeline import Timeline
 
 _NODES_PER_TRIP = 12  # the loop's own arithmetic
 _LADDER = 1.4

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import copy_node
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import maximum
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.nodes import attribute

@@ -13,8 +13,8 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, reads_bytes
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement

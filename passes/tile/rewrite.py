@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.analysis.timeline import Timeline
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused, replace_value
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.dims import product
 from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
 from onnx_memopt.passes.tile.tiles import Tiles
+from onnx_memopt.target.timeline import Timeline
 
 
 def apply_region(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from onnx_memopt.analysis.timeline import Timeline
 from onnx_memopt.ops import families
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.passes.tile.growth import Growth
+from onnx_memopt.target.timeline import Timeline
 
 # The runtime fuses these into the node before them, unless an edge of a loop comes between.
 _FOLLOWERS = families.ELEMENTWISE | families.VIEWS | families.SOFTMAXES

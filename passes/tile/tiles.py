@@ -10,7 +10,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, maximum, minimum, product
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.region import Stage

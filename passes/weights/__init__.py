@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
-from onnx_memopt.ops.cost import graph_seconds
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.weights.duplicates import replaceable_weights
 from onnx_memopt.passes.weights.folding import folded_copies
@@ -16,6 +15,7 @@ from onnx_memopt.passes.weights.layout import store_largest_first
 from onnx_memopt.passes.weights.merging import merge_equal
 from onnx_memopt.passes.weights.savings import Saving
 from onnx_memopt.passes.weights.tying import tied_weights
+from onnx_memopt.target.prices import graph_seconds
 from onnx_memopt.units import format_bytes
 
 __all__ = ["WeightsPass"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.editing import weight_of
+from onnx_memopt.graph.editing import weight_of
 from onnx_memopt.modelio.carry import SparseWeight, names_used_in_training
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.weights.contents import corner, digest, has_whole_bytes, is_transpose_of

@@ -7,15 +7,16 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import copy_node, remove_unused, replace_value
-from onnx_memopt.ops.cost import PRICES, node_traffic_bytes
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.ops.cost import node_traffic_bytes
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import CONVOLUTIONS, ELEMENTWISE, MATMULS, RECURRENT, VIEWS
 from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
+from onnx_memopt.target.prices import PRICES
 
 _MAY_GROW = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
 _BROADCASTING = frozenset({"Add", "And", "Div", "Mul", "Or", "Sub", "Where"})

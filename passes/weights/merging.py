@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.families import CONVOLUTIONS
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.passes.weights.duplicates import Weight, equal_weights

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.cost import PRICES
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, operand, operator_name
+from onnx_memopt.target.prices import PRICES
 from onnx_memopt.units import KIB
 
 LEAST_SAVING_BYTES = 64 * KIB

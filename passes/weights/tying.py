@@ -11,9 +11,9 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.builder import Builder
-from onnx_memopt.editing import remove_unused
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, attribute, operator_name
 from onnx_memopt.passes.gates import can_gate, gate

@@ -5,8 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.builder import Builder
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.builder import Builder
 from tests.helpers import parse, session, signal
 from tests.passes.tile.random_graphs import image_case, token_case
 

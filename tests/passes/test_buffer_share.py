@@ -6,7 +6,7 @@ import pytest
 from onnx_memopt.ops import scratch
 from onnx_memopt.passes.buffer_share import BufferSharePass
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY, InplaceInfererPass
-from onnx_memopt.plan import PLAN_KEY, Pair, Plan, read_plan
+from onnx_memopt.plan.records import PLAN_KEY, Pair, Plan, read_plan
 from onnx_memopt.validate.plan_check import check_plan
 from tests.helpers import parse
 from tests.plan_helpers import annotate, node_making, random_model

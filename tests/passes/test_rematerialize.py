@@ -6,13 +6,13 @@ import onnx_ir as ir
 import pytest
 
 from models import training_chain
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import RematerializePass
 from onnx_memopt.passes.candidates import HotSpot
 from onnx_memopt.passes.schedule.anchors import is_anchor
+from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.timeline import build_timeline
 from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, run, signal
 from tests.profiling import most_in_use, name_nodes, profile

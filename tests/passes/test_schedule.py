@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt.analysis.dependencies import runtime_order
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.dependencies import runtime_order
 from onnx_memopt.passes import SchedulePass
 from onnx_memopt.passes.schedule import plan_schedule
 from onnx_memopt.passes.schedule.anchors import impose, is_anchor
+from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal, weight
 from tests.profiling import most_in_use, name_nodes, profile
 from tests.solvers.dataflows import all_orders

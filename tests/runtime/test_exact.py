@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt import InputError
-from onnx_memopt.plan import PLAN_KEY
+from onnx_memopt.plan.records import PLAN_KEY
 from onnx_memopt.runtime.exact import run_stored_plan
 from tests.helpers import parse, run, signal
 from tests.plan_helpers import annotate, random_model

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from onnx_memopt.errors import ValidationError
-from onnx_memopt.plan import Pair
+from onnx_memopt.plan.records import Pair
 from onnx_memopt.validate.plan_check import check_plan
 from tests.helpers import parse
 from tests.plan_helpers import annotate

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import subgraphs
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.dims import Dim, dim, unknown
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.families import ATTENTIONS, RECURRENT

@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import to_proto
 from onnx_memopt.passes import TilePass
+from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.tiling import count_scans, forced_tilings
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from onnx_memopt.analysis.estimate.program import Program, Tensor
+from onnx_memopt.target.program import Program, Tensor
 
 
 @dataclass(eq=False)

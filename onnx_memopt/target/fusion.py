@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.timeline import is_folded_transpose
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.timeline import is_folded_transpose
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
 

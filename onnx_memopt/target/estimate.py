@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_memopt.analysis.estimate.loading import estimate_loading
-from onnx_memopt.analysis.estimate.profile import Profile, build_profile
-from onnx_memopt.analysis.estimate.program import lower
-from onnx_memopt.analysis.estimate.replay import Replay
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.loading import estimate_loading
+from onnx_memopt.target.profile import Profile, build_profile
+from onnx_memopt.target.program import lower
+from onnx_memopt.target.replay import Replay
 from onnx_memopt.units import MIB
 
 _KERNEL_CODE_BYTES = 3 * MIB

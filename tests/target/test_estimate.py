@@ -2,8 +2,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt.analysis.estimate import estimate_peak
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
 from tests.helpers import parse
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnx_memopt.analysis.dependencies import reads, subgraphs
-from onnx_memopt.builder import Builder
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import reads, subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
 

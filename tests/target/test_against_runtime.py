@@ -10,11 +10,11 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnx_memopt.analysis.estimate import estimate_peak
-from onnx_memopt.analysis.estimate.program import lower
-from onnx_memopt.analysis.estimate.replay import Replay
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.program import lower
+from onnx_memopt.target.replay import Replay
 from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import reads, runtime_order, subgraphs
-from onnx_memopt.analysis.estimate.fusion import Operation, OperationGraph, fuse
-from onnx_memopt.analysis.estimate.layout import Layout, blocked_bytes, choose_layout
-from onnx_memopt.analysis.estimate.runtime_shapes import RuntimeShapes
 from onnx_memopt.analysis.interface import is_tensor
+from onnx_memopt.graph.dependencies import reads, runtime_order, subgraphs
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.scratch import scratch_requests
+from onnx_memopt.target.fusion import Operation, OperationGraph, fuse
+from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
+from onnx_memopt.target.runtime_shapes import RuntimeShapes
 from onnx_memopt.units import GIB
 
 _LARGEST_FOLDED_BYTES = GIB

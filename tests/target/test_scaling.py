@@ -1,9 +1,9 @@
 import pytest
 
-from onnx_memopt.analysis.estimate import estimate_peak
-from onnx_memopt.analysis.scaling import Fit, dimensions, growth, largest_fit, resized
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.scaling import Fit, dimensions, growth, largest_fit, resized
 from onnx_memopt.units import MIB
 from tests.helpers import parse
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx_memopt.analysis.estimate.program import Kernel, Program
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.program import Kernel, Program
 
 _UNKNOWN_TRIPS = 2
 

@@ -9,10 +9,10 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate.buffers import Lifetime, lifetimes
-from onnx_memopt.analysis.estimate.control import carried_count, held_bytes, running_body
-from onnx_memopt.analysis.estimate.program import Kernel, Program, Tensor
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.buffers import Lifetime, lifetimes
+from onnx_memopt.target.control import carried_count, held_bytes, running_body
+from onnx_memopt.target.program import Kernel, Program, Tensor
 
 
 @dataclass(frozen=True)

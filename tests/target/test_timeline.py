@@ -1,7 +1,7 @@
-from onnx_memopt.analysis.dependencies import captured
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.timeline import build_timeline
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.dependencies import captured
+from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import parse
 
 UNIT = 1000 * 4

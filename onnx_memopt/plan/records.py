@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Sizes
-from onnx_memopt.plan_fingerprint import fingerprint
-from onnx_memopt.plan_json import decode, encode
+from onnx_memopt.plan.fingerprint import fingerprint
+from onnx_memopt.plan.stored import decode, encode
 
 if TYPE_CHECKING:
     import onnx

@@ -1,4 +1,4 @@
-from onnx_memopt.analysis.estimate.arena import Arena, PatternRecorder
+from onnx_memopt.target.arena import Arena, PatternRecorder
 from onnx_memopt.units import GIB, MIB
 
 

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from onnx_memopt.analysis.estimate.arena import Arena, PatternRecorder
-from onnx_memopt.analysis.estimate.buffers import Lifetime, buffers
-from onnx_memopt.analysis.estimate.control import (
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.arena import Arena, PatternRecorder
+from onnx_memopt.target.buffers import Lifetime, buffers
+from onnx_memopt.target.control import (
     carried_count,
     held_bytes,
     running_body,
     trip_count,
 )
-from onnx_memopt.analysis.estimate.program import Kernel, Program, Tensor
-from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.program import Kernel, Program, Tensor
 
 _MOST_PIECES = 64
 """A Loop's results from each trip are played as this many pieces at most."""

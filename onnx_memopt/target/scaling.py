@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate import Estimate, estimate_peak
 from onnx_memopt.analysis.interface import Axis, Role, dynamic_axes, holds_lengths, position_limit
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.target.estimate import Estimate, estimate_peak
 
 _FAR_FACTOR = 16
 _FAR_SIZE = 4096

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.dependencies import subgraphs
-from onnx_memopt.analysis.estimate.fusion import Operation
-from onnx_memopt.analysis.estimate.program import Lowered, widening
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.fusion import Operation
+from onnx_memopt.target.program import Lowered, widening
 from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB

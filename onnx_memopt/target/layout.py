@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.estimate.fusion import (
+from onnx_memopt.target.fusion import (
     ACTIVATIONS,
     Operation,
     OperationGraph,
