@@ -41,7 +41,7 @@ def analyze(
     """The model runs only if there are `settings`. `with_result` also optimises it, in memory."""
     measured, advice = None, None
     if settings is not None:
-        with open_bench(settings) as bench:
+        with open_bench(replace(settings, times_warm_runs=True)) as bench:
             reference = run_original(subject, bench, None, measure=True, progress=progress)
             subject.notes += reference.notes
             measured = reference.measurement

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -39,13 +41,22 @@ def compare_models(
     with open_bench(settings) as bench:
         reference = run_original(subject, bench, tolerance, measure=measure, progress=progress)
         progress("Running the second model")
-        check = reference.check(bench.stage_model(other) if random_nodes(other) else other_file)
+        other_file = bench.stage_model(other) if random_nodes(other) else other_file
+        check = reference.check(other_file)
+        before, after = Figures.of(reference.measurement), Figures.of(check.measurement)
+        if reference.measurement and check.measurement:
+            progress("Timing both by turns")
+            if race := bench.race(reference.model_file, other_file, reference.target, math.inf):
+                before = replace(before, seconds=race.original_seconds)
+                after = replace(after, seconds=race.original_seconds * race.ratio)
+            else:
+                check.notes.append("the two do not run in one process, so these are cold times")
     report = Report(
         shapes=dict(subject.sizes.shapes),
         assumed=subject.assumed(),
         provider=settings.provider,
-        before=Figures.of(reference.measurement),
-        after=Figures.of(check.measurement),
+        before=before,
+        after=after,
         comparisons=tuple(check.comparisons),
         notes=(*subject.notes, *reference.notes, *check.notes),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import tempfile
@@ -14,10 +15,11 @@ import onnx_ir as ir
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import save_model
-from onnx_memopt.validate.child import run_model
+from onnx_memopt.validate.child import execute, run_model
 from onnx_memopt.validate.feed_files import Feed
-from onnx_memopt.validate.job import Measurement, Settings, Trial, store
+from onnx_memopt.validate.job import Measurement, RaceJob, Settings, Trial, fetch, store
 from onnx_memopt.validate.numerics import to_raw
+from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.seeding import seeded
 
 
@@ -56,10 +58,21 @@ class Bench:
     def measure(
         self, model_file: Path, trial: Trial, settings: Settings | None = None
     ) -> Measurement | None:
-        """Peak and time in a fresh process, or None if the model does not run."""
-        settings = settings or self.settings
+        """Peak and warm time in a fresh process, or None if the model does not run."""
+        settings = dataclasses.replace(settings or self.settings, times_warm_runs=True)
         runs = run_model(model_file, [trial], settings, self.folder, measure=True, keep="nothing")
         return runs.measurement
+
+    def race(
+        self, original_file: Path, other_file: Path, trial: Trial, limit: float
+    ) -> Race | None:
+        """Time both by turns in one process, for longer while the ratio is close to `limit`.
+
+        None if they do not run together, as when they do not both fit in memory.
+        """
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        job = RaceJob((original_file, other_file), self.settings, trial, folder, limit)
+        return None if execute(job) else fetch(job.result_file)
 
 
 def make_settings(provider: str, custom_ops: Iterable[str | os.PathLike[str]]) -> Settings:

@@ -17,7 +17,17 @@ import psutil
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.units import MIB, format_bytes
-from onnx_memopt.validate.job import LOAD, Failure, Job, Measurement, Settings, Trial, fetch, store
+from onnx_memopt.validate.job import (
+    LOAD,
+    Failure,
+    Job,
+    Measurement,
+    RaceJob,
+    Settings,
+    Trial,
+    fetch,
+    store,
+)
 
 _RESERVE_BYTES = 256 * MIB
 _WATCH_SECONDS = 0.05
@@ -89,7 +99,7 @@ def run_model(
     while pending and not runs.first_failure:
         job_folder = Path(tempfile.mkdtemp(dir=folder))
         job = Job(model_file, settings, pending, job_folder, measure and 0 in pending, keep, reload)
-        pending = _collect(job, _execute(job), runs)
+        pending = _collect(job, execute(job), runs)
     if runs.first_failure and runs.first_failure.kind == "setup":
         raise InputError(runs.first_failure.message)
     return runs
@@ -120,7 +130,7 @@ def _collect(job: Job, death: Failure | None, runs: Runs) -> dict[int, Trial]:
     return pending
 
 
-def _execute(job: Job) -> Failure | None:
+def execute(job: Job | RaceJob) -> Failure | None:
     """Start a child and watch its memory; return how it died, if it did."""
     job_file, log_file = job.folder / "job", job.folder / "log"
     store(job_file, job)

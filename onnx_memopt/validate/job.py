@@ -26,6 +26,8 @@ class Settings:
     config: Mapping[str, str] = field(default_factory=dict)
     """Entries for `add_session_config_entry`."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
+    times_warm_runs: bool = False
+    """Whether a measurement goes on after the two runs that the peak needs."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Peak memory over loading and all runs, and the best time of a run."""
+    """Peak memory over loading and all runs, and the best time of a run.
+
+    That time is of a warm run only with `Settings.times_warm_runs`; a race compares two models.
+    """
 
     peak_bytes: int
     seconds: float
@@ -83,6 +88,19 @@ class Job:
     def verdict_file(self, index: int) -> Path:
         """Holds a Failure, a Measurement or None once the trial has ended."""
         return self.folder / f"verdict{index}"
+
+
+@dataclass(frozen=True)
+class RaceJob:
+    model_files: tuple[Path, Path]
+    settings: Settings
+    trial: Trial
+    folder: Path
+    limit: float
+
+    @property
+    def result_file(self) -> Path:
+        return self.folder / "race"
 
 
 def store(path: Path, content: object) -> None:

@@ -57,7 +57,7 @@ class Reference:
         progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         """Without a `tolerance` no outputs are compared. `too_large` spares hopeless runs."""
-        self._bench, self._model, self._file = bench, model, model_file
+        self._bench, self._model, self.model_file = bench, model, model_file
         self._tolerance, self._measure, self._progress = tolerance, measure, progress
         self._is_random = bool(random_nodes(model))
         self._noise: dict[Trial, dict[str, float]] = {}
@@ -95,7 +95,7 @@ class Reference:
             for group, shapes in other_shapes(self._model, _shapes_of(feed)):
                 trials.append(self._bench.stage_feed(resize_feed(self._model, feed, shapes), group))
         self._progress(f"Running the original at {first.sizes}")
-        runs = self._run(self._file, trials, measure=self._measure and first == self.target)
+        runs = self._run(self.model_file, trials, measure=self._measure and first == self.target)
         failure = runs.first_failure
         if failure is None:
             self.measurement = runs.measurement
@@ -123,7 +123,7 @@ class Reference:
         )
 
     def remeasure(self) -> Measurement | None:
-        return self._bench.measure(self._file, self.target)
+        return self._bench.measure(self.model_file, self.target)
 
     def check(self, model_file: Path, only: Trial | None = None) -> Check:
         """Compare and measure another model; with `only`, just compare it on that feed."""
@@ -192,7 +192,7 @@ class Reference:
             settings = dataclasses.replace(self._bench.settings, options=level)
             nudged = {name: _nudge(content) for name, content in fetch(trial.feed_file).items()}
             trials = [self._bench.stage_feed(nudged)]
-            runs = run_model(self._file, trials, settings, self._bench.folder)
+            runs = run_model(self.model_file, trials, settings, self._bench.folder)
             found = (
                 differences(fetch(self.outputs[trial]), runs.outputs(0))
                 if runs.output_files

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import os
 import re
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +20,19 @@ import onnxruntime as ort
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.validate.cuda import CUDA, cuda_meter, prepare_cuda, unavailable
-from onnx_memopt.validate.job import LOAD, Failure, Job, Measurement, RawTensor, fetch, store
+from onnx_memopt.validate.job import (
+    LOAD,
+    Failure,
+    Job,
+    Measurement,
+    RaceJob,
+    RawTensor,
+    Settings,
+    fetch,
+    store,
+)
 from onnx_memopt.validate.meters import Meter, host_meter
+from onnx_memopt.validate.race import WARM_UP_RUNS, run_race
 
 _OUT_OF_MEMORY = re.compile(
     r"bad.alloc|failed to allocate|out of memory|cannot allocate|alloc(ation)?_failed", re.I
@@ -29,9 +43,7 @@ _SOURCE_LOCATION = re.compile(
 )
 _ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
-# The runtime allocates its memory pattern in the second run, so the third is the first warm one.
-_LEAST_RUNS, _USUAL_RUNS, _MOST_RUNS = 2, 3, 200
-_LONG_RUN_SECONDS = 5.0
+_MOST_RUNS = 200
 _LEAST_TIMED_SECONDS = 0.2
 
 
@@ -40,7 +52,8 @@ def main() -> None:
     with contextlib.suppress(OSError):  # If memory runs out, Linux is to kill this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     ort.set_default_logger_severity(4)
-    work(fetch(Path(sys.argv[1])))
+    job = fetch(Path(sys.argv[1]))
+    (_race if isinstance(job, RaceJob) else _run_trials)(job)
     os._exit(0)  # Tearing a large session down takes time and serves nobody.
 
 
@@ -49,7 +62,24 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def work(job: Job) -> None:
+def _race(job: RaceJob) -> None:
+    # Otherwise the idle model's threads spin on the cores that the other needs.
+    config = {**job.settings.config, "session.force_spinning_stop": "1"}
+    settings, feed = dataclasses.replace(job.settings, config=config), fetch(job.trial.feed_file)
+    original, other = (
+        functools.partial(_seconds_of, _runner(_open(file, settings), feed))
+        for file in job.model_files
+    )
+    store(job.result_file, run_race(original, other, job.limit))
+
+
+def _seconds_of(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def _run_trials(job: Job) -> None:
     """Run the trials in order, leaving a verdict for each; stop if the target fails."""
     session, settled = None, set()
     for position, (index, trial) in enumerate(job.trials.items()):
@@ -61,8 +91,8 @@ def work(job: Job) -> None:
             if session is None or job.reload:
                 session = None
                 if job.measure and position == 0:
-                    meter = _start_meter(job)
-                session = _open(job)
+                    meter = _start_meter(job.settings)
+                session = _open(job.model_file, job.settings)
                 store(job.verdict_file(LOAD), None)
         except Exception as error:  # The runtime's errors share no base class.
             store(job.verdict_file(LOAD), _failure(error))
@@ -84,20 +114,19 @@ def _failure(error: Exception) -> Failure:
     return Failure("memory" if is_memory else "error", first_line(text))
 
 
-def _device_id(job: Job) -> int | None:
-    device, _, number = job.settings.provider.partition(":")
+def _device_id(settings: Settings) -> int | None:
+    device, _, number = settings.provider.partition(":")
     return int(number or 0) if device == "cuda" else None
 
 
-def _start_meter(job: Job) -> Meter:
-    if (device_id := _device_id(job)) is None:
+def _start_meter(settings: Settings) -> Meter:
+    if (device_id := _device_id(settings)) is None:
         return host_meter()
     prepare_cuda()
     return cuda_meter(device_id)
 
 
-def _open(job: Job) -> Any:
-    settings = job.settings
+def _open(model_file: Path, settings: Settings) -> Any:
     options = ort.SessionOptions()
     if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
         # The runtime would start a thread for each core of the host, however few it may use.
@@ -113,56 +142,54 @@ def _open(job: Job) -> Any:
             cause = _failure(error).message
             raise InputError(f"cannot load the custom operators in {library}: {cause}") from error
 
-    if (device_id := _device_id(job)) is None:
+    if (device_id := _device_id(settings)) is None:
         provider = ("CPUExecutionProvider", dict(settings.provider_options))
     else:
         prepare_cuda()
         provider = (CUDA, {"device_id": str(device_id), **settings.provider_options})
-    session = ort.InferenceSession(str(job.model_file), options, providers=[provider])
+    session = ort.InferenceSession(str(model_file), options, providers=[provider])
     if provider[0] not in session.get_providers():  # The runtime fell back to the CPU.
         raise unavailable(f"the CUDA provider does not start on device {device_id}")
     session.disable_fallback()
     return session
 
 
-def _run_trial(
-    job: Job, index: int, session: Any, feed: dict[str, Any], meter: Meter | None
-) -> Measurement | None:
-    load_peak_bytes = meter.peak_bytes() if meter else 0
+def _runner(session: Any, feed: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """A function that runs the session on `feed`, and returns the outputs by name."""
     names = [output.name for output in session.get_outputs()]
     is_raw = any(_TYPE_THAT_NUMPY_LACKS.fullmatch(output.type) for output in session.get_outputs())
     feed = {name: _to_runtime(value, always=is_raw) for name, value in feed.items()}
     run = session.run_with_ort_values if is_raw else session.run
-    seconds: list[float] = []
-    cpu_seconds: list[float] = []
-    while not seconds or (meter and _needs_another_run(seconds)):
-        start, cpu_start = time.perf_counter(), time.process_time()
-        outputs = run(names, feed)
-        seconds.append(time.perf_counter() - start)
-        cpu_seconds.append(time.process_time() - cpu_start)
-        if len(seconds) == 1 and job.keep != "nothing":
-            kept = map(_from_runtime if job.keep == "values" else _shape_of, outputs)
-            store(job.outputs_file(index), dict(zip(names, kept, strict=True)))
-        del outputs
+    return lambda: dict(zip(names, run(names, feed), strict=True))
+
+
+def _run_trial(
+    job: Job, index: int, session: Any, feed: dict[str, Any], meter: Meter | None
+) -> Measurement | None:
+    load_peak_bytes = meter.peak_bytes() if meter else 0
+    run = _runner(session, feed)
+    start = time.perf_counter()
+    outputs = run()
+    seconds = [time.perf_counter() - start]
+    if job.keep != "nothing":
+        convert = _from_runtime if job.keep == "values" else _shape_of
+        store(job.outputs_file(index), {name: convert(value) for name, value in outputs.items()})
+    del outputs
     if meter is None:
         return None
+    cpu_start = time.process_time()
+    seconds.append(_seconds_of(run))  # The second run allocates the memory pattern.
+    cpu_seconds = time.process_time() - cpu_start
+    while job.settings.times_warm_runs and _needs_another_run(seconds):
+        seconds.append(_seconds_of(run))
     meter.stop()
-    # Clocks of CPU time tick too coarsely for the least of many short runs to mean anything.
-    warm = sorted(cpu_seconds)[: max(1, len(seconds) * 2 // 3)]
     return Measurement(
-        meter.peak_bytes(),
-        min(seconds),
-        load_peak_bytes,
-        sum(warm) / len(warm) if len(seconds) > _USUAL_RUNS else warm[0],
-        len(seconds),
-        meter.is_own,
+        meter.peak_bytes(), min(seconds), load_peak_bytes, cpu_seconds, len(seconds), meter.is_own
     )
 
 
 def _needs_another_run(seconds: list[float]) -> bool:
-    if len(seconds) < _USUAL_RUNS:
-        return len(seconds) < _LEAST_RUNS or min(seconds) < _LONG_RUN_SECONDS
-    return len(seconds) < _MOST_RUNS and sum(seconds[_LEAST_RUNS:]) < _LEAST_TIMED_SECONDS
+    return len(seconds) < _MOST_RUNS and sum(seconds[WARM_UP_RUNS:]) < _LEAST_TIMED_SECONDS
 
 
 def _to_runtime(value: Any, *, always: bool) -> Any:
