@@ -64,6 +64,40 @@ def resize_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Fee
     return resized
 
 
+def other_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Feed:
+    """`feed` resized for a comparison. Zeros or copies along a grown axis would hide a mix-up."""
+    resized = resize_feed(model, feed, shapes)
+    for value in model.graph.inputs:
+        name = value.name or ""
+        if name not in shapes or value.dtype is None:
+            continue
+        old, new = feed[name], resized[name]
+        if not any(was <= 1 and was < now for was, now in zip(old.shape, new.shape, strict=True)):
+            continue
+        if not old.size or (value.dtype.is_integer() and index_limit(value)):
+            resized[name] = _sample(value, value.dtype, new.shape)
+        elif _is_signal(name, new):
+            gains = np.random.default_rng(0).uniform(0.5, 1, new.shape)
+            resized[name] = (new * gains).astype(new.dtype)
+    return resized
+
+
+def amplified(feed: Feed, peak: float) -> Feed | None:
+    """`feed` with each signal scaled up to `peak`, or None if it has none below that."""
+    louder = {}
+    for name, array in feed.items():
+        if _is_signal(name, array) and 0 < (largest := float(np.abs(array).max())) < peak:
+            louder[name] = (array.astype(np.float64) * (peak / largest)).astype(array.dtype)
+    return feed | louder if louder else None
+
+
+def _is_signal(name: str, content: Any) -> bool:
+    """Whether an input holds measured floats, and not settings or a mask."""
+    if not isinstance(content, np.ndarray) or content.dtype.kind != "f" or "mask" in name.lower():
+        return False
+    return content.size > (_MOST_SETTINGS if content.ndim <= 1 else 0)
+
+
 def _fit(array: Array, shape: Shape) -> Array:
     if array.ndim != len(shape) or not array.size:
         return np.resize(array, shape)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
@@ -11,25 +12,39 @@ from onnx_memopt.analysis.interface import Axis, Role, dynamic_axes
 from onnx_memopt.analysis.sizes import Shape
 
 Shapes = dict[str, Shape]
-Rule = Callable[[Role, int], int]
+Rule = Callable[[Axis, int], int]
+"""The new size of an axis, from its old one."""
 
 _STRIDES = (32, 64)
 """Networks that scale down and up again take only multiples of their whole stride."""
+_MOST_SUMS = 8
+_MOST_TRIED_IN_A_GROUP = 24
+_SHORT_AXIS, _SHORT_AUDIO = 61, 4001
+_GROWN = {0: 7, 1: 5}
 
 
 def other_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[tuple[str, Shapes]]:
     """Named groups of shapes; within a group, each is a fall-back for the one before."""
     axes = _free_axes(model, target)
-    seen = [dict(target)]
-    for group, rules in (
-        ("ragged", _rules(0.8, None)),
-        ("small", _rules(0.15, 3)),
-        ("least", _least()),
-    ):
+    sizes = {axis: target[axis.input_name][axis.index] for axis in axes}
+
+    def with_sums(rules: Iterable[Rule]) -> Iterator[Shapes]:
         for rule in rules:
-            if (shapes := _apply(rule, axes, target)) not in seen:
-                seen.append(shapes)
-                yield group, shapes
+            yield (shapes := _apply(rule, axes, target))
+            yield from itertools.islice(_sums_restored(sizes, shapes), _MOST_SUMS)
+
+    seen = [dict(target)]
+    for group, candidates in (
+        ("ragged", with_sums(_rules(0.8, None))),
+        ("small", with_sums(_rules(0.15, 3))),
+        ("grown", with_sums(_grown(sizes))),
+        ("unequal", (_apply(rule, axes, target) for rule in _unequal(sizes))),
+        ("least", with_sums(_least())),
+    ):
+        fresh = (shapes for shapes in candidates if shapes not in seen)
+        for shapes in itertools.islice(fresh, _MOST_TRIED_IN_A_GROUP):
+            seen.append(shapes)
+            yield group, shapes
 
 
 def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> Shapes | None:
@@ -38,10 +53,10 @@ def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> Shapes | Non
     longer = {axis.index for axis in axes if axis.role is not Role.BATCH}
     factor = 0.5 ** (1 / max(1, len(longer)))
 
-    def fewer_rows(role: Role, size: int) -> int:
-        return -(-size // 2) if role is Role.BATCH else size
+    def fewer_rows(axis: Axis, size: int) -> int:
+        return -(-size // 2) if axis.role is Role.BATCH else size
 
-    def shorter(role: Role, size: int) -> int:
+    def shorter(axis: Axis, size: int) -> int:
         stride = next(
             step
             for step in (448, 224, 64, 32, 1)
@@ -66,10 +81,14 @@ def plainer_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[Sha
     ]
     for sizes in usual:
         for batch in ({}, {Role.BATCH: 1}):
-            shapes = _apply((sizes | batch).get, axes, target)
+            shapes = _apply(_by_role(sizes | batch), axes, target)
             if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
+
+
+def _by_role(sizes: Mapping[Role, int]) -> Rule:
+    return lambda axis, size: sizes.get(axis.role, size)
 
 
 def _free_axes(model: ir.Model, shapes: Mapping[str, Shape]) -> list[Axis]:
@@ -81,9 +100,9 @@ def _free_axes(model: ir.Model, shapes: Mapping[str, Shape]) -> list[Axis]:
 
 
 def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> Shapes:
-    """Axes of equal size stay equal, and a total stays the sum of the past and the sequence."""
+    """An axis that is named a total stays the sum of the past and the sequence."""
     old = {axis: shapes[axis.input_name][axis.index] for axis in axes}
-    new = {axis: rule(axis.role, size) for axis, size in old.items()}
+    new = {axis: rule(axis, size) for axis, size in old.items()}
     change = {axis.role: new[axis] - old[axis] for axis in axes}
     changed = {name: list(shape) for name, shape in shapes.items()}
     for axis in axes:
@@ -91,6 +110,32 @@ def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> Shapes:
             new[axis] = max(1, old[axis] + change.get(Role.PAST, 0) + change.get(Role.SEQUENCE, 0))
         changed[axis.input_name][axis.index] = new[axis]
     return {name: tuple(shape) for name, shape in changed.items()}
+
+
+def _sums_restored(old: Mapping[Axis, int], shapes: Shapes) -> Iterator[Shapes]:
+    """Guesses, whatever the names say, that an axis is the sum of two others, or of one and 1."""
+    new = {axis: shapes[axis.input_name][axis.index] for axis in old}
+    terms = sorted({(1, 1, False), *((old[a], new[a], a.role is Role.BATCH) for a in old)})
+    guesses: dict[tuple[Axis, int], tuple[int, bool, bool]] = {}
+    for total, (a, b) in itertools.product(old, itertools.combinations_with_replacement(terms, 2)):
+        if old[total] == a[0] + b[0]:
+            size, batches = a[1] + b[1], a[2] + b[2] + (total.role is Role.BATCH)
+            doubt = batches, "mask" not in total.input_name.lower(), a == b
+            if size != new[total]:
+                guesses[total, size] = min(doubt, guesses.get((total, size), doubt))
+    for total, size in sorted(guesses, key=guesses.__getitem__):
+        namesakes = [axis for axis in old if axis.label == total.label]
+        yield _with_size(shapes, [total], size)
+        if len(namesakes) > 1:
+            yield _with_size(shapes, namesakes, size)
+
+
+def _with_size(shapes: Shapes, axes: Iterable[Axis], size: int) -> Shapes:
+    changed = dict(shapes)
+    for axis in axes:
+        shape = changed[axis.input_name]
+        changed[axis.input_name] = (*shape[: axis.index], size, *shape[axis.index + 1 :])
+    return changed
 
 
 def _prime_at_most(most: float) -> int:
@@ -103,8 +148,8 @@ def _prime_at_most(most: float) -> int:
 
 def _rules(share: float, rows: int | None) -> Iterator[Rule]:
     def rule(stride: int | None, *, keep_rows: bool = False) -> Rule:
-        def resize(role: Role, size: int) -> int:
-            if role is Role.BATCH:
+        def resize(axis: Axis, size: int) -> int:
+            if axis.role is Role.BATCH:
                 if keep_rows:
                     return size
                 if rows is not None:
@@ -122,6 +167,60 @@ def _rules(share: float, rows: int | None) -> Iterator[Rule]:
 
 def _least() -> Iterator[Rule]:
     def rule(longest: int) -> Rule:
-        return lambda role, size: min(size, 1 if role is Role.BATCH else longest)
+        return lambda axis, size: min(size, 1 if axis.role is Role.BATCH else longest)
 
     return map(rule, (1, 64, 1024))
+
+
+def _short(axis: Axis, size: int, stride: int) -> int:
+    """A size at which a trial costs next to nothing."""
+    if axis.role is Role.BATCH:
+        return min(size, 2)
+    longest = min(size / 3, _SHORT_AUDIO if axis.role is Role.SAMPLES else _SHORT_AXIS)
+    return min(size, max(2, _prime_at_most(longest / stride) * stride))
+
+
+def _grown(sizes: Mapping[Axis, int]) -> Iterator[Rule]:
+    """An axis of 0 or 1 hides every fault along it. A lone batch of 1 grows in the small group."""
+
+    def rule(growing: set[int], stride: int, *, rows_too: bool) -> Rule:
+        def resize(axis: Axis, size: int) -> int:
+            if size in growing and axis.role is not Role.BATCH:
+                return _GROWN[size]
+            return 2 if size in growing and rows_too else _short(axis, size, stride)
+
+        return resize
+
+    hiding = {size for axis, size in sizes.items() if size <= (axis.role is not Role.BATCH)}
+    for stride, growing in itertools.product((1, 64), ({0, 1}, {0}, {1})):
+        if growing & hiding:
+            yield from (rule(growing, stride, rows_too=rows_too) for rows_too in (True, False))
+
+
+def _unequal(sizes: Mapping[Axis, int]) -> Iterator[Rule]:
+    """Axes that are equal at the target size come apart: all, by name, by place, or one name."""
+
+    def rule(steps: Mapping[Axis, int], stride: int) -> Rule:
+        return lambda axis, size: (
+            _short(axis, size, stride) + steps[axis] * (1 if axis.role is Role.BATCH else stride)
+        )
+
+    def has_label(label: str) -> Callable[[Axis], Hashable]:
+        return lambda axis: axis.label == label
+
+    partings: list[Callable[[Axis], Hashable]] = [
+        lambda axis: axis,
+        lambda axis: axis.role is Role.BATCH or axis,
+        lambda axis: axis.label,
+        lambda axis: axis.role is Role.BATCH or axis.index,
+        *map(has_label, dict.fromkeys(axis.label for axis in sizes)),
+    ]
+    for part_of in partings:
+        parts_by_size: dict[tuple[int, bool], dict[Hashable, int]] = {}
+        steps = {}
+        for axis, size in sizes.items():
+            parts = parts_by_size.setdefault((size, axis.role is Role.BATCH), {})
+            steps[axis] = parts.setdefault(part_of(axis), len(parts) % 3)
+        if any(steps.values()):
+            longest = max(sizes[axis] for axis in steps if steps[axis])
+            yield from (rule(steps, s) for s in (1, 8, 64) if s == 1 or 2 * s <= longest)

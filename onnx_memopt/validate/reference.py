@@ -13,14 +13,26 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.errors import InputError
+from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.child import Runs, run_model
 from onnx_memopt.validate.feed_files import Feed
-from onnx_memopt.validate.feeds import resize_feed
+from onnx_memopt.validate.feeds import amplified, other_feed, resize_feed
 from onnx_memopt.validate.job import LOAD, Failure, Measurement, Trial, fetch
-from onnx_memopt.validate.numerics import Comparison, Difference, Tolerance, differences
+from onnx_memopt.validate.numerics import (
+    NOISE_FACTOR,
+    Comparison,
+    Difference,
+    Tolerance,
+    differences,
+)
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
 from onnx_memopt.validate.seeding import random_nodes
+
+_LARGE = "large"
+_LARGE_PEAKS = (4096, 512, 64)
+"""Tried in turn on a float16 model, in which a square overflows from 256 up."""
+_AMPLE_ELEMENTS = 1024
 
 
 class RefusedFeedError(InputError):
@@ -60,7 +72,7 @@ class Reference:
         self._bench, self._model, self.model_file = bench, model, model_file
         self._tolerance, self._measure, self._progress = tolerance, measure, progress
         self._is_random = bool(random_nodes(model))
-        self._noise: dict[Trial, dict[str, float]] = {}
+        self._noise: dict[tuple[Trial, bool], dict[str, float]] = {}
         self.notes: list[str] = []
         self.target = bench.stage_feed(feed)
         self.measurement: Measurement | None = None
@@ -93,7 +105,7 @@ class Reference:
         trials = [first]
         if self._tolerance is not None:
             for group, shapes in other_shapes(self._model, _shapes_of(feed)):
-                trials.append(self._bench.stage_feed(resize_feed(self._model, feed, shapes), group))
+                trials.append(self._bench.stage_feed(other_feed(self._model, feed, shapes), group))
         self._progress(f"Running the original at {first.sizes}")
         runs = self._run(self.model_file, trials, measure=self._measure and first == self.target)
         failure = runs.first_failure
@@ -102,6 +114,8 @@ class Reference:
             self.outputs = {trials[index]: path for index, path in runs.output_files.items()}
             if len(trials) > 1 and len(self.outputs) == 1:
                 self.notes.append("the original refused every other size that was tried")
+            if self._tolerance is not None and _has_float16(self._model):
+                self._try_large_values()
         elif LOAD in runs.failures:
             hint = " (--custom-ops loads a library)" if "registered" in failure.message else ""
             raise InputError(f"ONNX Runtime cannot load the model: {failure.message}{hint}")
@@ -110,6 +124,23 @@ class Reference:
                 f"ONNX Runtime cannot run the model at {first.sizes}: {failure.message}"
             )
         return failure
+
+    def _try_large_values(self) -> None:
+        """Add a trial of the largest values on which the original stays finite, at a small size."""
+        by_size = sorted(self.outputs, key=lambda trial: trial.feed_file.stat().st_size)
+        for small in by_size:
+            feed = fetch(small.feed_file)
+            if sum(getattr(content, "size", 0) for content in feed.values()) >= _AMPLE_ELEMENTS:
+                break
+        for peak in _LARGE_PEAKS:
+            if (louder := amplified(feed, peak)) is None:
+                return
+            trial = self._bench.stage_feed(louder, _LARGE)
+            trial = dataclasses.replace(trial, sizes=f"{small.sizes} with values up to {peak}")
+            runs = self._run(self.model_file, [trial], measure=False)
+            if runs.output_files and all(map(_is_finite, runs.outputs(0).values())):
+                self.outputs[trial] = runs.output_files[0]
+                return
 
     def _run(self, model_file: Path, trials: list[Trial], *, measure: bool) -> Runs:
         return run_model(
@@ -125,11 +156,11 @@ class Reference:
     def remeasure(self) -> Measurement | None:
         return self._bench.measure(self.model_file, self.target)
 
-    def check(self, model_file: Path, only: Trial | None = None) -> Check:
-        """Compare and measure another model; with `only`, just compare it on that feed."""
+    def check(self, model_file: Path, only: Trial | None = None, *, measure: bool = True) -> Check:
+        """Compare another model on every feed, and measure it; with `only`, just on that feed."""
         check = Check()
         trials = [only] if only else list(self.outputs)
-        measure = self._measure and only is None
+        measure = measure and self._measure and only is None
         if measure and not self.fits:
             runs = run_model(
                 model_file,
@@ -165,10 +196,13 @@ class Reference:
         if tolerance.is_automatic and any(
             not (d.unlike or d.passes(tolerance)) for d in found.values()
         ):
-            noise = self._own_noise(trial)
+            noise = self._own_noise(trial, optimised=False)
+        failing = {n: d for n, d in found.items() if not d.passes(tolerance, noise.get(n, 0))}
+        if failing and trial.group == _LARGE and self._is_chaotic(trial, failing):
+            return None
 
         def severity(name: str) -> tuple[bool, float]:
-            return not found[name].passes(tolerance, noise.get(name, 0)), found[name].relative
+            return name in failing, found[name].relative
 
         name = max(found, key=severity)
         worst = found[name]
@@ -180,16 +214,23 @@ class Reference:
                 for output, difference in found.items()
                 if not difference.has_finite_values
             ]
-        return _describe(name, worst, allowed, trial) if severity(name)[0] else None
+        return _describe(name, worst, allowed, trial) if failing else None
 
-    def _own_noise(self, trial: Trial) -> dict[str, float]:
-        """How far the original moves from itself: unoptimised, and on inputs one rounding off."""
-        if trial not in self._noise:
+    def _is_chaotic(self, trial: Trial, failing: dict[str, Difference]) -> bool:
+        """Large values saturate a model, until one rounding moves it as far as the other did."""
+        if any(difference.unlike for difference in failing.values()):
+            return False
+        noise = self._own_noise(trial, optimised=True)
+        return all(d.absolute <= NOISE_FACTOR * noise.get(name, 0) for name, d in failing.items())
+
+    def _own_noise(self, trial: Trial, *, optimised: bool) -> dict[str, float]:
+        """How far the original moves from itself on inputs that are one rounding off."""
+        if (key := (trial, optimised)) not in self._noise:
             import onnxruntime as ort
 
             self._progress("Measuring the original's own rounding noise")
             level = {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_DISABLE_ALL}
-            settings = dataclasses.replace(self._bench.settings, options=level)
+            settings = dataclasses.replace(self._bench.settings, options={} if optimised else level)
             nudged = {name: _nudge(content) for name, content in fetch(trial.feed_file).items()}
             trials = [self._bench.stage_feed(nudged)]
             runs = run_model(self.model_file, trials, settings, self._bench.folder)
@@ -198,12 +239,22 @@ class Reference:
                 if runs.output_files
                 else {}
             )
-            self._noise[trial] = {name: d.absolute for name, d in found.items() if not d.unlike}
-        return self._noise[trial]
+            self._noise[key] = {name: d.absolute for name, d in found.items() if not d.unlike}
+        return self._noise[key]
 
 
 def _shapes_of(feed: Feed) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
+
+
+def _has_float16(model: ir.Model) -> bool:
+    types = [each.dtype for each in model.graph.inputs] + [each.dtype for each in tensors(model)]
+    return ir.DataType.FLOAT16 in types
+
+
+def _is_finite(output: Any) -> bool:
+    is_float = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+    return not is_float or bool(np.isfinite(output).all())
 
 
 def _nudge(content: Any) -> Any:

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.validate.feeds import make_feed, resize_feed
@@ -60,3 +61,28 @@ def test_smaller_sizes_drop_rows_first_and_come_to_an_end():
         seen.append(shapes["x"])
     assert seen[:3] == [(2, 3, 2560, 1920), (1, 3, 2560, 1920), (1, 3, 1792, 1344)]
     assert seen[-1] == (1, 3, 1, 1)
+
+
+@pytest.mark.parametrize(("new", "past"), [(1, 0), (1, 1), (100, 0), (1, 100), (100, 40)])
+@pytest.mark.parametrize("total", ["Z", "A"])
+def test_a_past_and_a_batch_grow_with_their_total_although_no_name_says_so(new, past, total):
+    model = parse(
+        f"g (int64[B, A] x, int64[B, {total}] m, float[B, P, 8] k, float[B, P, 8] v) => (float y)"
+        "{ y = Neg(k) }"
+    )
+    target = {"x": (1, new), "m": (1, new + past), "k": (1, past, 8), "v": (1, past, 8)}
+    valid = [
+        (*shapes["x"], shapes["k"][1])
+        for _, shapes in other_shapes(model, target)
+        if shapes["k"] == shapes["v"]
+        and shapes["m"] == (shapes["k"][0], shapes["x"][1] + shapes["k"][1])
+        and shapes["x"][0] == shapes["k"][0]
+    ]
+    assert any(min(sizes) > 1 for sizes in valid)
+
+
+def test_equal_axes_come_apart_at_a_small_size():
+    found = [
+        s["x"] for group, s in other_shapes(IMAGE, {"x": (8, 3, 640, 640)}) if group == "unequal"
+    ]
+    assert found == [(2, 3, 61, 62), (2, 3, 56, 64), (2, 3, 64, 128)]
