@@ -37,13 +37,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> None:
-    from onnx_memopt.atomic import write_text
     from onnx_memopt.cli import terminal
+    from onnx_memopt.modelio.atomic import write_text
     from onnx_memopt.options import make_goal
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
     goal = make_goal(args.provider, args.budget, args.max_slowdown)
-    terminal.check_side_files([args.json, args.report], [args.model, *args.inputs])
+    terminal.check_outputs(args, args.model, report=args.report)
     with terminal.show_progress(args) as progress:
         from onnx_memopt.pipeline.analyze import analyze
         from onnx_memopt.pipeline.baseline import open_subject
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
         progress("Loading the model")
         found = analyze(
-            open_subject(args.model, shapes, dims, args.inputs),
+            open_subject(args.model, shapes, dims, args.inputs, progress),
             replace(goal, external_data=args.external_data),
             make_settings(goal.provider, args.custom_ops) if args.measure or args.advise else None,
             with_advice=args.advise,

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_memopt import __version__
-from onnx_memopt.atomic import check_writable, write_text
 from onnx_memopt.cli import arguments
 from onnx_memopt.errors import BudgetMissedError, ValidationError
 
@@ -59,8 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from onnx_memopt.cli import terminal
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
-    check_writable(Path(args.output))
-    terminal.check_side_files([args.json, args.report], [args.model, args.output, *args.inputs])
+    terminal.check_outputs(args, args.model, output=args.output, report=args.report)
     with terminal.show_progress(args) as progress:
         from onnx_memopt.pipeline.optimize import optimize
         from onnx_memopt.report.text import describe_missed_budget, literal, render_summary
@@ -115,6 +113,7 @@ def _advise(args: argparse.Namespace, result: Result, progress: Progress) -> Adv
 
 
 def _write_page(args: argparse.Namespace, result: Result, advice: Advice | None) -> Path:
+    from onnx_memopt.modelio.atomic import write_text
     from onnx_memopt.pipeline.analyze import page_of
     from onnx_memopt.report import html
 

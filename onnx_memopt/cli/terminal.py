@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,22 +13,43 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from onnx_memopt.atomic import check_writable, write_text
-from onnx_memopt.errors import InputError, printable
+from onnx_memopt.errors import printable
+from onnx_memopt.modelio.atomic import write_text
+from onnx_memopt.modelio.load import data_files_of
+from onnx_memopt.modelio.places import check_side_files, model_place
+from onnx_memopt.progress import Notice
+from onnx_memopt.validate.feed_files import feed_files
 
 _PIPE_COLUMNS = 160
 
 
 @contextlib.contextmanager
 def show_progress(args: argparse.Namespace) -> Iterator[Callable[[str], None]]:
-    """A function that shows the current step, on a terminal only."""
+    """A function that shows the current step: in place on a terminal, and else as a line."""
     if args.quiet or not sys.stderr.isatty():
-        yield lambda text: None
+        has_begun = False
+
+        def print_line(text: str) -> None:
+            # Until the sizes are settled, the one line that refuses bad input stands alone.
+            nonlocal has_begun
+            has_begun |= isinstance(text, Notice)
+            if has_begun and not args.quiet:
+                with contextlib.suppress(BrokenPipeError):  # The work matters more than its log.
+                    print(printable(text), file=sys.stderr, flush=True)
+
+        yield print_line
         return
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as display:
         task = display.add_task("Starting")
-        yield lambda text: display.update(task, description=printable(text), refresh=True)
+
+        def update(text: str) -> None:
+            if isinstance(text, Notice):
+                display.console.print(printable(text), markup=False, highlight=False, emoji=False)
+            else:
+                display.update(task, description=printable(text), refresh=True)
+
+        yield update
 
 
 def show(args: argparse.Namespace, *parts: RenderableType) -> None:
@@ -50,11 +72,15 @@ def write_json(args: argparse.Namespace, content: object) -> None:
             write_text(args.json, f"{text}\n")
 
 
-def check_side_files(side_files: list[str | None], others: list[str]) -> None:
-    """Refuse, before any work, a summary or report that cannot be written or would erase a file."""
-    taken = {Path(name).resolve() for name in others}
-    for path in (Path(name) for name in side_files if name and name != "-"):
-        check_writable(path)
-        if path.resolve() in taken:
-            raise InputError(f"cannot write {path}: the command already uses that file")
-        taken.add(path.resolve())
+def check_outputs(
+    args: argparse.Namespace, *models: str, output: str | None = None, report: str | None = None
+) -> None:
+    """Refuse, before any work, an output that cannot be written or would erase a file in use."""
+    side_files = [Path(name) for name in (args.json != "-" and args.json, report) if name]
+    target, sources = None if output is None else Path(output), list(map(Path, models))
+    read = [*feed_files(args.inputs), *map(Path, args.custom_ops)]
+    if any(path and os.path.exists(path) for path in (target, *side_files)):  # noqa: PTH110
+        read += (file for source in sources for file in data_files_of(source))
+    if target:
+        model_place(target, sources[0], read)
+    check_side_files(side_files, [*sources, *read], target)

@@ -38,11 +38,11 @@ def run(args: argparse.Namespace) -> None:
     from onnx_memopt.validate.numerics import Tolerance
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
-    terminal.check_side_files([args.json], [args.first, args.second, *args.inputs])
+    terminal.check_outputs(args, args.first, args.second)
     settings = make_settings(parse_provider(args.provider), args.custom_ops)
     with terminal.show_progress(args) as progress:
         report, problem = compare_models(
-            open_subject(args.first, shapes, dims, args.inputs),
+            open_subject(args.first, shapes, dims, args.inputs, progress),
             Path(args.second),
             settings,
             Tolerance(args.rtol, args.atol),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -16,7 +18,7 @@ from onnx_memopt.modelio import carry
 from onnx_memopt.modelio.external import FileWeight, is_bulky, locate
 from onnx_memopt.modelio.guards import check_model, describe_cycle
 from onnx_memopt.modelio.serialize import lend_tensors
-from onnx_memopt.modelio.walk import replace_tensors
+from onnx_memopt.modelio.walk import attributes, replace_tensors, scopes
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
@@ -43,11 +45,33 @@ class Origin:
 
     path: Path | None = None
     data_files: frozenset[Path] = frozenset()
+    other_files: frozenset[Path] = frozenset()
+    """What else its run has read: real inputs and libraries."""
 
 
 def origin_of(model: ir.Model) -> Origin:
     origin: Origin = model.graph.meta.get(_ORIGIN, Origin())
     return origin
+
+
+def protect(model: ir.Model, files: Iterable[str | os.PathLike[str]]) -> None:
+    """Keep `model` and its clones from being saved over `files`."""
+    origin = origin_of(model)
+    others = origin.other_files | {Path(file).absolute() for file in files}
+    model.graph.meta[_ORIGIN] = replace(origin, other_files=others)
+
+
+def data_files_of(path: Path) -> set[Path]:
+    """The files that a stored model refers to, found without building its graph."""
+    with _naming(path):
+        graphs = scopes(_parse(_read(path)))
+    held = [attribute.t for scope in graphs for attribute in attributes(scope)]
+    held += (t for scope in graphs if isinstance(scope, onnx.GraphProto) for t in scope.initializer)
+    named = {e.value for tensor in held for e in tensor.external_data if e.key == "location"}
+    places = (
+        os.path.normpath(name) for name in named if isinstance(name, str) and "\0" not in name
+    )
+    return {path.parent / place for place in places if os.path.isfile(path.parent / place)}  # noqa: PTH113
 
 
 def has_external_data(model: ir.Model) -> bool:
@@ -70,8 +94,14 @@ def load_model(source: ModelSource) -> ir.Model:
             f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}"
         )
     path = Path(source)
-    try:
+    with _naming(path):
         return _adopt(_parse(_read(path)), path.absolute())
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -179,5 +209,5 @@ def _copy(source: ir.Model) -> ir.Model:
         return located if is_bulky(located) else _in_memory(located)
 
     replace_tensors(model, bind)
-    model.graph.meta[_ORIGIN] = Origin(origin_of(source).path, frozenset(data_files))
+    model.graph.meta[_ORIGIN] = replace(origin_of(source), data_files=frozenset(data_files))
     return model

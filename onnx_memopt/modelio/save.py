@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.atomic import Staging, staging
-from onnx_memopt.errors import InputError
 from onnx_memopt.limits import MAX_PROTO_BYTES
+from onnx_memopt.modelio.atomic import Staging, staging
 from onnx_memopt.modelio.carry import SparseWeight
 from onnx_memopt.modelio.external import FileWeight, is_bulky
 from onnx_memopt.modelio.load import has_external_data, origin_of
+from onnx_memopt.modelio.places import data_place, model_place, replaces
 from onnx_memopt.modelio.serialize import (
     count_bytes,
     embedded_pieces,
@@ -42,12 +40,11 @@ def save_model(
 
     Weights go beside it if `external_data` says so, if they came so, or if they pass 2 GiB.
     """
-    target = Path(path)
-    if os.path.realpath(target) in map(str, origin_of(model).data_files):
-        raise InputError(f"cannot write {target}: it holds the weights of the input model")
+    target, origin = Path(path), origin_of(model)
+    place = model_place(target, origin.path, origin.data_files | origin.other_files)
     if external_data is None:
         external_data = has_external_data(model)
-    with staging(target, durable=durable) as stage:
+    with staging(place, durable=durable) as stage:
         layout = _lay_out(model)
         if not (external_data and layout):
             pieces = embedded_pieces(model)
@@ -55,9 +52,20 @@ def save_model(
                 with stage.open() as (file, written):
                     for piece in pieces:
                         write_piece(piece, file)
-                stage.commit(written, target)
+                stage.commit(written, place)
                 return [target]
-        return [target, _save_pair(model, layout, target, stage)]
+        read = set(origin.other_files)
+        if not (origin.path and replaces(target, origin.path)):
+            # A renamed model still reads the data file of its old name.
+            read |= origin.data_files | ({origin.path} if origin.path else set())
+        elif place.is_symlink():
+            read |= origin.data_files  # The model behind the link stays, and needs them.
+        data_path = data_place(place, target, read)
+        _save_pair(model, layout, place, data_path, stage)
+        # A reader looks for the weights beside the name by which it opens the model.
+        if not (link := target.with_name(data_path.name)).exists():
+            link.symlink_to(data_path)
+        return [target, data_path]
 
 
 def _lay_out(model: ir.Model) -> _Layout:
@@ -71,26 +79,9 @@ def _lay_out(model: ir.Model) -> _Layout:
     return layout
 
 
-def _data_paths(target: Path) -> Iterator[Path]:
-    yield target.with_name(f"{target.name}.data")
-    yield from (target.with_name(f"{target.name}.{n}.data") for n in itertools.count(1))
-
-
-def _real_place(path: Path) -> Path:
-    """Where the directory entry is: renaming onto a link replaces the link, not what it names."""
-    return path.parent.resolve() / path.name
-
-
-def _save_pair(model: ir.Model, layout: _Layout, target: Path, stage: Staging) -> Path:
-    origin = origin_of(model)
-    replaces_input = origin.path is not None and _real_place(origin.path) == _real_place(target)
-    # A renamed model still reads the data file of its old name.
-    data_path = next(
-        path
-        for path in _data_paths(target)
-        if replaces_input or Path(os.path.realpath(path)) not in origin.data_files
-    )
-
+def _save_pair(
+    model: ir.Model, layout: _Layout, target: Path, data_path: Path, stage: Staging
+) -> None:
     def write_graph(location: str) -> Path:
         def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if id(tensor) in layout:
@@ -124,10 +115,8 @@ def _save_pair(model: ir.Model, layout: _Layout, target: Path, stage: Staging) -
             stage.commit(data, data_path)
             stage.commit(graph, target)
 
-    if _real_place(data_path) in origin.data_files:  # The model was reading the replaced file.
+    if (real := data_path.resolve()) in origin_of(model).data_files:  # It read the replaced file.
         moved = {
-            key: FileWeight.at(_real_place(data_path), offset, tensor)
-            for key, (tensor, offset) in layout.items()
+            key: FileWeight.at(real, offset, tensor) for key, (tensor, offset) in layout.items()
         }
         replace_tensors(model, lambda tensor: moved.get(id(tensor), tensor))
-    return data_path

@@ -15,12 +15,20 @@ from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import ModelSource, load_model
+from onnx_memopt.modelio.load import protect
 from onnx_memopt.pipeline.stages import Progress
+from onnx_memopt.progress import Notice
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import format_bytes
-from onnx_memopt.validate.bench import Bench
+from onnx_memopt.validate.bench import Bench, describe_shapes
 from onnx_memopt.validate.child import available_bytes
-from onnx_memopt.validate.feed_files import Feed, FeedSource, describe_missing, read_feed
+from onnx_memopt.validate.feed_files import (
+    Feed,
+    FeedSource,
+    describe_missing,
+    feed_files,
+    read_feed,
+)
 from onnx_memopt.validate.feeds import make_feed
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.other_sizes import plainer_shapes
@@ -58,6 +66,15 @@ class Subject:
             if axis.label not in labels
         }
 
+    def announcement(self) -> Notice:
+        """The sizes, told before the slow work so that a user can stop it and give others."""
+        text = f"Sizes: {describe_shapes(self.sizes.shapes)}"
+        if assumed := [f"{label}={size}" for label, size in self.assumed().items()]:
+            text += (
+                f" (assumed {', '.join(assumed[:8])}; set yours with --shape, --dim or --inputs)"
+            )
+        return Notice(text)
+
     def estimate_bytes(self, model: ir.Model, goal: Goal) -> int | None:
         try:
             return estimate_peak(model, goal).peak_bytes
@@ -71,12 +88,16 @@ def open_subject(
     shapes: Mapping[str, Sequence[int]] | None,
     dims: Mapping[str, int] | None,
     inputs: FeedSource | None,
+    progress: Progress = lambda text: None,
 ) -> Subject:
     model = load_model(source)
     number_draws(model)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     given = {} if inputs is None else read_feed(model, inputs)
-    return Subject(model, path, shapes or {}, dims or {}, given)
+    protect(model, feed_files(inputs or ()))
+    subject = Subject(model, path, shapes or {}, dims or {}, given)
+    progress(subject.announcement())
+    return subject
 
 
 def run_original(
@@ -130,6 +151,7 @@ def run_original(
         except RefusedFeedError:
             continue
         subject.sizes = sizes
+        progress(subject.announcement())
         return reference
     if describe_missing(model, subject.given) is None and subject.given:
         raise refusal

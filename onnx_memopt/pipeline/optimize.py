@@ -14,6 +14,7 @@ from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal, Sizes
 from onnx_memopt.limits import MAX_PROTO_BYTES
 from onnx_memopt.modelio import ModelSource, has_external_data
 from onnx_memopt.modelio.external import is_bulky
+from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
@@ -83,12 +84,13 @@ def optimize(
     entries = select_passes(passes, skip)
     rewrites = [entry for entry in entries if entry.kind != "annotate"]
     progress("Loading the model")
-    subject = open_subject(model, shapes, dims, inputs)
+    subject = open_subject(model, shapes, dims, inputs, progress)
     is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
     external_data = external_data or is_huge or has_external_data(subject.model)
 
     # Without any checks, the sample run must work on a machine that lacks the device.
     settings = make_settings(goal.provider if verify or measure else "cpu", custom_ops)
+    protect(subject.model, settings.custom_ops)
     with open_bench(settings) as bench:
         reference = None
         if verify or measure:

@@ -33,8 +33,7 @@ def read_feed(model: ir.Model, source: FeedSource) -> Feed:
     if isinstance(source, Mapping):
         pairs = list(source.items())
     else:
-        places = [source] if isinstance(source, str | os.PathLike) else source
-        pairs = [pair for place in places for pair in _read(model, os.fspath(place))]
+        pairs = [pair for text in _texts(source) for pair in _read(model, text)]
     feed: Feed = {}
     for name, content in pairs:
         value = find_input(model, name)
@@ -44,16 +43,41 @@ def read_feed(model: ir.Model, source: FeedSource) -> Feed:
     return feed
 
 
+def feed_files(source: FeedSource) -> list[Path]:
+    """Every file that `source` may mean, whatever the model's inputs are called."""
+    files = []
+    for text in [] if isinstance(source, Mapping) else _texts(source):
+        for path in map(_path, [text, *(place for _, place in _splits(text))]):
+            if os.path.isdir(path):  # noqa: PTH112
+                files += [*path.glob("*.pb"), *path.glob("test_data_set_0/*.pb")]
+            elif os.path.exists(path):  # noqa: PTH110
+                files.append(path)
+    return files
+
+
+def _texts(source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
+    places = [source] if isinstance(source, str | os.PathLike) else source
+    return [os.fspath(place) for place in places]
+
+
+def _splits(text: str) -> list[tuple[str, str]]:
+    return [(text[: match.start()], text[match.end() :]) for match in re.finditer("[:=]", text)]
+
+
+def _path(place: str) -> Path:
+    return Path(place).expanduser() if place.startswith("~/") else Path(place)
+
+
 def _split_name(model: ir.Model, text: str) -> tuple[str, Path]:
     """Take `name:path` apart. Both may hold colons."""
     if os.path.exists(text):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return "", Path(text)
-    splits = [(text[: m.start()], text[m.end() :]) for m in re.finditer("[:=]", text)]
+    splits = _splits(text)
     names = {value.name for value in model.graph.inputs}
     found = [split for split in splits if os.path.exists(split[1])]  # noqa: PTH110
     named = [split for split in found + splits[::-1] if split[0] in names]
     name, place = (named or found or [("", text)])[0]
-    return name, Path(place).expanduser() if place.startswith("~/") else Path(place)
+    return name, _path(place)
 
 
 def _read(model: ir.Model, text: str) -> list[tuple[str, Any]]:

@@ -34,14 +34,27 @@ def test_the_example_shrinks_with_only_an_output_given(folder, capsys):
     assert len(summary["comparisons"]) >= 3 and summary["largest_error"] < 1e-4
     assert "Assumed batch=16, sequence=512" in printed.out and "x lower" in printed.out
     assert all(entry.name in printed.out for entry in PASSES)
-    assert (printed.err, listing(folder / "new")) == ("", ["out.onnx"])
+    assert listing(folder / "new") == ["out.onnx"]
+    first, *steps = printed.err.splitlines()
+    assert first.startswith("Sizes: 16x512 (assumed batch=16, sequence=512; set yours with")
+    assert (steps[0], steps[-1]) == ("Running the original at 16x512", "Writing new/out.onnx")
+
+
+def test_on_a_terminal_the_sizes_stay_and_the_steps_do_not(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(["m.onnx", "-o", "out.onnx", *UNCHECKED]) == 0
+    # Each step is erased before the next; only a finished line is safe from that.
+    kept = [line.rpartition("\x1b[2K")[2] for line in capsys.readouterr().err.split("\n")]
+    assert kept[0].startswith("Sizes: 4096x8 (assumed N=4096")
+    assert not any("Running" in line for line in kept)
 
 
 def test_a_missed_budget_still_writes_the_best_result(folder, capsys):
     flags = ["--budget", "1MiB", "--max-slowdown=100", "--quiet", *UNCHECKED]
     assert main(["m.onnx", "-o", "m.onnx", *flags]) == 3
     printed = capsys.readouterr()
-    assert printed.out == ""
+    assert printed.out == "" and len(printed.err.splitlines()) == 1
     assert "the budget of 1.0 MiB is not met" in printed.err and "in the way: " in printed.err
     feed = {"x": signal(1031, 8)}
     np.testing.assert_allclose(run_file("m.onnx", feed), run(proto(), feed), atol=1e-5)
@@ -68,7 +81,7 @@ def test_json_can_have_standard_output_and_a_report_is_written(folder, capsys):
         ("m.onnx -o out.onnx --skip tiles", "the passes are: weights, "),
         ("m.onnx -o out.onnx --shape y:1x8", "its inputs are: 'x' (float, Nx8)"),
         ("m.onnx -o out.onnx --shape 1x8 --shape 2x8", "two different sizes"),
-        ("m.onnx -o out.onnx --shape 9999999999x8", "the inputs alone take"),
+        ("m.onnx -o out.onnx --shape 9999999999x8 -q", "the inputs alone take"),
         ("m.onnx -o out.onnx --dim batch=1", "its dynamic dimensions are: 'N'"),
         ("m.onnx -o out.onnx --inputs m.onnx", "not a NumPy file"),
         ("m.onnx -o out.onnx --json m.onnx", "already uses that file"),
@@ -135,7 +148,7 @@ def test_help_imports_nothing_heavy(words):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_an_interrupt_leaves_no_file_and_no_child(folder):
     (folder / "temporary").mkdir()
-    command = [sys.executable, "-m", "onnx_memopt", EXAMPLE, "-o", "out.onnx"]
+    command = [sys.executable, "-m", "onnx_memopt", EXAMPLE, "-o", "out.onnx", "-q"]
     environment = {**os.environ, "TMPDIR": str(folder / "temporary")}
     with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as tool:
         while tool.poll() is None and not list(folder.glob("temporary/*/*/verdict-1")):

@@ -88,7 +88,7 @@ def test_the_data_of_a_renamed_input_is_not_overwritten(tmp_path):
     source = write(proto(), tmp_path / "backup.onnx", "m.onnx.data")
     data = (tmp_path / "m.onnx.data").read_bytes()
     assert save_model(load_model(source), tmp_path / "m.onnx")[1].name == "m.onnx.1.data"
-    with pytest.raises(InputError, match="holds the weights of the input"):
+    with pytest.raises(InputError, match="already uses that file"):
         save_model(load_model(source), tmp_path / "m.onnx.data")
     assert (tmp_path / "m.onnx.data").read_bytes() == data
 

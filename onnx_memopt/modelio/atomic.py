@@ -6,6 +6,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -56,14 +57,33 @@ class Staging:
             path.unlink(missing_ok=True)
 
 
+def is_stream(target: Path) -> bool:
+    """Whether `target` takes bytes as they come: a pipe, a terminal or this process's output."""
+    try:
+        mode = target.stat().st_mode
+    except OSError:
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISCHR(mode) or _own_descriptor(target) is not None
+
+
+def _own_descriptor(target: Path) -> int | None:
+    """With `>> log`, /dev/stdout is a link to an ordinary file, which must not be replaced."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(target.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
 def check_writable(target: Path) -> None:
     """Refuse now what would otherwise fail only after all the work."""
     try:
-        if target.is_dir():
-            raise InputError(f"cannot write {target}: it is a folder; give a file name")
-        if target.exists() and not target.is_file():
-            raise InputError(f"cannot write {target}: it is not an ordinary file")
-        folder = next(parent for parent in target.absolute().parents if parent.exists())
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISDIR(mode := target.stat().st_mode):
+                raise InputError(f"cannot write {target}: it is a folder; give a file name")
+            if not stat.S_ISREG(mode) or is_stream(target):
+                raise InputError(f"cannot write {target}: it is not an ordinary file")
+        folder = next(path for path in Path(os.path.realpath(target)).parents if path.exists())
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from error
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
@@ -79,17 +99,31 @@ def staging(target: Path, *, durable: bool = True) -> Iterator[Staging]:
     check_writable(target)
     stage = Staging(target.parent, durable=durable)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield stage
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
+        with _as_input_error(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield stage
     finally:
         stage.clean()
 
 
 def write_text(target: str | os.PathLike[str], text: str) -> None:
-    """Replace `target` with UTF-8 `text` in one step."""
-    with staging(Path(target)) as stage:
+    """Replace the file that `target` names or links to in one step, or write to a stream."""
+    path, data = Path(target), text.encode(errors="backslashreplace")
+    if is_stream(path):
+        own = _own_descriptor(path)
+        with _as_input_error(path), open(own or path, "wb", closefd=not own) as stream:
+            stream.write(data)
+        return
+    place = Path(os.path.realpath(path))
+    with staging(place) as stage:
         with stage.open() as (file, written):
-            file.write(text.encode(errors="backslashreplace"))
-        stage.commit(written, Path(target))
+            file.write(data)
+        stage.commit(written, place)
+
+
+@contextlib.contextmanager
+def _as_input_error(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror or error}") from error
