@@ -15,8 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import print_header, print_row
-from onnx_memopt.solvers import placement_search  # noqa: F401  Loaded before the clock starts.
-from onnx_memopt.solvers.placement import DEFAULT_SEARCH_SECONDS, Block, place
+from onnx_memopt.solvers.placement import Block, place
 
 
 def read_blocks(path: Path) -> list[Block]:
@@ -28,24 +27,21 @@ def read_blocks(path: Path) -> list[Block]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=DEFAULT_SEARCH_SECONDS)
     args = parser.parse_args()
     paths = sorted(args.folder.glob("*.csv"))
     if not paths:
         parser.error(f"no .csv file in {args.folder}")
 
-    print_header("Problem", "Blocks", "First fit", "With the search", "Seconds")
+    print_header("Problem", "Blocks", "Height over bound", "Seconds")
     ratios = []
     for path in paths:
         blocks = read_blocks(path)
-        greedy = place(blocks, search_seconds=0)
-        start = time.perf_counter()
-        found = place(blocks, search_seconds=args.seconds)
-        seconds = time.perf_counter() - start
-        ratios.append([result.height / result.lower_bound for result in (greedy, found)])
-        print_row(path.stem, len(blocks), *(f"{r:.3f}" for r in ratios[-1]), f"{seconds:.2f}")
-    means = (statistics.mean(column) for column in zip(*ratios, strict=True))
-    print_row("Mean", "", *(f"{mean:.3f}" for mean in means), "")
+        start = time.process_time()
+        found = place(blocks)
+        seconds = time.process_time() - start
+        ratios.append(found.height / found.lower_bound)
+        print_row(path.stem, len(blocks), f"{ratios[-1]:.3f}", f"{seconds:.2f}")
+    print_row("Mean", "", f"{statistics.mean(ratios):.3f}", "")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,14 +18,7 @@ from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY, Grants
 from onnx_memopt.plan.fingerprint import fingerprint
 from onnx_memopt.plan.records import BODIES, PLAN_KEY, Buffer, Owner, Pair, Plan, Scope, Scratch
-from onnx_memopt.solvers.placement import (
-    ALIGNMENT_BYTES,
-    DEFAULT_SEARCH_SECONDS,
-    Block,
-    align,
-    lower_bound,
-    place,
-)
+from onnx_memopt.solvers.placement import ALIGNMENT_BYTES, Block, align, lower_bound, place
 from onnx_memopt.units import format_bytes
 
 
@@ -101,7 +93,6 @@ def _granted_pairs(model: ir.Model, wanted: Plan) -> Mapping[int, Sequence[Pair]
 class _Planner:
     def __init__(self, model: ir.Model, shapes: Shapes, device: str) -> None:
         self._functions, self._shapes, self._device = model.functions, shapes, device
-        self._search_seconds = DEFAULT_SEARCH_SECONDS
         self._bodies: dict[int, dict[int, list[Scope]]] = defaultdict(lambda: defaultdict(list))
 
     def plan_scope(
@@ -126,9 +117,7 @@ class _Planner:
             blocks.append(Block(arena_bytes, step, step))
             least.append(Block(max(body.lower_bound_bytes for body in bodies), step, step))
 
-        start = time.monotonic()
-        placement = place(blocks, search_seconds=self._search_seconds)
-        self._search_seconds -= time.monotonic() - start  # All scopes share one time limit.
+        placement = place(blocks)
         offsets = zip(records, placement.offsets, strict=True)
         records = [dataclasses.replace(record, offset=offset) for record, offset in offsets]
         scope = Scope(

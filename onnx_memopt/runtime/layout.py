@@ -48,8 +48,7 @@ def lay_out(program: Program, sizing: Sizing) -> Layout:
             members.append(bound)
             blocks.append(Block(sizing.nbytes[bound[0]], first, last))
     blocks += [Block(s.size_bytes, s.first_step, s.last_step) for s in sizing.scratch]
-    # No search: a run is waiting, and first fit is at the bound or near it.
-    placement = place(blocks, search_seconds=0)
+    placement = place(blocks)
     offsets = {v: at for bound, at in zip(members, placement.offsets, strict=False) for v in bound}
     scratch = [
         dataclasses.replace(request, offset=offset)

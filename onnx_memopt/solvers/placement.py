@@ -5,20 +5,18 @@ from __future__ import annotations
 import bisect
 import heapq
 import itertools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 ALIGNMENT_BYTES = 64
-DEFAULT_SEARCH_SECONDS = 3.0
 
-# First fit costs time for each pair of blocks that live together; past this, sweep instead.
-_MAX_CONFLICTS = 1_000_000
-_MAX_SEARCHED_BLOCKS = 3000
-# A gap to the lower bound that is not worth a search.
+# An attempt costs time for each pair of blocks that live together. Counting those, and not
+# seconds, gives the same offsets on every machine.
+_MOST_PAIR_VISITS = 1_000_000
+_VISITS_PER_BLOCK = 6
+_MOST_ATTEMPTS = 72
 _NEGLIGIBLE_SHARE = 0.005
-_NEGLIGIBLE_BYTES = 4096
 
 
 class Block(NamedTuple):
@@ -58,30 +56,20 @@ def lower_bound(blocks: Sequence[Block]) -> int:
     return max(itertools.accumulate(size for _, size in changes), default=0)
 
 
-def place(
-    blocks: Sequence[Block],
-    *,
-    alignment: int = ALIGNMENT_BYTES,
-    search_seconds: float = DEFAULT_SEARCH_SECONDS,
-) -> Placement:
-    """Offsets, multiples of `alignment`, at which no two blocks that live together overlap.
-
-    First fit in a few orders meets the lower bound on most graphs. Where it does not, a search
-    follows, which counts its steps, so that only a slow machine meets the time limit.
-    """
-    deadline = time.monotonic() + search_seconds
+def place(blocks: Sequence[Block], *, alignment: int = ALIGNMENT_BYTES) -> Placement:
+    """Offsets, multiples of `alignment`, at which no two blocks that live together overlap."""
     filled = [index for index, block in enumerate(blocks) if block.size]
     padded = [blocks[i]._replace(size=align(blocks[i].size, alignment)) for i in filled]
-    bound = lower_bound(padded)
-    good_enough = bound + int(bound * _NEGLIGIBLE_SHARE)
-    best = _place_greedily(padded, bound)
-    worth_searching = _height(padded, best) > max(good_enough, bound + _NEGLIGIBLE_BYTES)
-    if worth_searching and search_seconds > 0 and len(padded) <= _MAX_SEARCHED_BLOCKS:
-        # Imported late: the solver's package takes longer to load than most placements take.
-        from onnx_memopt.solvers.placement_search import search_below
-
-        height = _height(padded, best)
-        best = search_below(padded, height, bound, good_enough, deadline) or best
+    bound, best = lower_bound(padded), _sweep(padded)
+    if _height(padded, best) > bound and (conflicts := _conflicts(padded)):
+        visits = sum(map(len, conflicts)) // 2 + _VISITS_PER_BLOCK * len(padded)
+        affordable = max(1, _MOST_PAIR_VISITS // visits)
+        attempts = itertools.islice(_attempts(padded, conflicts), min(affordable, _MOST_ATTEMPTS))
+        for count, found in enumerate(attempts, 1):
+            best = min(best, found, key=lambda offsets: _height(padded, offsets))
+            is_out_of_orderings = count >= 2 * len(_ORDERINGS)
+            if _height(padded, best) <= bound * (1 + _NEGLIGIBLE_SHARE * is_out_of_orderings):
+                break
     offsets = [0] * len(blocks)
     for index, offset in zip(filled, best, strict=True):
         offsets[index] = offset
@@ -92,18 +80,23 @@ def _height(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
     return max((at + block.size for block, at in zip(blocks, offsets, strict=True)), default=0)
 
 
-def _place_greedily(blocks: Sequence[Block], bound: int) -> list[int]:
-    best = _sweep(blocks)
-    conflicts = None if _height(blocks, best) == bound else _conflicts(blocks)
-    if conflicts is None:
-        return best
+def _attempts(blocks: Sequence[Block], conflicts: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    """Two greedy rules in each ordering; then the best again, with its highest blocks earlier."""
+    stacked = []
     for ordering in _ORDERINGS:
         order = sorted(range(len(blocks)), key=list(map(ordering, blocks)).__getitem__)
-        offsets = _first_fit(blocks, conflicts, order)
-        best = min(best, offsets, key=lambda found: _height(blocks, found))
-        if _height(blocks, best) == bound:
-            break
-    return best
+        yield _first_fit(blocks, conflicts, order)
+        yield (offsets := _lowest_first(blocks, conflicts, order))
+        stacked.append((_height(blocks, offsets), order, offsets))
+    least, order, offsets = min(stacked)
+    while True:
+        ranks = {
+            index: rank / 2 - 1 if offsets[index] + blocks[index].size >= least else rank
+            for rank, index in enumerate(order)
+        }
+        order = sorted(order, key=ranks.__getitem__)
+        yield (offsets := _lowest_first(blocks, conflicts, order))
+        least = min(least, _height(blocks, offsets))
 
 
 def _conflicts(blocks: Sequence[Block]) -> list[list[int]] | None:
@@ -115,7 +108,7 @@ def _conflicts(blocks: Sequence[Block]) -> list[list[int]] | None:
         while alive and alive[0][0] < blocks[index].first:
             heapq.heappop(alive)
         pairs += len(alive)
-        if pairs > _MAX_CONFLICTS:
+        if pairs > _MOST_PAIR_VISITS:
             return None
         for _, other in alive:
             conflicts[index].append(other)
@@ -136,6 +129,23 @@ def _first_fit(
             offset = max(offset, end)
         spans[index] = (offset, offset + size)
     return [start for start, _ in spans]
+
+
+def _lowest_first(
+    blocks: Sequence[Block], conflicts: Sequence[Sequence[int]], order: Sequence[int]
+) -> list[int]:
+    """Always place the block that can lie lowest on those placed so far; `order` breaks ties."""
+    floors, waiting = [0] * len(blocks), set(order)
+    queue = [(0, rank, index) for rank, index in enumerate(order)]
+    while queue:
+        floor, rank, index = heapq.heappop(queue)
+        if floor < floors[index]:
+            heapq.heappush(queue, (floors[index], rank, index))
+            continue
+        waiting.remove(index)
+        for other in waiting.intersection(conflicts[index]):
+            floors[other] = max(floors[other], floor + blocks[index].size)
+    return floors
 
 
 class _Heap:

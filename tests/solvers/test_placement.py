@@ -39,7 +39,7 @@ def jigsaw(seed, cuts):
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(problems)
 def test_blocks_that_live_together_never_overlap(blocks):
-    found = place(blocks, search_seconds=0)
+    found = place(blocks)
     assert_valid(blocks, found)
     alive = [sum(align(b.size) for b in blocks if b.first <= t <= b.last) for t in range(19)]
     assert found.height >= found.lower_bound == max(alive)
@@ -50,20 +50,20 @@ def test_a_chain_needs_only_its_two_largest_neighbours():
     assert place([Block(size, step, step + 1) for step, size in enumerate(sizes)]).height == 1408
 
 
-def test_search_reaches_the_bound_where_first_fit_does_not():
+def test_further_attempts_come_near_the_bound_and_give_the_same_offsets_each_time(monkeypatch):
     blocks = jigsaw(seed=1, cuts=60)
-    assert place(blocks, search_seconds=0).height > 1.02 * lower_bound(blocks)
-    found = place(blocks, search_seconds=60)
+    found = place(blocks)
     assert_valid(blocks, found)
-    assert found.height == found.lower_bound == 2**20
-    assert place(blocks, search_seconds=60) == found
+    assert found.height < 1.1 * lower_bound(blocks) and place(blocks) == found
+    monkeypatch.setattr(placement, "_MOST_ATTEMPTS", 1)
+    assert place(blocks).height > found.height
 
 
 def test_dense_problems_are_swept(monkeypatch):
-    monkeypatch.setattr(placement, "_MAX_CONFLICTS", 0)
+    monkeypatch.setattr(placement, "_MOST_PAIR_VISITS", 0)
     for seed in range(10):
         blocks = jigsaw(seed, cuts=40)
-        assert_valid(blocks, place(blocks, search_seconds=0))
+        assert_valid(blocks, place(blocks))
 
 
 def test_twenty_thousand_blocks_that_all_live_together():
