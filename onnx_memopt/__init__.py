@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from onnx_memopt.plan.records import Plan, read_plan
     from onnx_memopt.report.summary import Report
     from onnx_memopt.runtime.budget import BudgetError
-    from onnx_memopt.runtime.eviction import EvictionCandidate
+    from onnx_memopt.runtime.evicting.policy import EvictionCandidate
     from onnx_memopt.runtime.executor import Stats
     from onnx_memopt.runtime.operators import OperatorCall, register_operator
     from onnx_memopt.runtime.session import Binding, Session
@@ -29,7 +29,7 @@ else:
             "plan.records": ["Plan", "read_plan"],
             "report.summary": ["Report"],
             "runtime.budget": ["BudgetError"],
-            "runtime.eviction": ["EvictionCandidate"],
+            "runtime.evicting.policy": ["EvictionCandidate"],
             "runtime.executor": ["Stats"],
             "runtime.operators": ["OperatorCall", "register_operator"],
             "runtime.session": ["Binding", "Session"],

@@ -46,13 +46,13 @@ _BRANCH = (
 )
 
 
-def random_model(seed, length=14, *, branches=True):
+def random_model(seed, length=14):
     """A graph from x[rows, 8] with forks, views, subgraphs and several outputs."""
     rng = random.Random(seed)
     names, lines = ["x"], []
     for index in range(length):
         a, b, c = names[-1] if rng.random() < 0.6 else rng.choice(names), *rng.choices(names, k=2)
-        step = _BRANCH if branches and rng.random() < 0.08 else rng.choice(_STEPS)
+        step = _BRANCH if rng.random() < 0.08 else rng.choice(_STEPS)
         lines.append(step.format(y=f"v{index}", a=a, b=b, c=c))
         names.append(f"v{index}")
     outputs = ", ".join(f"float[?, 8] {name}" for name in [*rng.sample(names[1:-1], 2), names[-1]])

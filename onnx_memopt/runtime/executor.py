@@ -19,6 +19,9 @@ from onnx_memopt.runtime.sizing import Sizing, size_program
 from onnx_memopt.runtime.steps import Stepper, WrongShapeError
 
 CACHED_SIZES = 16
+# The runtime's records of a segment, on the host. A budget's reserve covers the first few.
+_SEGMENT_BYTES = 150_000
+_SEGMENTS_IN_RESERVE = 64
 _Prepared = TypeVar("_Prepared")
 
 
@@ -47,6 +50,12 @@ class Call:
     outputs: Mapping[int, Tensor] = field(default_factory=dict)
     """By position; the others are allocated."""
     donated: frozenset[str] = frozenset()
+
+
+def fixed_bytes(program: Program, sizing: Sizing) -> int:
+    """What the device holds whatever is done with the tensors between segments."""
+    beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
+    return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
 
 
 class Executor(abc.ABC, Generic[_Prepared]):

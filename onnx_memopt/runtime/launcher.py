@@ -11,8 +11,8 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
+from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
 from onnx_memopt.runtime.memory import HOST, Device
-from onnx_memopt.validate.cuda import CUDA, prepare_cuda, unavailable
 
 CPU = "CPUExecutionProvider"
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]

@@ -136,10 +136,10 @@ def _tidy(graph: ir.Graph, fed: set[str]) -> None:
             node.op_type = "Identity"  # The runtime puts copies back where a segment needs them.
         elif not reads_bytes(node) and not is_used(node.outputs[0]):
             graph.remove(node, safe=True)  # It only served to force the order.
-    compute_every_output(graph)
+    _compute_every_output(graph)
 
 
-def compute_every_output(graph: ir.Graph) -> None:
+def _compute_every_output(graph: ir.Graph) -> None:
     """An output that is an input, a weight or another output becomes a copy of it."""
     seen = set()
     for index, value in enumerate(graph.outputs):

@@ -64,10 +64,10 @@ def largeness_on_gpu(graph: ir.Graph, shapes: Shapes) -> Largeness:
 def cut(
     order: Sequence[ir.Node],
     shapes: Shapes,
-    largeness: Largeness | None,
+    largeness: Largeness,
     python_operators: Collection[str] = (),
 ) -> list[Segment]:
-    """The segments of a graph's nodes; without `largeness`, one for each node."""
+    """The segments of a graph's nodes."""
     last_use = {value: step for step, node in enumerate(order) for value in reads(node)}
     is_python = [operator_name(node) in python_operators for node in order]
     groups: list[list[ir.Node]] = [[]]
@@ -77,8 +77,8 @@ def cut(
         for value in node.outputs:
             if shapes.dtype(value) not in PLAIN_TYPES:  # It has no address to be handed over by.
                 inseparable_until = max(inseparable_until, last_use.get(value, step))
-        wants_cut = largeness is None or any(is_python[step : step + 2])
-        if largeness is not None and not _is_free(node):
+        wants_cut = any(is_python[step : step + 2])
+        if not _is_free(node):
             made = [largeness(value) for value in node.outputs if value.name]
             read = [largeness(value) for value in reads(node) if not is_weight(value)]
             held += sum(made)

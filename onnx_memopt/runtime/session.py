@@ -12,16 +12,16 @@ from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.modelio import ModelSource
 from onnx_memopt.runtime.caller import call_for_binding, call_for_feed, is_plain, positions
-from onnx_memopt.runtime.evicting import EvictingExecutor
-from onnx_memopt.runtime.eviction import Heuristic, cost_over_size_and_staleness
+from onnx_memopt.runtime.evicting.executor import EvictingExecutor
+from onnx_memopt.runtime.evicting.policy import Heuristic, cost_over_size_and_staleness
 from onnx_memopt.runtime.executor import Call, Executor, Stats
 from onnx_memopt.runtime.interface import Argument, ModelMeta
 from onnx_memopt.runtime.launcher import Launcher, Providers
 from onnx_memopt.runtime.loading import load
 from onnx_memopt.runtime.source import Source
-from onnx_memopt.runtime.static import StaticExecutor
+from onnx_memopt.runtime.static.executor import StaticExecutor
 from onnx_memopt.runtime.steps import WrongShapeError
-from onnx_memopt.runtime.whole import WholeExecutor
+from onnx_memopt.runtime.whole.executor import WholeExecutor
 from onnx_memopt.units import parse_bytes
 
 

@@ -1,38 +1,14 @@
-"""What a child needs to run on CUDA, and what to tell a user who lacks it."""
+"""The meter of a child's memory on a CUDA device."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import sys
 
-import onnxruntime as ort
-
 from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.runtime.cuda import unavailable
 from onnx_memopt.validate.meters import Meter, device_meter
-
-CUDA = "CUDAExecutionProvider"
-_INSTALL = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu && "
-    "pip install 'onnxruntime-gpu[cuda,cudnn]' nvidia-ml-py"
-)
-
-
-def unavailable(cause: str) -> InputError:
-    return InputError(
-        f"CUDA cannot be used: {cause}. On a machine with an NVIDIA GPU and its driver, run "
-        f"`{_INSTALL}`; or optimise without running, with --no-verify --no-measure"
-    )
-
-
-def prepare_cuda() -> None:
-    """Load the libraries that pip installed, or refuse."""
-    if CUDA not in ort.get_available_providers():
-        raise unavailable("this ONNX Runtime has no CUDA provider")
-    if hasattr(ort, "preload_dlls"):
-        with contextlib.redirect_stdout(sys.stderr):
-            ort.preload_dlls()
 
 
 def open_context(device_id: int) -> str:

@@ -19,7 +19,8 @@ import numpy as np
 import onnxruntime as ort
 
 from onnx_memopt.errors import InputError, first_line
-from onnx_memopt.validate.cuda import CUDA, cuda_meter, prepare_cuda, unavailable
+from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
+from onnx_memopt.validate.cuda import cuda_meter
 from onnx_memopt.validate.job import (
     LOAD,
     Failure,

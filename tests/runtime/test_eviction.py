@@ -6,7 +6,7 @@ import pytest
 
 from onnx_memopt import InputError, Session
 from onnx_memopt.runtime.budget import BudgetError
-from onnx_memopt.runtime.eviction import (
+from onnx_memopt.runtime.evicting.policy import (
     Evictor,
     Machine,
     Storage,

@@ -11,12 +11,18 @@ import onnxruntime as ort
 from onnx_memopt.ops.aliasing import BLOCKED_LAYOUT
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
-from onnx_memopt.runtime.eviction import Evictor, Heuristic, Machine, OverBudgetError, Storage, Task
-from onnx_memopt.runtime.executor import Executor, Stats
+from onnx_memopt.runtime.evicting.policy import (
+    Evictor,
+    Heuristic,
+    Machine,
+    OverBudgetError,
+    Storage,
+    Task,
+)
+from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
 from onnx_memopt.runtime.memory import Device, Memory, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing, bytes_read
-from onnx_memopt.runtime.static import fixed_bytes
 from onnx_memopt.runtime.steps import Stepper
 from onnx_memopt.solvers.placement import align
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 
 import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
-from onnx_memopt.runtime.executor import Executor, Stats
-from onnx_memopt.runtime.layout import Layout, lay_out
+from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
 from onnx_memopt.runtime.memory import Device, Memory, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing
+from onnx_memopt.runtime.static.layout import Layout, lay_out
 from onnx_memopt.runtime.steps import Stepper
-
-# The runtime's records of a segment, on the host. A budget's reserve covers the first few.
-_SEGMENT_BYTES = 150_000
-_SEGMENTS_IN_RESERVE = 64
 
 
 class StaticExecutor(Executor[tuple[Layout, Stats]]):
@@ -55,23 +50,16 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
         if self.arena is None or self.arena.nbytes < layout.arena_bytes:
             self.arena = None  # First, so that the two are never held together.
             self.arena = self.program.device.allocate(layout.arena_bytes)
-        run_layout(self.program, self.stepper, layout, self.arena, tensors, run_options)
+        _run_layout(self.program, self.stepper, layout, self.arena, tensors, run_options)
 
 
-def fixed_bytes(program: Program, sizing: Sizing) -> int:
-    """What the device holds whatever is done with the tensors between segments."""
-    beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
-    return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
-
-
-def run_layout(
+def _run_layout(
     program: Program,
     stepper: Stepper,
     layout: Layout,
     arena: Memory,
     tensors: dict[ir.Value, Tensor],
-    run_options: ort.RunOptions | None = None,
-    after_segment: Callable[[int], None] | None = None,
+    run_options: ort.RunOptions | None,
 ) -> None:
     def in_arena(offset: int, shape: tuple[int, ...], dtype: ir.DataType) -> Tensor:
         return Tensor(arena.address + offset, shape, dtype, program.device, arena.owner)
@@ -100,5 +88,3 @@ def run_layout(
         for value in (*segment.inputs, *segment.outputs):
             if program.last_use[value] == index and value not in lasting:
                 del tensors[value]
-        if after_segment is not None:
-            after_segment(index)

@@ -1,0 +1,1 @@
+"""The way to run a model that cannot be cut into segments."""
