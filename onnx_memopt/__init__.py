@@ -1,5 +1,6 @@
 """Make an ONNX model need far less memory, with the same outputs."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnx_memopt.lazy import lazy_exports
@@ -37,6 +38,10 @@ else:
     )
 
 __version__ = "0.1.0"
+
+# In a checkout, passes/ lies beside this folder, and Git may not have made the link to it.
+if not Path(__path__[0], "passes").is_dir():
+    __path__.append(str(Path(__path__[0]).parent))
 
 __all__ = [
     "Binding",

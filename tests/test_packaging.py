@@ -29,14 +29,26 @@ def test_the_example_is_what_its_script_makes():
     assert onnx.load(EXAMPLE) == example.build()
 
 
-@pytest.mark.slow
-def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def checkout_without_links(source):
+    """As Git makes it on Windows, where a link is a text file."""
     for folder in SOURCES.values():
-        caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=caches)
+        left_out = shutil.ignore_patterns("__pycache__", "passes")
+        shutil.copytree(ROOT / folder, source / folder, ignore=left_out)
+    (source / "onnx_memopt" / "passes").write_text("../passes")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
+    return source
+
+
+def test_a_checkout_without_links_imports_its_own_passes(tmp_path):
+    command = [sys.executable, "-c", "import onnx_memopt.passes as p; print(p.__file__)"]
+    found = subprocess.check_output(command, cwd=checkout_without_links(tmp_path), text=True)
+    assert found.strip() == str(tmp_path / "passes" / "__init__.py")
+
+
+@pytest.mark.slow
+def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
+    source, site = checkout_without_links(tmp_path / "source"), tmp_path / "site"
     wanted = {
         os.path.join(*package.split("."), file.relative_to(source / folder))  # noqa: PTH118
         for package, folder in SOURCES.items()

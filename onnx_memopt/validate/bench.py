@@ -21,6 +21,7 @@ from onnx_memopt.validate.job import Measurement, RaceJob, Settings, Trial, fetc
 from onnx_memopt.validate.numerics import to_raw
 from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.seeding import seeded
+from onnx_memopt.validate.workspace import workspace
 
 
 def describe_shapes(shapes: Mapping[str, tuple[int, ...]], most: int = 4) -> str:
@@ -87,11 +88,5 @@ def make_settings(provider: str, custom_ops: Iterable[str | os.PathLike[str]]) -
 
 @contextlib.contextmanager
 def open_bench(settings: Settings) -> Iterator[Bench]:
-    try:
-        with tempfile.TemporaryDirectory(prefix="onnx-memopt-", ignore_cleanup_errors=True) as name:
-            yield Bench(Path(name), settings)
-    except OSError as error:
-        raise InputError(
-            f"cannot work in the temporary folder {tempfile.gettempdir()}: "
-            f"{error.strerror or error}; set TMPDIR to another"
-        ) from error
+    with workspace() as folder:
+        yield Bench(folder, settings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import signal
 import subprocess
 import sys
@@ -13,12 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import proclimits
 import psutil
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.job import (
     LOAD,
+    PID_FILE,
     Failure,
     Job,
     Measurement,
@@ -32,11 +35,7 @@ from onnx_memopt.validate.job import (
 _RESERVE_BYTES = 256 * MIB
 _WATCH_SECONDS = 0.05
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from onnx_memopt.validate.worker import main; main()"
-)
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    "import sys; sys.path[:] = sys.argv[3:]; from onnx_memopt.validate.worker import main; main()"
 )
 
 
@@ -61,11 +60,8 @@ class Runs:
 def available_bytes() -> int:
     """The memory that a child can take without harm, within a container's limit too."""
     room = int(psutil.virtual_memory().available)
-    root = Path("/sys/fs/cgroup")
-    for limit, statistics, used in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # Absent, or "max".
-            counts = dict(line.split() for line in (root / statistics).read_text().splitlines())
-            room = min(room, int((root / limit).read_text()) - int(counts[used]))
+    if budget := proclimits.get_memory_budget():
+        room = min(room, budget.available)
     return room - min(_RESERVE_BYTES, room // 8)
 
 
@@ -135,28 +131,48 @@ def execute(job: Job | RaceJob) -> Failure | None:
     job_file, log_file = job.folder / "job", job.folder / "log"
     store(job_file, job)
     room_bytes = available_bytes()
-    command = [sys.executable, "-P", "-c", _START, str(job_file), *filter(None, sys.path)]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        _START,
+        str(job_file),
+        str(os.getpid()),
+        *filter(None, sys.path),
+    ]
     with (
         log_file.open("wb") as log,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as child,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as child,
     ):
+        worker = None
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     status = child.wait(_WATCH_SECONDS)
                     break
-                if _private_bytes(child.pid) > room_bytes:
+                worker = worker or _worker_of(job.folder)
+                if worker and _private_bytes(worker) > room_bytes:
                     return Failure("memory", f"it needs over the {format_bytes(room_bytes)} free")
         finally:
+            if worker:
+                with contextlib.suppress(psutil.Error):
+                    worker.kill()
             child.kill()
             child.wait()
     return _death(status, log_file) if status else None
 
 
-def _private_bytes(pid: int) -> int:
+def _worker_of(job_folder: Path) -> psutil.Process | None:
+    try:
+        return psutil.Process(fetch(job_folder / PID_FILE))
+    except (FileNotFoundError, psutil.Error):
+        return None
+
+
+def _private_bytes(worker: psutil.Process) -> int:
     """The resident memory that the system cannot simply drop, as it can mapped weights."""
     try:
-        memory = psutil.Process(pid).memory_info()
+        memory = worker.memory_info()
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))

@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 LOAD = -1
 """The index under which a failure to load the model is reported."""
+PID_FILE = "pid"
+"""Where a child names its own process: on Windows the one that was started is only a launcher."""
 
 
 @dataclass(frozen=True)

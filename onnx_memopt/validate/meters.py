@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
+
 _SAMPLE_SECONDS = 0.001
 
 
@@ -72,8 +74,6 @@ class PortableMeter(SampledMeter):
     """
 
     def __init__(self) -> None:
-        import psutil
-
         self._process = psutil.Process()
         self._start_mark = self._high_water_mark()
         super().__init__(lambda: self._process.memory_info().rss)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
 import os
 import re
 import sys
@@ -17,12 +18,15 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+import proclimits
+import psutil
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
 from onnx_memopt.validate.cuda import cuda_meter
 from onnx_memopt.validate.job import (
     LOAD,
+    PID_FILE,
     Failure,
     Job,
     Measurement,
@@ -49,17 +53,19 @@ _LEAST_TIMED_SECONDS = 0.2
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with, args=[int(sys.argv[2])], daemon=True).start()
     with contextlib.suppress(OSError):  # If memory runs out, Linux is to kill this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     ort.set_default_logger_severity(4)
     job = fetch(Path(sys.argv[1]))
+    store(job.folder / PID_FILE, os.getpid())
     (_race if isinstance(job, RaceJob) else _run_trials)(job)
     os._exit(0)  # Tearing a large session down takes time and serves nobody.
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)
+def _end_with(parent_pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(parent_pid).wait()
     os._exit(1)
 
 
@@ -127,11 +133,17 @@ def _start_meter(settings: Settings) -> Meter:
     return cuda_meter(device_id)
 
 
+def usable_cores() -> int:
+    """Within the process's affinity, and a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(allowed or 1, proclimits.get_cpu_limit() or math.inf))
+
+
 def _open(model_file: Path, settings: Settings) -> Any:
     options = ort.SessionOptions()
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 0):
+    if (cores := usable_cores()) < (os.cpu_count() or 0):
         # The runtime would start a thread for each core of the host, however few it may use.
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = cores
     for name, value in settings.options.items():
         setattr(options, name, value)
     for key, text in settings.config.items():

@@ -1,15 +1,19 @@
 import os
 import signal as signals
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
+import proclimits
+import psutil
 import pytest
 
 from onnx_memopt import InputError, optimize
 from onnx_memopt.modelio import load_model
 from onnx_memopt.units import MIB
-from onnx_memopt.validate import child
+from onnx_memopt.validate import child, worker
 from onnx_memopt.validate.bench import Bench, make_settings
 from onnx_memopt.validate.job import LOAD, Settings
 from onnx_memopt.validate.numerics import differences
@@ -56,6 +60,45 @@ def test_a_death_is_a_verdict_and_the_other_trials_go_on(tmp_path, monkeypatch, 
     runs = run_in_child(tmp_path, proto(), feeds)
     assert runs.output_files.keys() == {0, 2}
     assert {index: failure.kind for index, failure in runs.failures.items()} == {1: kind}
+
+
+LAUNCHES = """
+import subprocess, sys
+sys.exit(subprocess.call([sys.executable, "-c", sys.stdin.read() + {start!r}, *sys.argv[1:]]))
+"""
+HOARDS = f"""
+import onnxruntime, time
+def run(self, names, feed):
+    hoard = b"x" * 300 * 2**20
+    time.sleep(60)
+onnxruntime.InferenceSession.run = run
+{child._START}
+"""
+
+
+def test_the_memory_guard_finds_the_child_behind_a_launcher_that_reads_stdin(tmp_path, monkeypatch):
+    monkeypatch.setattr(child, "_START", LAUNCHES.format(start=HOARDS))
+    monkeypatch.setattr(child, "available_bytes", lambda: 200 * MIB)
+    runs = run_in_child(tmp_path, proto(), [("target", {"x": signal(1, 8)})])
+    assert runs.first_failure.message == "it needs over the 200 MiB free"
+
+
+def test_a_child_ends_with_its_parent():
+    watch = "import sys, onnx_memopt.validate.worker as w; print(flush=True); w._end_with({})"
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as parent:
+        command = [sys.executable, "-c", watch.format(parent.pid)]
+        watcher = psutil.Popen(command, stdout=subprocess.PIPE)
+        assert watcher.stdout.readline() and watcher.poll() is None
+        parent.communicate(b"\n")
+    assert watcher.wait(60) == 1
+
+
+def test_a_containers_limits_bound_memory_and_threads(monkeypatch):
+    budget = SimpleNamespace(available=80 * MIB)
+    monkeypatch.setattr(proclimits, "get_memory_budget", lambda: budget)
+    monkeypatch.setattr(proclimits, "get_cpu_limit", lambda: 1.5)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    assert (child.available_bytes(), worker.usable_cores()) == (70 * MIB, 2)
 
 
 def test_a_failed_allocation_is_a_lack_of_memory(tmp_path):

@@ -1,0 +1,39 @@
+"""A run's temporary folder, which a later run clears if this one is killed."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from onnx_memopt.errors import InputError
+
+_PREFIX = "onnx-memopt-"
+_LOCK, _MARK = "in-use.lock", "delete-once-unlocked"
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """The system frees the lock when its holder dies; a process id means nothing in a container."""
+    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
+        with contextlib.suppress(OSError):  # It is in use, or another user's.
+            if not mark.parent.is_symlink():
+                with FileLock(mark.with_name(_LOCK), timeout=0):
+                    pass
+                shutil.rmtree(mark.parent)
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name,
+            FileLock(Path(name, _LOCK)),
+        ):
+            Path(name, _MARK).touch()
+            yield Path(name)
+    except OSError as error:
+        raise InputError(
+            f"cannot work in the temporary folder {tempfile.gettempdir()}: "
+            f"{error.strerror or error}; set TMPDIR to another"
+        ) from error
