@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.goal import Goal
-from onnx_memopt.graph.builder import FIRST_OPSET, Builder
+from onnx_memopt.graph.builder import FIRST_OPSET, PLAIN_TYPES, Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
 from onnx_memopt.graph.editing import (
     adopt,
@@ -53,12 +53,9 @@ class NoPatternPass(MemoryPass):
         if before.pattern_bytes < least_gain:
             return False
         copy = working_copy(model)
-        shapes = infer_shapes(copy, goal.sizes)
-        if not all(_can_return(shapes, value) for value in copy.graph.outputs):
+        if not wrap(copy, infer_shapes(copy, goal.sizes), moves_filters=goal.device == "cpu"):
             self.notes = ["an output is not a tensor"]
             return False
-        drop_unproven_sizes(copy.graph, shapes)
-        _wrap(copy, shapes, moves_filters=goal.device == "cpu")
         gain = before.peak_bytes - estimate_peak(copy, goal).peak_bytes
         moved_bytes = _embedded_bytes(model.graph, goal) - _embedded_bytes(copy.graph, goal)
         if gain < least_gain + _DOUBT_OF_MOVED_WEIGHTS * max(moved_bytes, 0):
@@ -82,10 +79,15 @@ def _embedded_bytes(graph: ir.Graph, goal: Goal) -> int:
 
 
 def _can_return(shapes: Shapes, value: ir.Value) -> bool:
-    return value.producer() is None or shapes.nbytes(value) is not None
+    is_plain = shapes.dtype(value) in PLAIN_TYPES and shapes.nbytes(value) is not None
+    return value.producer() is None or is_plain
 
 
-def _wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> None:
+def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> bool:
+    """False, with nothing changed, if an output cannot leave a branch."""
+    if not all(_can_return(shapes, value) for value in model.graph.outputs):
+        return False
+    drop_unproven_sizes(model.graph, shapes)
     graph, outer = model.graph, Builder(model)
     branch, unused = outer.nested(), outer.nested()
     weights = LocalWeights(branch, shapes, moves_filters=moves_filters)
@@ -118,6 +120,7 @@ def _wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> None:
     outer.add(ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If")))
     graph.extend(outer.nodes)
     remove_unused_weights(value for value in sources if value in shapes.fixed)
+    return True
 
 
 def _blank(builder: Builder, shapes: Shapes, value: ir.Value) -> ir.Value:

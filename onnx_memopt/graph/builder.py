@@ -21,6 +21,13 @@ FIRST_OPSET = 11
 Size: TypeAlias = Dim | int | ir.Value
 """A length: symbolic, constant, or held in an int64 vector of one element."""
 
+PLAIN_TYPES = frozenset(
+    dtype
+    for dtype in ir.DataType
+    if re.fullmatch("U?INT(8|16|32|64)|B?FLOAT(16)?|DOUBLE|BOOL|STRING", dtype.name)
+)
+"""Those that Slice, Gather, Scan and Cast take: only they may cross the edge of a subgraph."""
+
 _SERIALS = "onnx_memopt.serials"
 _SERIAL_IN_NAME = re.compile(r"memopt_(\d{1,12})")
 _FIRST_OPSET_OF_INTEGER_MIN = 12
@@ -114,11 +121,13 @@ class Builder:
                 source, value = value, self.op("Identity", value)
                 value.type = source.type
             results[value] = None
+        # The runtime warns of each constant that nothing reads.
+        idle = {n for n in self.nodes if n.op_type == "Constant" and not n.outputs[0].uses()}
         return ir.Graph(
             inputs,
             list(results),
-            nodes=self.nodes,
-            initializers=self.initializers,
+            nodes=[node for node in self.nodes if node not in idle or node.outputs[0] in results],
+            initializers=[value for value in self.initializers if value.uses()],
             name=self.name("body"),
         )
 
@@ -215,6 +224,12 @@ class Builder:
             return self._symbol(atom)
         if atom.kind is Kind.BROADCAST:
             return self.dim(dims.maximum(*atom.args) * dims.minimum(1, *atom.args))
+        if atom.kind is Kind.FLOAT32:  # Floor keeps the runtime from merging the two casts
+            real = self.op("Cast", self.dim(atom.args[0]), to=int(ir.DataType.FLOAT))
+            return self.op("Cast", self.op("Floor", real), to=int(ir.DataType.INT64))
+        if atom.kind is Kind.CHOICE:
+            count, length, otherwise = atom.args
+            return self.dim(otherwise + dims.minimum(count, 1) * (length - otherwise))
         if atom.kind is Kind.FLOORDIV:
             # Integer Div traps on zero, and rounds towards it.
             top, bottom = self.dim(atom.args[0]), self.dim(dims.maximum(atom.args[1], 1))

@@ -9,8 +9,10 @@ from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
+from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import attribute, is_used, operator_name
+from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
+from onnx_memopt.ops.purity import is_repeatable
 
 
 def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
@@ -20,6 +22,21 @@ def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
         return value.const_value
     tensor: ir.TensorProtocol | None = attribute(producer, "value")
     return tensor if operator_name(producer) == "Constant" else None
+
+
+def is_no_op(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether the runtime drops the node on loading, and hands its input to its readers."""
+    source, result = (shapes.fact(v) for v in (operand(node, 0), next(iter(node.outputs), None)))
+    if node.domain or node.op_type not in ("Cast", "Dropout", "Identity", "Slice"):
+        return False
+    steps = operand(node, 4)
+    return (
+        (source.dtype, source.dims) == (result.dtype, result.dims)
+        and shapes.dims(node.outputs[0]) is not None
+        and is_repeatable(node)
+        and not any(map(is_used, node.outputs[1:]))
+        and (steps is None or set(shapes.elements(steps) or [0]) == {ONE})
+    )
 
 
 def copy_node(builder: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:

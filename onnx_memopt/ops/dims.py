@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable
 from typing import TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 # Past these an expression is replaced by an unknown, which keeps work and recursion bounded.
@@ -48,6 +49,8 @@ class Kind(enum.IntEnum):
     MIN = 1
     MAX = 2
     BROADCAST = 3
+    CHOICE = 4
+    FLOAT32 = 5
 
 
 class Call:
@@ -60,7 +63,7 @@ class Call:
         self.key: int = hash((int(kind), *(arg.key for arg in args)))
         self.depth: int = 1 + max(arg.depth for arg in args)
         signs = [arg.is_nonnegative for arg in args]
-        self.is_nonnegative: bool = kind is Kind.BROADCAST or (
+        self.is_nonnegative: bool = kind in (Kind.BROADCAST, Kind.CHOICE) or (
             any(signs) if kind is Kind.MAX else all(signs)
         )
         hints = [arg.hint for arg in args if arg.hint is not None]
@@ -89,6 +92,10 @@ Monomial: TypeAlias = tuple[Atom, ...]
 def _evaluate(kind: Kind, numbers: list[int]) -> int:
     if kind is Kind.FLOORDIV:
         return numbers[0] // (numbers[1] or 1)
+    if kind is Kind.FLOAT32:
+        return int(np.float32(numbers[0]))
+    if kind is Kind.CHOICE:
+        return numbers[1] if numbers[0] else numbers[2]
     if kind is Kind.MIN or (kind is Kind.BROADCAST and 0 in numbers):
         return min(numbers)
     return max(numbers)
@@ -344,6 +351,18 @@ def broadcast(*sizes: Dim) -> Dim:
     if len(others) <= 1:
         return others[0] if others else ONE
     return _call(Kind.BROADCAST, tuple(others))
+
+
+def choice(count: Dim, length: Dim, otherwise: Dim) -> Dim:
+    """`length`, unless `count` is zero."""
+    if count.value is not None or length == otherwise:
+        return otherwise if count == 0 else length
+    return _call(Kind.CHOICE, (count, length, otherwise))
+
+
+def as_float32(size: Dim) -> Dim:
+    """The nearest number that a float32 holds."""
+    return _call(Kind.FLOAT32, (size,)) if size.value is None else dim(int(np.float32(size.value)))
 
 
 def ceil_div(size: Dim, divisor: Dim | int) -> Dim:

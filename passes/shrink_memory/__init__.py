@@ -66,7 +66,7 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     label = describe(site.node)
     if has_lengths(site.node):
         groups = plan_groups(site)
-        _check(site, groups.trace, groups.rows, prices.fewest_rows(goal))
+        _check(site, goal, groups.trace, groups.rows, prices.fewest_rows(goal))
         drop_unproven_sizes(model.graph, site.shapes)
         apply_groups(model, groups, prices.fewest_rows(goal), prices.row_scale(goal))
         others = len(groups.kernels) - 1
@@ -76,16 +76,19 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     if shrinking is None:
         return None
     fewest_rows = prices.fewest_rows_of_loop(shrinking, goal)
-    _check(site, shrinking.trace, shrinking.rows, fewest_rows)
+    _check(site, goal, shrinking.trace, shrinking.rows, fewest_rows)
     drop_unproven_sizes(model.graph, site.shapes)
     apply_shrinking(model, shrinking, fewest_rows)
     return f"{label}: above {fewest_rows} rows, each step computes only those still running"
 
 
-def _check(site: Site, trace: Trace, rows: Dim, fewest_rows: int) -> None:
+def _check(site: Site, goal: Goal, trace: Trace, rows: Dim, fewest_rows: int) -> None:
     for route in trace.routes:
         if reads_quantised_matrix(route.node, site.shapes):
             raise DeclinedError(f"a copy of {describe(route.node)} would round differently")
+    is_half = any(site.shapes.dtype(value) == ir.DataType.FLOAT16 for value in site.node.outputs)
+    if is_half and goal.device == "cpu":
+        raise DeclinedError("the CPU holds float16 in float32, which a new loop's edge would round")
     if site.shapes.opset < FIRST_OPSET:
         raise DeclinedError(f"the rewrite needs opset {FIRST_OPSET}, not {site.shapes.opset}")
     if (rows.hint or 0) < 2 or (rows.value is not None and rows.value <= fewest_rows):

@@ -63,6 +63,7 @@ def _candidates(spot: HotSpot, pricer: Pricer, region: Region, price: Price) -> 
                 region,
                 price.tile_units,
                 moves_filters=moves_filters,
+                device=spot.goal.device,
             ),
             pricer.shared_byte_steps(region),
             region.generated,

@@ -11,11 +11,14 @@ from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.tiles import Tiles
 from onnx_memopt.target.timeline import is_folded_transpose
+
+_FARTHEST_DIAGONAL = 2**62  # outside any tensor, and with room to move in 64 bits
 
 
 class Loop:
@@ -26,9 +29,11 @@ class Loop:
         tiles: Tiles,
         stage: Stage,
         weights: LocalWeights,
+        edges: Edges,
         statistics: dict[ir.Node, list[ir.Value]],
     ) -> None:
         self.tiles, self.stage, self.weights, self.statistics = tiles, stage, weights, statistics
+        self.edges = edges
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
         self._tile_of: dict[tuple[ir.Value, Cut], ir.Value] = {}
@@ -51,7 +56,7 @@ class Loop:
         stacked = self.outer.ops("Scan", [indices], len(results), body=graph, num_scan_inputs=1)
 
         wholes = {
-            value: tiles.join(pieces, value, stage.made[value])
+            value: self.edges.leave(value, tiles.join(pieces, value, stage.made[value]))
             for value, pieces in zip(stage.exports, stacked, strict=False)
         }
         for node, placement in stage.reducers.items():
@@ -69,8 +74,11 @@ class Loop:
 
     def _piece(self, value: ir.Value) -> ir.Value:
         cut = self.stage.made[value]
-        piece = self.tiles.piece_of(self._tile_of[value, cut], value, cut)
-        piece.type = piece.type or ir.TensorType(self.shapes.dtype(value) or ir.DataType.UNDEFINED)
+        tile = self.edges.widened(self.body, value, self._tile_of[value, cut])
+        piece = self.tiles.piece_of(tile, value, cut)
+        piece.type = tile.type
+        if piece.shape is None:  # Scan needs the rank, which the runtime cannot always infer
+            piece.shape = ir.Shape([None] * (len(self.shapes.dims(value) or ()) + (cut.runs != 1)))
         return piece
 
     def _partial_results(self, node: ir.Node, placement: Placement) -> list[ir.Value]:
@@ -78,8 +86,9 @@ class Loop:
         value, cut, combiner = node.inputs[0], placement.inputs[0], placement.factor.combiner
         assert tile is not None and value is not None and cut is not None and combiner is not None
         part = self.tiles.fresh_part_of(tile, value, cut)
+        neighbours = (self.tiles.index, self.tiles.trips - 1 - self.tiles.index)
         return reductions.partial_results(
-            self.body, self.shapes, node, combiner, [part, *rest], cut.axis
+            self.body, self.shapes, node, combiner, [part, *rest], cut.axis, neighbours
         )
 
     def _run(self, node: ir.Node, placement: Placement) -> None:
@@ -101,7 +110,7 @@ class Loop:
             if value is None
             else self._whole(node, value)
             if cut is None
-            else self._tile(value, cut)
+            else self._tile(node, value, cut)
             for value, cut in zip(node.inputs, placement.inputs, strict=True)
         ]
 
@@ -114,13 +123,17 @@ class Loop:
             # The runtime fuses these into their reader, but only within one graph.
             inputs = [source and self._whole(producer, source) for source in producer.inputs]
             return copy_node(self.body, producer, inputs).outputs[0]
-        return self.weights.local(reader, value)
+        if value in self.shapes.fixed:
+            return self.weights.local(reader, value)
+        whole = self.edges.narrowed(self.body, value, self.edges.crossing(value))
+        return self.edges.handed(self.body, value, whole, reader)
 
-    def _tile(self, value: ir.Value, cut: Cut) -> ir.Value:
+    def _tile(self, reader: ir.Node, value: ir.Value, cut: Cut) -> ir.Value:
         if cut.matches(made := self.stage.made.get(value)) and (value, made) in self._tile_of:
             return self._tile_of[value, self.stage.made[value]]
         if (value, cut) not in self._tile_of:
-            tile = self.tiles.tile_of(value, value, cut)
+            tile = self.tiles.tile_of(self.edges.crossing(value), value, cut)
+            tile = self.edges.narrowed(self.body, value, tile)
             self._declare(tile, value, cut)
             if (
                 self._dropped is self.tiles.dropped
@@ -129,7 +142,7 @@ class Loop:
             ):
                 # Read from a tile, the lengths stay simple enough to tile this body again.
                 self._dropped = self.tiles.extent(value, cut) - self.body.length(tile, cut.axis)
-        return self._tile_of[value, cut]
+        return self.edges.handed(self.body, value, self._tile_of[value, cut], reader)
 
     def _restate_lengths(
         self, node: ir.Node, placement: Placement, inputs: list[ir.Value | None]
@@ -145,8 +158,10 @@ class Loop:
             inputs[index] = body.op("Sub", inputs[index], body.vector(change))
         if factor.diagonal_shift:
             shift = body.scalar(self.tiles.start * cut.step * factor.diagonal_shift)
-            given = inputs[1] if len(inputs) > 1 else None
-            inputs[1:] = [shift if given is None else body.op("Add", given, shift)]
+            if len(inputs) > 1 and inputs[1] is not None:
+                limits = (body.constant(sign * _FARTHEST_DIAGONAL) for sign in (-1, 1))
+                shift = body.op("Add", body.op("Clip", inputs[1], *limits), shift)
+            inputs[1:] = [shift]
 
     def _declare(self, tile: ir.Value, value: ir.Value, cut: Cut) -> None:
         """State the proven shape. The runtime fuses and works in place only where it knows them."""
@@ -160,5 +175,5 @@ class Loop:
             if known is None and key not in self._dim_names:
                 self._dim_names[key] = self.body.name("size").replace("/", "_")
             lengths.append(self._dim_names[key] if known is None else known)
-        tile.type = ir.TensorType(self.shapes.dtype(value) or ir.DataType.UNDEFINED)
-        tile.shape = ir.Shape(lengths)
+        if (dtype := self.shapes.dtype(value)) is not None:
+            tile.type, tile.shape = ir.TensorType(dtype), ir.Shape(lengths)

@@ -1,4 +1,8 @@
-"""Operators that need all of an axis: a partial result for each tile, and their combination."""
+"""Operators that need all of an axis: a partial result for each tile, and their combination.
+
+Sums carry a NaN by themselves. The runtime's kernels for extremes skip one, unless it is at one
+end of what they read, so the tile at that end alone may hand one on.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,14 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node
-from onnx_memopt.ops.dims import maximum
+from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.nodes import attribute
 
 _FIRST_OPSET_OF_GROUP_SCALES_BY_CHANNEL = 21
+_EXTREMES = (Combiner.MAX, Combiner.MIN, Combiner.POOLED_MAX)
+_BOOL = int(ir.DataType.BOOL)
+_VECTOR_LANES = 16  # the most floats that a kernel compares at once
 
 
 def partial_results(
@@ -24,13 +31,26 @@ def partial_results(
     combiner: Combiner,
     inputs: Sequence[ir.Value | None],
     axis: int,
+    neighbours: tuple[Dim, Dim],
 ) -> list[ir.Value]:
-    """`inputs` start with the part of the tile that no other tile has."""
+    """`inputs` start with the part of the tile that no other tile has.
+
+    `neighbours` counts the tiles before and after it.
+    """
     part, dtype = inputs[0], shapes.dtype(node.inputs[0])
     assert part is not None and dtype is not None
     rank = len(shapes.dims(node.inputs[0]) or ())
     if combiner is Combiner.RANGE:
         results = [body.op(op, part, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
+        flat = body.reshape(part, [-1])
+        results.append(
+            body.op("ReduceSum", body.slice(flat, 0, -1, body.length(flat, 0)), keepdims=0)
+        )
+    elif combiner in _EXTREMES:
+        is_inner = body.op("Cast", body.dim(neighbours[combiner is Combiner.POOLED_MAX]), to=_BOOL)
+        neutral = body.constant(np.inf if combiner is Combiner.MIN else -np.inf, dtype.numpy())
+        part = body.op("Where", body.op("And", body.op("IsNaN", part), is_inner), neutral, part)
+        results = list(copy_node(body, node, [part, *inputs[1:]]).outputs)
     elif combiner is Combiner.MOMENTS:
         mean = body.reduce("ReduceMean", part, range(2, rank), keepdims=True)
         results = [
@@ -44,8 +64,12 @@ def partial_results(
     if combiner in (Combiner.MEAN, Combiner.MOMENTS):
         count = body.dim(maximum(body.length(part, axis), 1))
         results.append(body.op("Cast", count, to=int(dtype)))
+    # Scan needs the ranks, which the runtime cannot always infer.
+    result_rank = 0 if combiner is Combiner.RANGE else len(shapes.dims(node.outputs[0]) or ())
     for value in results:
-        value.dtype = dtype
+        value.dtype, value.shape = dtype, ir.Shape([None] * result_rank)
+    if combiner in (Combiner.MEAN, Combiner.MOMENTS):
+        results[-1].shape = ir.Shape([1])
     return results
 
 
@@ -55,8 +79,22 @@ def combined(
     """The node's result, or the statistics that `normalised` takes."""
     if combiner is Combiner.RANGE:
         # The operator itself, on the extremes, gives the very same scale and zero point.
-        extremes = outer.op("Concat", *stacked, axis=0)
-        return list(outer.ops("DynamicQuantizeLinear", [extremes], 3)[1:])
+        # The range includes zero, which also stands in for a tile that is empty or gave a NaN.
+        zero = outer.constant(0, np.float32)
+        extremes = [
+            outer.op("Where", outer.op(beyond, found, zero), found, zero)
+            for beyond, found in zip(("Less", "Greater"), stacked, strict=False)
+        ]
+        last = outer.op("Gather", stacked[2], outer.constant(-1))
+        last = outer.op("Expand", last, outer.constant([_VECTOR_LANES]))
+        probe = outer.op("Concat", *extremes, last, axis=0)
+        return list(outer.ops("DynamicQuantizeLinear", [probe], 3)[1:])
+    if combiner in _EXTREMES:
+        end = outer.op("Gather", stacked[0], outer.constant(-(combiner is Combiner.POOLED_MAX)))
+        best = outer.reduce(
+            "ReduceMin" if combiner is Combiner.MIN else "ReduceMax", stacked[0], [0]
+        )
+        return [outer.op("Where", outer.op("IsNaN", end), end, best)]
     if combiner not in (Combiner.MEAN, Combiner.MOMENTS):
         return [outer.reduce(combiner.value, stacked[0], [0])]
     counts, rank = outer.squeeze(stacked[-1], [1]), len(shapes.dims(node.outputs[0]) or ())

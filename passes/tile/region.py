@@ -14,6 +14,7 @@ from fractions import Fraction
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.graph.builder import PLAIN_TYPES
 from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
@@ -255,6 +256,10 @@ class _Staging:
         checks = [guard for guard in guards if guard[0] != guard[1]]
         sizes = [*(size for axis in axes for size in axis), *(size for g in checks for size in g)]
         if not all(self._is_known(size, number) for size in sizes):
+            return None
+        crossing = [*exports, *(value for value, _ in sliced)]
+        is_cut_in_vain = any(a.hint != b.hint for a, b in checks)
+        if is_cut_in_vain or any(self.shapes.dtype(v) not in PLAIN_TYPES for v in crossing):
             return None
         halo, least = _reach(cone, reducers, exports)
         return Stage(cone, reducers, made, list(sliced), exports, checks, units, halo, least)

@@ -11,6 +11,7 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.dims import product
 from onnx_memopt.ops.nodes import attribute, is_used
+from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
@@ -26,9 +27,11 @@ def apply_region(
     tile_units: Sequence[int],
     *,
     moves_filters: bool,
+    device: str = "cpu",
 ) -> None:
     """Leaves the graph unsorted."""
     outer = Builder(model)
+    edges = Edges(outer, shapes, device)
     replacements = {
         node.outputs[0]: _rebuilt(outer, shapes, node)
         for node in _shape_readers(timeline, shapes, region)
@@ -38,7 +41,7 @@ def apply_region(
     for stage, units in zip(region.stages, tile_units, strict=True):
         tiles = Tiles(outer, shapes, stage, units)
         weights = LocalWeights(tiles.body, shapes, moves_filters=moves_filters)
-        replacements.update(Loop(tiles, stage, weights, statistics).build())
+        replacements.update(Loop(tiles, stage, weights, edges, statistics).build())
 
     last = next(node for node in reversed(region.placements) if node.graph is not None)
     timeline.graph.insert_after(last, outer.nodes)

@@ -19,7 +19,7 @@ _SIZES_THAT_BOUND_A_TILE = 4
 _LEAST_SHARE_OF_PLANNED_TILE = 4  # thinner tiles would trade much time for little memory
 
 
-def _tile_units(shapes: Shapes, stage: Stage, planned_units: int) -> Dim:
+def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int) -> Dim:
     """As many units as have the bytes of the planned tile, at the real shapes."""
     unit_bits: dict[int, Dim] = {}
     values = sorted(
@@ -27,7 +27,9 @@ def _tile_units(shapes: Shapes, stage: Stage, planned_units: int) -> Dim:
     )
     for value, cut in values:
         dims, dtype = shapes.dims(value) or (), shapes.dtype(value)
-        others = product((*dims[: cut.axis], *dims[cut.axis + 1 :], cut.runs, cut.step))
+        others = product(
+            map(outer.named, (*dims[: cut.axis], *dims[cut.axis + 1 :], cut.runs, cut.step))
+        )
         bits = others * (dtype.bitwidth if dtype is not None and shapes.nbytes(value) else 8)
         unit_bits.setdefault(bits.hint or 1, bits)
         if len(unit_bits) == _SIZES_THAT_BOUND_A_TILE:
@@ -50,7 +52,7 @@ class Tiles:
         named = outer.named
         units = named(stage.units)
         gaps = [named(maximum(a - b, b - a)) for a, b in stage.guards]
-        largest = named(_tile_units(shapes, stage, planned_units))
+        largest = named(_tile_units(outer, shapes, stage, planned_units))
         if gaps:
             largest = named(largest + units * minimum(named(maximum(*gaps)), 1))
         self.trips = named(maximum(ceil_div(units, largest), 1))

@@ -1,13 +1,12 @@
 """Symbolic shapes, held against the runtime at sizes other than those they were inferred for."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
-from onnx_memopt.graph.builder import Builder
-from tests.helpers import parse, session, signal
+from tests.fuzz.differences import assert_shapes_hold
+from tests.helpers import parse, signal
 from tests.passes.tile.random_graphs import image_case, token_case
 
 
@@ -15,28 +14,14 @@ def infer(model, **shapes):
     return infer_shapes(model, Sizes(shapes))
 
 
-def assert_shapes_hold(model, feeds):
-    """Compute each inferred shape in the graph, and compare it with the real one."""
-    shapes = infer(model, **{name: array.shape for name, array in feeds[0].items()})
-    builder = Builder(model)
-    values = [value for node in model.graph for value in node.outputs]
-    assert all(shapes.dims(value) is not None for value in values)
-    inferred = [builder.vector(shapes.dims(value)) for value in values]
-    real = [builder.op("Shape", value) for value in values]
-    outputs = [builder.op("Concat", *parts, axis=0) for parts in (inferred, real)]
-    for value in outputs:
-        value.dtype = ir.DataType.INT64
-    model.graph.extend(builder.nodes)
-    model.graph.outputs[:] = outputs
-    running = session(model)
-    for feed in feeds:
-        np.testing.assert_array_equal(*running.run(None, feed))
+def assert_all_shapes_hold(model, feeds):
+    assert len(assert_shapes_hold(model, feeds)) == sum(len(node.outputs) for node in model.graph)
 
 
 @pytest.mark.parametrize("make", [image_case, token_case])
 @pytest.mark.parametrize("seed", range(15))
 def test_random_graphs(make, seed):
-    assert_shapes_hold(*make(seed))
+    assert_all_shapes_hold(*make(seed))
 
 
 @pytest.mark.parametrize("opset", [11, 18])
@@ -59,7 +44,7 @@ def test_shape_arithmetic(nodes, opset):
     text = f"""g (float[N] x) => (float[N] y) <int64 zero = {{0}}, int64 two = {{2}},
         int64 five = {{5}}, int64 back = {{-1}}, int64[1] fives = {{5}}, float half = {{2}}> {{
         y = Relu(x) s = Shape(x) n = Gather(s, zero) {nodes} }}"""
-    assert_shapes_hold(parse(text, opset=opset), [{"x": signal(n)} for n in (12, 7, 4, 2, 1)])
+    assert_all_shapes_hold(parse(text, opset=opset), [{"x": signal(n)} for n in (12, 7, 4, 2, 1)])
 
 
 def test_one_name_for_two_inputs_makes_no_equality():

@@ -133,7 +133,7 @@ CASES += [
         f'y = Resize<mode = "{mode}", coordinate_transformation_mode = "{grid}", '
         f'nearest_mode = "{rounding}">(x, "", s)',
         IMAGE,
-        2 if grid == "align_corners" else 4,
+        2 if grid == "align_corners" else 4 - (mode != "nearest" and 3 in scales),
         {"s": floats(1, 1, *scales)},
     )
     for mode, rounding in (

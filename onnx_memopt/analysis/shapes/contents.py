@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import ONE, Dim, ceil_div, dim, maximum, minimum, product, unknown
 from onnx_memopt.ops.facts import MAX_CONTENTS, Contents, Dims, Fact, Shapes
 from onnx_memopt.ops.families import VIEWS
-from onnx_memopt.ops.geometry import slices
+from onnx_memopt.ops.geometry import END_OF_AXIS, slices
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, reduced_axes
 
 Item: TypeAlias = Dim | float
@@ -68,11 +68,19 @@ def with_contents(node: ir.Node, name: str, shapes: Shapes, facts: list[Fact]) -
     # Contents whose own shape can vary are those of the target size only.
     read = [shapes.fact(value) for value in node.inputs if name not in ("Shape", "Size")]
     is_fixed = all(size.value is not None for f in (*read, *facts) for size in f.dims or ())
-    known = [np.asarray(part, object) for part in parts]
+    known = [_each(functools.partial(_held, first.dtype), np.asarray(p, object)) for p in parts]
     return [
         Fact(fact.dtype, fact.dims, part if is_fixed else loosened(part), fact.guessed)
         for fact, part in zip(facts, known, strict=True)
     ]
+
+
+def _held(dtype: ir.DataType, item: Item) -> Item:
+    """Integers wrap around, and a sum or product with an exporter's "to the end" may do so."""
+    if not isinstance(item, Dim) or all(abs(s) < END_OF_AXIS for s in item.terms.values()):
+        return item
+    half = 1 << (dtype.bitwidth - 1)
+    return _hinted(lambda n: n if dtype in _FLOATS else (n + half) % (2 * half) - half, item)
 
 
 def _of(node: ir.Node, shapes: Shapes, index: int = 0) -> Contents:

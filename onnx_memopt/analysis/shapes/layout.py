@@ -12,6 +12,7 @@ from onnx_memopt.ops.dims import (
     Dim,
     broadcast,
     ceil_div,
+    choice,
     dim,
     maximum,
     minimum,
@@ -97,12 +98,14 @@ def _transpose(node: ir.Node, shapes: Shapes) -> list[Fact]:
 def _concat(node: ir.Node, shapes: Shapes) -> list[Fact]:
     parts = [dims_of(node, shapes, index) for index in range(len(node.inputs))]
     axis = attribute(node, "axis") % len(parts[0])
-    # The runtime ignores the other lengths of an empty part.
-    full = [part for part in parts if part[axis] != 0] or parts
-    dims = [
-        min(sizes, key=lambda size: (size.value is None, size.hint is None))
-        for sizes in zip(*full, strict=True)
-    ]
+    # The runtime takes the other lengths from the first part that is not empty, if there is one.
+    dims = list(parts[0])
+    if not parts[0][axis].value:
+        for part in reversed(parts):
+            dims = [choice(minimum(*part), *pair) for pair in zip(part, dims, strict=True)]
+    for index, sizes in enumerate(zip(*parts, strict=True)):
+        if dims[index].hint is None:
+            dims[index] = unknown(next((s.hint for s in sizes if s.hint is not None), None))
     dims[axis] = sum((part[axis] for part in parts), ZERO)
     return like_input(node, shapes, dims)
 
@@ -138,6 +141,15 @@ def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim | None:
     return None
 
 
+def _steps(span: Dim, step: int) -> Dim:
+    """A huge step is not added to the span, which would overflow in the graph."""
+    return (
+        ceil_div(span, step)
+        if step < END_OF_AXIS
+        else minimum(span, 1) + maximum(span - 1, 0) // step
+    )
+
+
 def _sliced(shapes: Shapes, length: Dim, bounds: tuple[Dim, Dim, Dim] | None) -> Dim:
     if bounds is None:
         return unknown()
@@ -147,8 +159,9 @@ def _sliced(shapes: Shapes, length: Dim, bounds: tuple[Dim, Dim, Dim] | None) ->
         if first is not None and last is not None:
             span = last - first
             is_ordered = first == 0 or shapes.is_nonnegative(span)
-            return ceil_div(span if is_ordered else maximum(span, 0), step)
-    if step == -1 and start == -1 and end.value is not None and end.value <= -END_OF_AXIS:
+            return _steps(span if is_ordered else maximum(span, 0), step.value)
+    is_from_last = start == -1 or (start.value or 0) >= END_OF_AXIS
+    if step == -1 and is_from_last and end.value is not None and end.value <= -END_OF_AXIS:
         return length
     if length.hint is None or any(size.hint is None for size in bounds):
         return unknown()
@@ -208,7 +221,7 @@ def _range(node: ir.Node, shapes: Shapes) -> list[Fact]:
         return like_input(node, shapes, [unknown()])
     span = limit - start if step.value > 0 else start - limit
     span = span if shapes.is_nonnegative(span) else maximum(span, 0)
-    return like_input(node, shapes, [ceil_div(span, abs(step.value))])
+    return like_input(node, shapes, [_steps(span, abs(step.value))])
 
 
 def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:

@@ -12,7 +12,17 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import contents, layout
 from onnx_memopt.analysis.shapes.layout import broadcast_dims, dims_of, like_input
 from onnx_memopt.ops import families
-from onnx_memopt.ops.dims import ONE, Dim, broadcast, ceil_div, dim, minimum, unknown
+from onnx_memopt.ops.dims import (
+    ONE,
+    Dim,
+    as_float32,
+    broadcast,
+    ceil_div,
+    dim,
+    maximum,
+    minimum,
+    unknown,
+)
 from onnx_memopt.ops.facts import Dims, Fact, Shapes
 from onnx_memopt.ops.geometry import Kernel, filters_of, kernels, resize_request
 from onnx_memopt.ops.nodes import (
@@ -26,6 +36,7 @@ from onnx_memopt.ops.nodes import (
 
 _TYPE = ir.DataType
 _FIRST_OPSET_OF_NUMPY_BROADCAST = 7
+_FIRST_OPSET_OF_BOOL_MASK = 10
 
 
 def _constant(node: ir.Node, _: Shapes) -> list[Fact]:
@@ -81,7 +92,9 @@ def _dynamic_quantize(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _dropout(node: ir.Node, shapes: Shapes) -> list[Fact]:
-    return [*_same(node, shapes), Fact(None, dims_of(node, shapes))]
+    is_bool = shapes.opset >= _FIRST_OPSET_OF_BOOL_MASK
+    mask_type = _TYPE.BOOL if is_bool else shapes.dtype(node.inputs[0])
+    return [*_same(node, shapes), Fact(mask_type, dims_of(node, shapes))]
 
 
 def _layer_norm(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -149,11 +162,14 @@ def _einsum(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, dims)
 
 
-def _slid(length: Dim, kernel: Kernel, is_ceil: bool) -> Dim:
+def _slid(length: Dim, kernel: Kernel, is_ceil: bool, is_pool: bool) -> Dim:
     if kernel.is_same:
         return ceil_div(length, kernel.stride)
     room = length + kernel.pad_before + kernel.pad_after - kernel.span
     if not is_ceil:
+        if is_pool and kernel.stride > 1:
+            # It divides towards zero, so an axis shorter than the kernel may give a row.
+            room = maximum(room, minimum(room + kernel.stride - 1, 0))
         return room // kernel.stride + 1
     # A last window that would start in the padding is dropped.
     starts = ceil_div(length + kernel.pad_before, kernel.stride)
@@ -162,7 +178,8 @@ def _slid(length: Dim, kernel: Kernel, is_ceil: bool) -> Dim:
 
 def _spatial(node: ir.Node, shapes: Shapes) -> Dims:
     pairs = zip(dims_of(node, shapes)[2:], kernels(node, shapes), strict=True)
-    return tuple(_slid(size, kernel, bool(attribute(node, "ceil_mode"))) for size, kernel in pairs)
+    is_ceil, is_pool = bool(attribute(node, "ceil_mode")), filters_of(node) is None
+    return tuple(_slid(size, kernel, is_ceil, is_pool) for size, kernel in pairs)
 
 
 def _conv(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -202,7 +219,9 @@ def _resize(node: ir.Node, shapes: Shapes) -> list[Fact]:
     def scaled(length: Dim, scale: float) -> Dim:
         ratio = Fraction(scale)
         if ratio.denominator <= 64:
-            return length * ratio.numerator // ratio.denominator
+            total = length * ratio.numerator
+            is_shift = ratio.numerator.bit_count() == 1  # which float32 does not round
+            return (total if is_shift else as_float32(total)) // ratio.denominator
         # The product is rounded as a float, which integers cannot follow.
         if length.hint is None:
             return unknown()

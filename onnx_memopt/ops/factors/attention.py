@@ -34,7 +34,9 @@ def _standard(node: ir.Node, shapes: Shapes) -> list[Factor]:
     is_plain = not _has_any(node, 4) and not attribute(node, "is_causal")
     is_plain = is_plain and not any("window" in name for name in node.attributes)
     rows = "rows" if is_plain else None
-    heads = "heads" if len(query) == 4 and query[1] == key[1] and not _has_any(node, 4) else None
+    # Attributes that count the heads would not fit a tile of them.
+    is_free = not _has_any(node, 4) and not any("heads" in name for name in node.attributes)
+    heads = "heads" if len(query) == 4 and query[1] == key[1] and is_free else None
     terms = _by_batch(node, shapes, (4, 5, 6))
     terms[0] = ("batch", heads, rows, None) if len(query) == 4 else ("batch", rows, None)
     terms[1] = terms[2] = _leading(shapes, node.inputs[1], "batch", heads)

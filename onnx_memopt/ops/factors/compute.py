@@ -35,7 +35,7 @@ _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX = 13
 _WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _COMBINERS = {
     "GlobalAveragePool": Combiner.MEAN,
-    "GlobalMaxPool": Combiner.MAX,
+    "GlobalMaxPool": Combiner.POOLED_MAX,
     "ReduceL1": Combiner.SUM,
     "ReduceL2": Combiner.NORM,
     "ReduceLogSumExp": Combiner.LOG_SUM_EXP,

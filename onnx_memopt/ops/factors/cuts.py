@@ -137,7 +137,9 @@ def _place_regrouping(
             # A zero copies the tile's length, which is right only if the cut stays where it is.
             if not before.matches(after):
                 return None
-            guards += [(before.step, after.step), (before.runs, after.runs)]
+            # Steps are in units that are not scaled down yet, far beyond 64 bits.
+            unit = math.gcd(*before.step.terms.values(), *after.step.terms.values())
+            guards += [(before.step // unit, after.step // unit), (before.runs, after.runs)]
         elif target[after.axis] != -1:
             entry = (1, after.axis)
     rest = [None] * (len(node.inputs) - 1)

@@ -26,6 +26,8 @@ class Combiner(enum.Enum):
 
     SUM = "ReduceSum"
     MAX = "ReduceMax"
+    POOLED_MAX = "pooled"
+    """A maximum whose kernel keeps a NaN that comes last, not one that comes first."""
     MIN = "ReduceMin"
     PRODUCT = "ReduceProd"
     NORM = "ReduceL2"

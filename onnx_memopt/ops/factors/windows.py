@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 import onnx_ir as ir
 
 from onnx_memopt.ops import families
-from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.dims import Dim, minimum
 from onnx_memopt.ops.factors.records import (
     Factor,
     Window,
@@ -25,6 +26,7 @@ from onnx_memopt.ops.nodes import attribute, is_used, operand
 
 _SAME_RATE = Fraction(1)
 _RESIZE_REACH = {"nearest": 1, "linear": 1, "cubic": 2}
+_EXACT_HALVES = 2**23  # float32 holds i + 0.5 up to here
 # The other grids depend on the whole length.
 _SHIFTING_GRIDS = ("asymmetric", "half_pixel", "pytorch_half_pixel")
 
@@ -115,14 +117,17 @@ def _is_stated_length(node: ir.Node, shapes: Shapes, end: Dim) -> bool:
     return is_int64 and not end.is_loose and shapes.is_nonnegative(end)
 
 
+def _is_power_of_two(ratio: Fraction) -> bool:
+    return (ratio.numerator * ratio.denominator).bit_count() == 1
+
+
 def _resize_window(node: ir.Node, ratio: Fraction) -> Window | None:
     grid = attribute(node, "coordinate_transformation_mode", "half_pixel")
     mode = attribute(node, "mode", "nearest")
-    # Only these ratios put each sample at the same float offset from its neighbours in every tile.
-    is_halving = ratio.numerator == 1 and ratio.denominator.bit_count() == 1
     if grid not in _SHIFTING_GRIDS or attribute(node, "antialias") or ratio <= 0:
         return None
-    if ratio.denominator != 1 and not is_halving:
+    # Coordinates are float32. At any other ratio their fractions drift along the axis.
+    if not _is_power_of_two(ratio) and (ratio.denominator != 1 or mode != "nearest"):
         return None
     rounding = attribute(node, "nearest_mode", "round_prefer_floor")
     is_repeat = rounding == "floor" if grid == "asymmetric" else rounding.startswith("round")
@@ -141,11 +146,16 @@ def _resize(node: ir.Node, shapes: Shapes) -> list[Factor]:
     windows = {axis: _resize_window(node, ratio) for axis, ratio in ratios.items() if ratio != 1}
     factors = _sliding(node, shapes, windows)
     for index, factor in enumerate(factors):
-        if (axis := factor.outputs[0] or 0) in sizes:
-            ratio = ratios[axis]
-            guard = (sizes[axis] * ratio.denominator, dims[axis] * ratio.numerator)
+        axis = factor.outputs[0] or 0
+        ratio, guards, entry = ratios.get(axis, _SAME_RATE), [], None
+        if ratio != 1:
+            # A rounded quotient needs one more bit to pick the same neighbour.
+            longest = _EXACT_HALVES // (1 if _is_power_of_two(ratio) else 2) // math.ceil(ratio)
+            guards.append((minimum(dims[axis], longest), dims[axis]))
+        if axis in sizes:
+            guards.append((sizes[axis] * ratio.denominator, dims[axis] * ratio.numerator))
             entry = (3, list(sizes).index(axis))
-            factors[index] = dataclasses.replace(factor, guards=(guard,), length_entry=entry)
+        factors[index] = dataclasses.replace(factor, guards=tuple(guards), length_entry=entry)
     return factors
 
 

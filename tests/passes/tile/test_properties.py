@@ -27,11 +27,15 @@ def test_any_region_keeps_the_values(make, seed):
 
 
 @pytest.mark.parametrize("make, scale", [(image_case, 8), (token_case, 24)])
-@pytest.mark.parametrize("seed", seeds(6, 24))
-def test_a_squeezed_graph_keeps_the_values(make, scale, seed):
-    model, feeds = make(seed, scale)
-    result = model.clone()
-    shapes = {name: array.shape for name, array in feeds[0].items()}
-    outcome = TilePass(shapes=shapes, budget="1MiB", max_slowdown=100)(result)
-    assert outcome.modified == (count_scans(result) > 0)
-    assert_same_outputs(model, result, feeds)
+@pytest.mark.parametrize("batch", seeds(1, 4))
+def test_squeezed_graphs_keep_the_values(make, scale, batch):
+    tiled = 0
+    for seed in range(6 * batch, 6 * batch + 6):
+        model, feeds = make(seed, scale)
+        result = model.clone()
+        shapes = {name: array.shape for name, array in feeds[0].items()}
+        outcome = TilePass(shapes=shapes, budget="1MiB", max_slowdown=100)(result)
+        assert outcome.modified == (count_scans(result) > 0)
+        assert_same_outputs(model, result, feeds)
+        tiled += outcome.modified
+    assert tiled >= 2

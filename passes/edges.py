@@ -1,0 +1,149 @@
+"""Taking values over the edge of a new subgraph, float16 in the precision that it had.
+
+The CPU has few float16 kernels. The runtime runs the other operators in float32, and a value
+between two of them is never rounded, nor can it overflow. At an edge it would be. So it crosses
+as float32: the runtime drops a Cast beside such an operator together with its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import is_no_op
+from onnx_memopt.ops.facts import Shapes
+
+_HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_DROPPED_IF_IDLE = ("Cast", "Dropout", "Expand", "Identity", "Slice")
+_CASTS = ("Cast", "CastLike")
+# Sum has no such kernel. With one input it serves as a neighbour that keeps a node in float32.
+_HALF_KERNELS = (
+    "Attention Cast CastLike Celu Clip Compress Concat DequantizeLinear Dropout Expand Flatten "
+    "Gather GatherElements GatherND GroupQueryAttention Identity If IsInf IsNaN LayerNormalization "
+    "Loop MatMulNBits Max Min Mod QuantizeLinear RMSNormalization Reshape ReverseSequence "
+    "RotaryEmbedding Round Scan ScatterElements ScatterND Shape Shrink Sign "
+    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice "
+    "Split Squeeze TensorScatter Transpose Unsqueeze"
+)
+
+
+class Edges:
+    """For one rewrite. It judges the graph as it was, without the nodes that are being built."""
+
+    def __init__(self, outer: Builder, shapes: Shapes, device: str) -> None:
+        self._outer, self._shapes, self._is_cpu = outer, shapes, device == "cpu"
+        self._crossing: dict[ir.Value, ir.Value] = {}
+
+    def crossing(self, value: ir.Value) -> ir.Value:
+        """What a subgraph reads in the place of a value of the outer scope."""
+        if value not in self._crossing:
+            wide = self.widened(self._outer, value, value)
+            self._crossing[value] = self._view(value) if wide is value else wide
+        return self._crossing[value]
+
+    def leave(self, value: ir.Value, crossed: ir.Value) -> ir.Value:
+        """What stands for `value` in the outer scope, given what came out of a subgraph."""
+        if not self._is_wide(value):
+            return crossed
+        self._crossing[value] = crossed
+        result = self.narrowed(self._outer, value, crossed)
+        return self.handed(self._outer, value, result, *self._readers(value))
+
+    def widened(self, builder: Builder, value: ir.Value, part: ir.Value) -> ir.Value:
+        """All or a part of `value`, ready to cross."""
+        maker = self._source(value).producer()
+        if maker is None or not self._is_wide(value):
+            return part
+        source = maker.inputs[0]
+        if maker.op_type in _CASTS and part is value and source is not None:
+            return source
+        if maker is not value.producer() or not self._lacks_kernel(maker):
+            part = builder.op("Sum", part)
+        return _cast(builder, part, _SINGLE)
+
+    def narrowed(self, builder: Builder, value: ir.Value, crossed: ir.Value) -> ir.Value:
+        """All or a part of `value`, in its own type again."""
+        if not self._is_wide(value):
+            return crossed
+        crossed.dtype = _SINGLE
+        return _cast(builder, crossed, _HALF)
+
+    def handed(
+        self, builder: Builder, value: ir.Value, part: ir.Value, *readers: ir.Node
+    ) -> ir.Value:
+        """A reader that ran in float32 for its neighbours' sake gets such a neighbour again."""
+        is_needed = self._is_half(value) and any(
+            self._is_isolated(reader) or (reader.op_type in _CASTS and self._is_wide(value))
+            for reader in self._beyond_no_ops(readers)
+        )
+        return builder.op("Sum", part) if is_needed else part
+
+    def _view(self, value: ir.Value) -> ir.Value:
+        """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
+        maker, dims = value.producer(), self._shapes.dims(value)
+        if maker is None or dims is None or maker.op_type not in _DROPPED_IF_IDLE:
+            return value
+        return self._outer.reshape(value, [0] * len(dims))
+
+    def _dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        return None if value is None else self._shapes.dtype(value) or value.dtype
+
+    def _is_half(self, value: ir.Value | None) -> bool:
+        return self._is_cpu and self._dtype(value) == _HALF
+
+    def _readers(self, value: ir.Value) -> list[ir.Node]:
+        return self._beyond_no_ops(n for n in value.consumers() if n.graph is value.graph)
+
+    def _beyond_no_ops(self, readers: Iterable[ir.Node]) -> list[ir.Node]:
+        return [
+            node
+            for reader in readers
+            for node in (
+                self._readers(reader.outputs[0]) if is_no_op(reader, self._shapes) else [reader]
+            )
+        ]
+
+    def _source(self, value: ir.Value) -> ir.Value:
+        while (maker := value.producer()) and is_no_op(maker, self._shapes) and maker.inputs[0]:
+            value = maker.inputs[0]
+        return value
+
+    def _lacks_kernel(self, node: ir.Node) -> bool:
+        is_packed = node.op_type == "Attention" and bool(node.domain)
+        is_missing = is_packed or node.op_type not in _HALF_KERNELS.split()
+        return is_missing and (node.op_type == "Sum" or any(map(self._is_half, node.inputs)))
+
+    def _is_isolated(self, node: ir.Node) -> bool:
+        """Whether it has a float16 kernel, but all its float16 neighbours have none."""
+        if self._lacks_kernel(node) or any(value.is_graph_output() for value in node.outputs):
+            return False
+        makers = [
+            maker
+            for value in node.inputs
+            if value is not None and self._is_half(value) and value not in self._shapes.fixed
+            if (maker := self._source(value).producer()) is not None and maker.graph is node.graph
+        ]
+        readers = [
+            n for value in node.outputs if self._is_half(value) for n in self._readers(value)
+        ]
+        return bool(makers) and all(map(self._lacks_kernel, makers + readers))
+
+    def _is_wide(self, value: ir.Value) -> bool:
+        """Whether a reader gets it as float32."""
+        maker = self._source(value).producer()
+        if maker is None or not self._is_half(value) or value in self._shapes.fixed:
+            return False
+        readers = self._readers(value)
+        is_read_wide = any(self._lacks_kernel(n) or self._is_isolated(n) for n in readers)
+        if maker.op_type in _CASTS:
+            return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
+        is_made_wide = self._lacks_kernel(maker) or self._is_isolated(maker)
+        return is_made_wide and (is_read_wide or any(n.op_type in _CASTS for n in readers))
+
+
+def _cast(builder: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    result = builder.op("Cast", value, to=int(dtype))
+    result.dtype = dtype
+    return result

@@ -1,0 +1,228 @@
+"""Rewriting one drawn graph by force, and holding the result against the original."""
+
+import contextlib
+import math
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.passes.no_pattern import wrap
+from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
+from onnx_memopt.passes.tile.growth import Grower
+from onnx_memopt.passes.tile.region import build_region
+from onnx_memopt.passes.tile.rewrite import apply_region
+from onnx_memopt.target.timeline import build_timeline
+from tests.fuzz.graphs import Chain
+from tests.helpers import session
+
+_REWRITES = 2
+_NUDGES = 6
+
+
+@dataclass
+class Outcome:
+    seed: int
+    operators: list[str] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)
+    """The kinds that were applied: `tile`, `spell_out` and `wrap`."""
+    comparisons: int = 0
+    excused: int = 0
+    """Comparisons that differ only where the original does when its inputs are nudged."""
+    fault: str | None = None
+    """A difference, with the graph that shows it."""
+
+
+def sizes_of(feed):
+    return Sizes({name: array.shape for name, array in feed.items()})
+
+
+def assert_shapes_hold(model, feeds):
+    """Compute each inferred shape in the graph, and compare it with the real one."""
+    model = model.clone()
+    shapes, builder = infer_shapes(model, sizes_of(feeds[0])), Builder(model)
+    values = [v for node in model.graph for v in node.outputs if v.name]
+    values = [value for value in values if shapes.dims(value) is not None]
+    inferred = [builder.op("Identity", builder.vector(shapes.dims(value))) for value in values]
+    for value in inferred:
+        value.dtype = ir.DataType.INT64
+    model.graph.extend(builder.nodes)
+    model.graph.outputs[:] = [*values, *inferred]
+    running = session(model)
+    for feed in feeds:
+        results = running.run(None, feed)
+        for value, real, lengths in zip(values, results, results[len(values) :], strict=False):
+            where = f"{value.name} at {sizes_of(feed).shapes}"
+            assert real.shape == tuple(lengths), f"{where} is {real.shape}, not {lengths}"
+            assert shapes.dtype(value) in (None, ir.DataType.from_numpy(real.dtype)), where
+            assert feed is not feeds[0] or shapes.concrete(value) in (None, real.shape), where
+    return values
+
+
+def _spelled_out(model, sizes):
+    shapes = infer_shapes(model, sizes)
+    nodes = [node for node in model.graph if can_spell_out(node, shapes)]
+    for node in nodes:
+        spell_out(model, shapes, node)
+    return bool(nodes)
+
+
+def _tiled(model, sizes, rng):
+    """Around any node of any scope, along any axis, with ends and tiles of any size."""
+    shapes = infer_shapes(model, sizes)
+    nodes = [n for n in model.graph.all_nodes() if (shapes.nbytes(n.outputs[0]) or 0) > 64]
+    for seed in rng.sample(nodes, min(len(nodes), 4)):
+        timeline = build_timeline(seed.graph, shapes)
+        grower, step, count = Grower(timeline, shapes), timeline.step_of[seed], len(timeline.order)
+        growths = list(grower.growths(seed))
+        for _, growth in rng.sample(growths, len(growths)):
+            part = range(rng.randint(0, step), rng.randint(step + 1, count))
+            span = rng.choice([part, range(count)])
+            region = build_region(grower, growth, seed, span, rng.choice([0, math.inf]))
+            if region is not None:
+                # The planner keeps tiles this long.
+                units = [
+                    rng.randint(1, 4) * 2 ** (s.least_units > 1) * s.least_units
+                    for s in region.stages
+                ]
+                apply_region(model, timeline, shapes, region, units, moves_filters=True)
+                model.graph.sort()
+                return True
+    return False
+
+
+def _wrapped(model, sizes):
+    return wrap(model, infer_shapes(model, sizes), moves_filters=True)
+
+
+def _rewritten(model, sizes, rng):
+    result = model.clone()
+    applied = {
+        "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
+        "tile": _tiled(result, sizes, rng),
+        "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng),
+        "wrap": rng.random() < 0.2 and _wrapped(result, sizes),
+    }
+    return result, [kind for kind, is_applied in applied.items() if is_applied]
+
+
+@contextlib.contextmanager
+def _captured_errors():
+    """The runtime logs straight to the descriptor."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile("w+") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+def load(model):
+    """A session, and the warnings that loading gave."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 2
+    with _captured_errors() as log:
+        data = ir.to_proto(model).SerializeToString()
+        running = ort.InferenceSession(data, options, ["CPUExecutionProvider"])
+        log.seek(0)
+        return running, log.read()
+
+
+def _run(running, feed):
+    options = ort.RunOptions()
+    options.log_severity_level = 4
+    return running.run(None, feed, options)
+
+
+def _apart(wanted, got, share):
+    if wanted.dtype.kind != "f":
+        return wanted != got
+    wanted, got = wanted.astype(float), got.astype(float)
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    return ~np.isclose(got, wanted, 0, share * largest, equal_nan=True)
+
+
+def _nudged(feed, seed, step):
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.asarray(a * (1 + step * rng.choice([-1, 1], a.shape)), a.dtype)
+        if a.dtype.kind == "f"
+        else a
+        for name, a in feed.items()
+    }
+
+
+def _compare(original, result, feed, is_half):
+    """Returns whether a difference was excused, as where a threshold magnifies rounding."""
+    where, is_excused = sizes_of(feed).shapes, False
+    share, step = (2e-3, 1e-3) if is_half else (1e-4, 4e-6)
+    for index, (wanted, got) in enumerate(zip(_run(original, feed), result, strict=True)):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), (
+            f"output {index} is {got.shape}, not {wanted.shape}, at {where}"
+        )
+        wrong = _apart(wanted, got, share)
+        if is_half and all(np.isfinite(array).all() for array in feed.values()):
+            # Where the runtime rounds to float16, and so overflows, depends on a node's neighbours.
+            is_excused |= bool((wrong & ~np.isfinite(wanted)).any())
+            wrong &= np.isfinite(wanted)
+        for seed in range(_NUDGES):
+            if wrong.any():
+                is_excused = True
+                wrong &= ~_apart(
+                    wanted, _run(original, _nudged(feed, seed, step))[index], share / 2
+                )
+        assert not wrong.any(), (
+            f"output {index} has {got[wrong][:3]} for {wanted[wrong][:3]} "
+            f"in {wrong.sum()} of {wrong.size} places, at {where}"
+        )
+    return is_excused
+
+
+def _runs_on(running, feed):
+    try:
+        _run(running, feed)
+    except Exception:  # the runtime's errors share no base class
+        return False
+    return True
+
+
+def examine(seed, on_rewriting=lambda: None):
+    """`on_rewriting` is called once the original has run: a later crash is the rewrite's."""
+    chain, outcome = Chain(seed), Outcome(seed)
+    if chain.last is None:
+        return outcome
+    model, outcome.operators = chain.model(), chain.operators
+    original, warnings = load(model)
+    with _captured_errors() as log:
+        feeds = [trial.feed for trial in chain.trials if _runs_on(original, trial.feed)]
+        warnings = warnings or log.tell()
+    if not feeds:
+        return outcome
+    values = [*feeds[0].values(), *chain.trials[0].values.values()]
+    is_half = any(array.dtype == np.float16 for array in values)
+    on_rewriting()
+    try:
+        assert_shapes_hold(model, feeds)
+        for _ in range(_REWRITES):
+            result, kinds = _rewritten(model, sizes_of(feeds[0]), chain.random)
+            outcome.rewrites += kinds
+            if kinds:
+                running, new_warnings = load(result)
+                assert warnings or not new_warnings, new_warnings
+                for feed in feeds:
+                    outcome.excused += _compare(original, _run(running, feed), feed, is_half)
+                    outcome.comparisons += 1
+    except Exception as error:
+        graph = "\n  ".join([f"opset {chain.opset}, {np.dtype(chain.real)}", *chain.lines])
+        outcome.fault = f"{type(error).__name__}: {error}\n  after {outcome.rewrites}, {graph}"
+    return outcome
