@@ -1,0 +1,36 @@
+"""The differential fuzzer's long mode: rewrite drawn graphs by force, and compare on the runtime.
+
+    python -m benchmarks.fuzz [--graphs 5000] [--seed 0]
+
+`--seed N --graphs 1` repeats a finding. The exit code is 1 if there was one.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import sys
+
+from tests.fuzz.campaign import outcomes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--graphs", type=int, default=5000, help="how many to tile")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    arguments = parser.parse_args()
+    counts: collections.Counter[str] = collections.Counter()
+    for outcome in outcomes(arguments.seed):
+        counts.update({"drawn", *outcome.rewrites})
+        counts.update(comparisons=outcome.comparisons, excused=outcome.excused)
+        counts.update(faults=outcome.fault is not None)
+        if outcome.fault:
+            print(f"seed {outcome.seed}: {outcome.fault}", flush=True)
+        if counts["tile"] + counts["faults"] >= arguments.graphs:
+            break
+    print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
+    return int(counts["faults"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
