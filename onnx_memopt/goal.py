@@ -32,8 +32,6 @@ class Goal:
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN
     external_data: bool = False
     """Whether the result will be saved with its weights beside it."""
-    tile_growth: int = 1
-    """How many times larger than their prices suggest tiles are made, once those measured slow."""
 
     @property
     def device(self) -> str:

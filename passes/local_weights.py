@@ -27,7 +27,14 @@ class LocalWeights:
 
     def local(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         """What `reader` should read for `value` inside the subgraph."""
-        tensor = weight_of(value) if value in self._shapes.fixed else None
+        source = value
+        while (
+            value in self._shapes.fixed
+            and (maker := source.producer())
+            and maker.op_type == "Identity"
+        ):
+            source = maker.inputs[0] or source
+        tensor = weight_of(source) if value in self._shapes.fixed else None
         if tensor is None or not self._shapes.nbytes(value):
             return value
         is_filter = self._moves_filters and reader.op_type in ("Conv", "BatchNormalization")

@@ -1,7 +1,7 @@
 """The one search over the passes that trade time for memory.
 
-An attempt takes a *level* of activation bytes and brings a copy of the model down to it. The
-search makes a few attempts at different levels, and keeps the best by the estimated peak.
+The planner turns their offers into a frontier of plans. The few that a goal points to are made and
+put through the model of the runtime, which also knows the arena's waste and what loading costs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -17,172 +17,236 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.passes.candidates import Candidate, HotSpot
-from onnx_memopt.passes.descent import Descent
-from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.passes.offers import Proposal, Refusal, Site
+from onnx_memopt.passes.rounds import RESOLUTION, Plan, Round, Summaries
+from onnx_memopt.target.estimate import Estimate, estimate_peak
+from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB
 
-# Results this close to the least peak count as equal, and the fastest of them wins.
-_NEAR_SHARE, _NEAR_BYTES = 0.1, 32 * MIB
-_SAME_TIME_SHARE = 0.02  # of the original's time: the prices are no finer than this
-_LOWEST_LEVEL_BYTES = 16 * MIB
-_LOWEST_LEVEL_OF_A_BUDGET_BYTES = 1 * MIB
-_ARENA_SLACK = 1.3
-_MOST_ATTEMPTS = 5
+_TRUST_IN_PRICES = 0.8
+"""The share of the allowed time that is planned. The rest is for errors in the prices."""
+_LEAST_GAIN_BYTES = 4 * MIB
+_MOST_PLANS_MADE = 3
+_MOST_ROUNDS = 2
+_NEARLY_FREE = 1.05
+_NEIGHBOUR = 1.4
+"""How many times more a plan holds that stands in for one that measured too slow."""
 _MOST_NOTES = 3
-_RULING_SHARE = 0.8
 
 
 class SearchPass(MemoryPass):
-    """A pass that offers candidates to the search. Alone, it is the search with only its own."""
+    """A pass that makes offers to the search. Alone, it is the search with only its own."""
 
     obstacles: Sequence[str] = ()
     """After a call: the largest tensors that are still alive at the peak."""
     changed = False
-    """After a call: whether one of this pass's candidates was applied."""
+    """After a call: whether one of this pass's offers was taken."""
 
     @abc.abstractmethod
-    def propose(self, spot: HotSpot) -> Iterable[Candidate]:
-        """Ways to lower the bytes alive at the spot. Nothing is changed yet."""
+    def propose(self, site: Site) -> Proposal:
+        """Ways to lower the bytes that are alive in one graph. Nothing is changed yet."""
 
     def declines(self, model: ir.Model) -> str | None:
         """Why the pass can do nothing for this model, if so."""
         return None
 
+    def prepare(self, site: Site) -> list[str]:
+        """Restate nodes in a form that it can make offers for, and say which."""
+        return []
+
+    def refusal(self, site: Site, value: ir.Value) -> Refusal | None:
+        """Why it can make no offer that frees the value, if it cannot."""
+        return None
+
     def run(self, model: ir.Model, goal: Goal) -> bool:
-        return search(model, goal, [self])
+        search = Search(model, goal, [self])
+        point = search.pick(goal)
+        self.notes, self.changed = search.notes(point, self), point.plan is not None
+        if point.plan is not None:
+            adopt(model, point.plan.build())
+        self.obstacles = describe_obstacles(estimate_peak(model, goal))
+        return self.changed
 
 
 @dataclass(frozen=True)
-class _Result:
-    descent: Descent
-    level_bytes: int
+class Point:
+    """A plan as the model of the runtime sees its result."""
+
+    plan: Plan | None
+    """None leaves the model as it is."""
     peak_bytes: int
-    fixed_bytes: int
-    """The part of the peak that no level changes."""
+    time_ratio: float
+    summaries: Summaries = ()
 
 
-def search(model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> bool:
-    """Rewrite the sorted model in place, and say whether it changed."""
-    reasons = {each: each.declines(model) for each in passes}
-    proposers = {each.name: each.propose for each in passes if reasons[each] is None}
-    original = _result(Descent(model, goal, proposers), 0)
-    results = [original]
-    level = _first_level(original, goal) if proposers else None
-    while level is not None and len(results) <= _MOST_ATTEMPTS:
-        descent = Descent(working_copy(model, inlined=True), goal, proposers)
-        descent.lower_to(level)
-        results.append(_result(descent, level))
-        level = _next_level(results, goal)
+class Search:
+    """The frontier of one sorted model, which it leaves unchanged."""
 
-    lowest = min(results, key=lambda result: result.peak_bytes)
-    if _could_be_bolder(lowest, goal):
-        descent = Descent(working_copy(model, inlined=True), goal, proposers, is_bold=True)
-        if descent.lower_to(lowest.level_bytes, lowest.descent.timeline.peak_bytes):
-            results.append(_result(descent, lowest.level_bytes))
+    def __init__(self, model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> None:
+        self._goal, self._declined = goal, {each.name: each.declines(model) for each in passes}
+        self._passes = [each for each in passes if self._declined[each.name] is None]
+        first = Round(working_copy(model, inlined=True), goal)
+        estimate = first.estimate
+        self._seconds = max(estimate.seconds, 1e-9)
+        self._fixed_bytes = estimate.weight_bytes + estimate.runtime_bytes
+        self._floor_bytes = int(RESOLUTION * (self._fixed_bytes + estimate.output_bytes))
+        self.untouched = Point(None, _peak(estimate), 1.0)
+        self._points: dict[Plan, Point] = {}
 
-    best = _best(results, goal).descent
-    reached = best.timeline.peak_bytes
-    for each in passes:
-        each.notes = _notes(best.summaries[each.name]) or [
-            reasons[each] or "nothing worth its time"
+        prepared = [
+            (each.name, summary)
+            for site in first.sites(self._floor_bytes)
+            for each in self._passes
+            for summary in each.prepare(site)
         ]
-        if any(each.name in r.descent.passes_short_of_time(reached) for r in results):
-            each.notes.append("a higher --max-slowdown may save much more")
-        each.obstacles = best.obstacles()
-        each.changed = bool(best.summaries[each.name])
-    if best.model is not model:
-        adopt(model, best.model)
-    return best.model is not model
+        if prepared:
+            first.model.graph.sort()
+            first = Round(first.model, goal, summaries=tuple(prepared))
+        self._first, self._plans = first, list(self._plans_from(first))
+
+    def _plans_from(self, current: Round) -> Iterator[Plan]:
+        """A later round begins with the leanest plan that is nearly free, and looks inside it."""
+        proposers = {each.name: each.propose for each in self._passes}
+        for number in range(1, _MOST_ROUNDS + 1):
+            plans = [plan for plan in current.plans(proposers, self._floor_bytes) if plan.offers]
+            yield from plans
+            cheap = [p for p in plans if self._ratio(p) <= _NEARLY_FREE] or plans[:1]
+            if not cheap or number == _MOST_ROUNDS:
+                return
+            base = min(cheap, key=self._merit)
+            with base.applied() as (model, summaries):
+                current = Round(working_copy(model), self._goal, base, summaries)
+            self._points[base] = self._point(base, current.estimate, summaries)
+
+    def _ratio(self, plan: Plan) -> float:
+        return plan.seconds / self._seconds
+
+    def _merit(self, plan: Plan) -> float:
+        return (self._fixed_bytes + plan.level_bytes) * self._ratio(plan)
+
+    def _point(self, plan: Plan, estimate: Estimate, summaries: Summaries) -> Point:
+        return Point(plan, _peak(estimate), estimate.seconds / self._seconds, summaries)
+
+    def made(self, plan: Plan) -> Point:
+        if plan not in self._points:
+            with plan.applied() as (model, summaries):
+                self._points[plan] = self._point(plan, estimate_peak(model, self._goal), summaries)
+        return self._points[plan]
+
+    def pick(self, goal: Goal) -> Point:
+        """Within the time: the fastest point that fits the budget, or else the leanest.
+
+        Without a budget, no point is taken that adds a greater share of time than it saves of
+        memory.
+        """
+        limit, budget_bytes = _planned_ratio(goal), goal.budget_bytes
+        if budget_bytes is None:
+            points = self._lean_points(limit)
+            worthwhile = self.untouched.peak_bytes - _LEAST_GAIN_BYTES
+            points = [point for point in points if point.peak_bytes <= worthwhile]
+            return min([self.untouched, *points], key=_merit)
+        if self.untouched.peak_bytes <= budget_bytes:
+            return self.untouched
+        points = [self.untouched, *self._lean_points(limit)]
+        points += self._fitting_points(limit, budget_bytes, points[-1])
+        return min(points, key=lambda p: (max(p.peak_bytes, budget_bytes), p.time_ratio))
+
+    def _lean_points(self, limit: float) -> list[Point]:
+        """The likeliest plans within the limit. Each one corrects the time of the next."""
+        points: list[Point] = []
+        plans, delay = self._plans, 0.0
+        for _ in range(_MOST_PLANS_MADE):
+            timely = [plan for plan in plans if self._ratio(plan) + delay <= limit] or [
+                plan for plan in plans[:1] if not points and not delay
+            ]
+            plan = min(timely, key=self._merit, default=None)
+            if plan is None or any(_merit(point) <= self._merit(plan) for point in points):
+                break
+            point = self.made(plan)
+            delay = point.time_ratio - self._ratio(plan)
+            if point.time_ratio <= limit:
+                points.append(point)
+                # The arena may waste less on a plan of another build.
+                plans = [
+                    other
+                    for other in plans
+                    if other.build_kind != plan.build_kind
+                    or (other.level_bytes < plan.level_bytes and self._is_apart(other, point))
+                ]
+            plans = [other for other in plans if other != plan]
+        return points
+
+    def _fitting_points(self, limit: float, budget_bytes: int, known: Point) -> Iterator[Point]:
+        """The fastest plans that likely fit. Each one corrects the waste of the next."""
+        for _ in range(_MOST_PLANS_MADE if known.plan else 0):
+            assert known.plan is not None
+            waste = max(known.peak_bytes - self._fixed_bytes, 1) / max(known.plan.level_bytes, 1)
+            room = (budget_bytes - self._fixed_bytes) / waste
+            delay = known.time_ratio - self._ratio(known.plan)
+            timely = [plan for plan in self._plans if self._ratio(plan) + delay <= limit]
+            best = min(timely, key=lambda p: (max(p.level_bytes, room), p.seconds), default=None)
+            if best is not None and (known := self.made(best)).time_ratio <= limit:
+                yield known
+
+    def faster_than(self, point: Point, excess_ratio: float) -> Point:
+        """The neighbour of a point that measured too slow, by so much of the original's time."""
+        if (slow := point.plan) is None:
+            return self.untouched
+        roomier = [p for p in self._plans if p.level_bytes >= _NEIGHBOUR * slow.level_bytes]
+        enough = [p for p in roomier if self._ratio(p) <= self._ratio(slow) - excess_ratio]
+        # Failing that, the price was wrong; most likely that of many small tiles.
+        nearby = enough or [p for p in roomier if p.level_bytes >= _NEIGHBOUR**2 * slow.level_bytes]
+        faster = [plan for plan in nearby if plan.seconds < slow.seconds]
+        return self.made(min(faster, key=self._merit)) if faster else self.untouched
+
+    def other_point(self, goal: Goal, known: Sequence[Point]) -> Point | None:
+        """The pick for another goal, unless the planner shows that it is much like a known one."""
+        timely = [plan for plan in self._plans if self._ratio(plan) <= _planned_ratio(goal)]
+        best = min(timely, key=self._merit, default=None)
+        is_new = best is not None and all(self._is_apart(best, point) for point in known)
+        return self.pick(goal) if is_new else None
+
+    def _is_apart(self, plan: Plan, point: Point) -> bool:
+        level_bytes = point.plan.level_bytes if point.plan else self._first.timeline.peak_bytes
+        low, high = sorted(self._fixed_bytes + n for n in (plan.level_bytes, level_bytes))
+        return high - low > max(_LEAST_GAIN_BYTES, 3 * RESOLUTION * high)
+
+    def refusal(self, tensor: str) -> Refusal | None:
+        """For a tensor of the model as it was given."""
+        found = (
+            each.refusal(site, value)
+            for site in self._first.sites(0)
+            for node in site.timeline.order
+            for value in node.outputs
+            if value.name == tensor
+            for each in self._passes
+        )
+        return next(filter(None, found), None)
+
+    def notes(self, point: Point, each: SearchPass) -> list[str]:
+        """What one pass did at the point, or why it did nothing."""
+        counts = collections.Counter(text for name, text in point.summaries if name == each.name)
+        lines = [text if n == 1 else f"{text} ({n} times)" for text, n in counts.items()]
+        if len(lines) > _MOST_NOTES:
+            lines[_MOST_NOTES - 1 :] = [f"and {len(lines) - _MOST_NOTES + 1} more"]
+        leaner = (p for p in self._plans if self._is_apart(p, point) and each.name in p.passes)
+        level_bytes = point.plan.level_bytes if point.plan else math.inf
+        if any(2 * plan.level_bytes < level_bytes for plan in leaner) and not self._is_met(point):
+            lines.append("a higher --max-slowdown may save much more")
+        return lines or [self._declined[each.name] or "nothing to gain"]
+
+    def _is_met(self, point: Point) -> bool:
+        return point.peak_bytes <= (self._goal.budget_bytes or 0)
 
 
-def _result(descent: Descent, level_bytes: int) -> _Result:
-    estimate = estimate_peak(descent.model, descent.goal, descent.shapes)
-    # The second run's pattern is the business of `no-pattern`.
-    peak = max(estimate.load_peak_bytes, estimate.peak_bytes - estimate.pattern_bytes)
-    return _Result(descent, level_bytes, peak, estimate.weight_bytes + estimate.runtime_bytes)
+def _peak(estimate: Estimate) -> int:
+    """With or without `no-pattern`, whichever is lower."""
+    return min(estimate.peak_bytes, estimate.wrapped_peak_bytes)
 
 
-def _first_level(original: _Result, goal: Goal) -> int | None:
-    alive = original.descent.timeline.peak_bytes
-    # The sizes inside a function are only known once it is inlined.
-    is_hidden = bool(original.descent.model.functions)
-    if goal.budget_bytes is None:
-        level = goal.tile_growth * _LOWEST_LEVEL_BYTES
-        return level if is_hidden or alive > level else None
-    if original.peak_bytes <= goal.budget_bytes and not is_hidden:
-        return None
-    room = (goal.budget_bytes - original.fixed_bytes) / _ARENA_SLACK
-    lowest = max(_LOWEST_LEVEL_OF_A_BUDGET_BYTES, min(alive // 16, _LOWEST_LEVEL_BYTES))
-    return int(max(min(room, 0.9 * alive or room), lowest))
+def _merit(point: Point) -> float:
+    return point.peak_bytes * point.time_ratio
 
 
-def _next_level(results: list[_Result], goal: Goal) -> int | None:
-    original, last = results[0], results[-1]
-    too_slow = [r.level_bytes for r in results[1:] if r.descent.ran_out_of_time]
-    if too_slow:
-        # Bisect between the levels that cost too much and those that do not.
-        low = max(too_slow)
-        high = min(r.descent.timeline.peak_bytes for r in results if not r.descent.ran_out_of_time)
-        high = min([high, *(r.level_bytes for r in results[1:] if r.level_bytes > low)])
-        if goal.budget_bytes is not None and last.peak_bytes <= goal.budget_bytes:
-            return None
-        is_near = high - low <= max(_NEAR_SHARE * (low + original.fixed_bytes), _NEAR_BYTES / 2)
-        return None if is_near else math.isqrt(low * high)
-    reached = last.descent.timeline.peak_bytes
-    if goal.budget_bytes is not None and reached <= last.level_bytes:
-        room, used = goal.budget_bytes - last.fixed_bytes, last.peak_bytes - last.fixed_bytes
-        has_fitted = any(r.peak_bytes <= goal.budget_bytes for r in results[1:-1])
-        is_cheap = last.descent.added_share <= _SAME_TIME_SHARE or used > 0.85 * room
-        if room <= 0 or used <= 0 or (used <= room and (is_cheap or has_fitted)):
-            return None
-        return max(int(0.95 * reached * room / used), _LOWEST_LEVEL_OF_A_BUDGET_BYTES)
-    # A slightly higher level may need fewer loops or larger tiles.
-    descent = last.descent
-    is_raised = last.level_bytes < reached and descent.has_reached_its_level
-    is_plain = descent.rewrites == 1 or is_raised
-    is_cheap = descent.added_share <= _SAME_TIME_SHARE
-    if len(results) > 2 or not descent.rewrites or (is_plain and is_cheap):
-        return None
-    results_bytes = sum(descent.shapes.nbytes(value) or 0 for value in descent.model.graph.outputs)
-    if results_bytes < _RULING_SHARE * reached and reached < original.descent.timeline.peak_bytes:
-        return reached + int(_NEAR_BYTES / 2 / _ARENA_SLACK)
-    # The results are the peak, and tiles come on top of them.
-    near_bytes = max(_NEAR_BYTES, _NEAR_SHARE * last.peak_bytes)
-    return last.level_bytes + int(near_bytes / 2 / _ARENA_SLACK)
-
-
-def _could_be_bolder(result: _Result, goal: Goal) -> bool:
-    """Whether thrift set its peak, and left most of the time unused."""
-    descent = result.descent
-    return (
-        result.peak_bytes > (goal.budget_bytes or 0)
-        and descent.forgone_bytes
-        > max(2 * _NEAR_BYTES, _RULING_SHARE * descent.timeline.peak_bytes)
-        and descent.added_share < (goal.max_slowdown - 1) / 2
-    )
-
-
-def _best(results: list[_Result], goal: Goal) -> _Result:
-    results = [r for r in results if r is results[0] or r.descent.rewrites]
-    least = min(r.peak_bytes for r in results)
-    if goal.budget_bytes is None:
-        limit = least + max(_NEAR_SHARE * least, _NEAR_BYTES)
-    else:
-        limit = max(goal.budget_bytes, least)
-    near = [r for r in results if r.peak_bytes <= limit]
-    if near[0] is results[0] and not (results[0].descent.model.functions and len(results) > 1):
-        return results[0]
-    near = [r for r in near if r is not results[0]] or results[1:]
-    fastest = min(r.descent.added_share for r in near)
-    as_fast = [r for r in near if r.descent.added_share <= fastest + _SAME_TIME_SHARE]
-    # Each rewrite has a fixed cost, which shows on small inputs.
-    return min(as_fast, key=lambda r: (r.descent.rewrites, r.peak_bytes))
-
-
-def _notes(summaries: list[str]) -> list[str]:
-    counts = collections.Counter(summaries)
-    lines = [text if count == 1 else f"{text} ({count} times)" for text, count in counts.items()]
-    if len(lines) <= _MOST_NOTES:
-        return lines
-    return [*lines[: _MOST_NOTES - 1], f"and {len(lines) - _MOST_NOTES + 1} more"]
+def _planned_ratio(goal: Goal) -> float:
+    return 1 + _TRUST_IN_PRICES * (goal.max_slowdown - 1)

@@ -29,7 +29,7 @@ SHARDS = 2
 @pytest.fixture(autouse=True)
 def sample_in_this_process(monkeypatch):
     """Starting a child for each sample run would take most of the time."""
-    monkeypatch.setattr(child, "_execute", worker.work)
+    monkeypatch.setattr(child, "execute", worker._run_trials)
 
 
 def make_cases(modules=None):

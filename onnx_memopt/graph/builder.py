@@ -49,6 +49,11 @@ def _serials(model: ir.Model) -> Iterator[int]:
     return serials
 
 
+def restart_serials(model: ir.Model) -> None:
+    """Let new names depend only on those that the model has, and not on edits that were undone."""
+    model.meta.pop(_SERIALS, None)
+
+
 class Builder:
     """Collects new nodes in `nodes`, for the caller to put into a graph.
 

@@ -19,6 +19,7 @@ from onnx_memopt.report.findings import study
 from onnx_memopt.report.html import Page
 from onnx_memopt.report.summary import Figures
 from onnx_memopt.report.tables import DimensionFit
+from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.target.scaling import dimensions, growth, largest_fit, resized
 from onnx_memopt.validate.advice import Advice, advise
 from onnx_memopt.validate.bench import Bench, open_bench
@@ -90,7 +91,8 @@ def analyze(
             optimised = largest_fit(result, leanest, dimension, budget)
             fits.append(DimensionFit(dimension.label, original, optimised))
     after = study(draft.model, leanest)
-    return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=draft.obstacles)
+    obstacles = describe_obstacles(after.estimate)
+    return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=obstacles)
 
 
 def advise_on_result(

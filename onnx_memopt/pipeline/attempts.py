@@ -1,42 +1,42 @@
-"""Rewrites, checks, and tries again where measurement disagrees with the search's prices."""
+"""Holds the search's pick against the runtime, and steps to a neighbour where it falls short."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import onnx_ir as ir
 
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
+from onnx_memopt.passes.search import Point, Search
 from onnx_memopt.pipeline.catalogue import Entry
-from onnx_memopt.pipeline.stages import Draft, Progress, run_passes
-from onnx_memopt.plan.fingerprint import fingerprint
-from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.pipeline.stages import Choose, Draft, Drafter, Progress
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.bench import Bench
-from onnx_memopt.validate.job import Measurement
+from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.reference import Check, Reference
 
-_MOST_SEARCHES = 3
-_TIMING_NOISE = 1.08
-_TIMING_NOISE_SECONDS = 0.0005
+_MOST_NEIGHBOURS = 2
+_MOST_EDITS_DROPPED = 4
 _PEAK_NOISE = 0.02
 _CLEARLY_FASTER = 0.8
-_TILE_GROWTH = 3
-_LEAST_SPARE_TIME = 0.15
-_CLEARLY_LEANER = 0.75
 
 
 @dataclass
 class Attempt:
     draft: Draft
     check: Check = field(default_factory=Check)
-    slowdown: float | None = None
-    """Set only if it is surely beyond the limit."""
+    race: Race | None = None
+
+    @property
+    def peak_bytes(self) -> float:
+        return self.check.measurement.peak_bytes if self.check.measurement else math.inf
 
 
 def peak_noise_bytes(peak_bytes: int) -> float:
@@ -44,194 +44,159 @@ def peak_noise_bytes(peak_bytes: int) -> float:
 
 
 class Trials:
-    """Finds the best rewrite that passes validation."""
+    """Finds the point to write: valid, within the time, and a measured gain."""
 
     def __init__(
-        self, original: ir.Model, goal: Goal, reference: Reference, bench: Bench, progress: Progress
+        self,
+        original: ir.Model,
+        goal: Goal,
+        entries: Sequence[Entry],
+        reference: Reference,
+        bench: Bench,
+        progress: Progress,
     ) -> None:
-        self._original, self._goal = original, goal
+        self._original, self._goal, self._entries = original, goal, entries
         self._reference, self._bench, self._progress = reference, bench, progress
-        self._attempts: dict[str, Attempt] = {}
-        self.before = reference.measurement
+        self.drafter = Drafter(original, goal, entries, progress)
+        self.too_slow: list[Attempt] = []
         self.notes: list[str] = []
+        self._dropped: list[str] = []
 
-    def best(self, entries: Sequence[Entry]) -> Attempt:
+    def best(self) -> Attempt:
         """The attempt to keep; its draft is unchanged if no rewrite is worth keeping."""
-        goal: Goal | None = self._goal
-        is_searching = any(entry.kind == "search" for entry in entries)
-        for _ in range(_MOST_SEARCHES if is_searching else 1):
-            if goal is not None:
-                goal = self._corrected(goal, self._attempt(goal, entries))
-        tried = list(self._attempts.values())
-        if is_searching:
-            self._spend_spare_time(tried[0], entries)
-        if is_searching and all(attempt.slowdown for attempt in tried):
-            self._attempt(self._goal, [entry for entry in entries if entry.kind != "search"])
-
-        worthwhile = [a for a in self._attempts.values() if not a.slowdown and self._helps(a)]
-        best = min(worthwhile, key=self._rank, default=None)
-        leanest = min(self._attempts.values(), key=self._rank)
-        if leanest.slowdown and (best is None or self._rank(leanest) < self._rank(best)):
+        tried = [self._valid(None)]
+        while choose := self._neighbour(tried):
+            tried.append(self._valid(choose))
+        self.too_slow = [attempt for attempt in tried if self._is_too_slow(attempt)]
+        kept = [a for a in tried if not self._is_too_slow(a) and self._helps(a)]
+        best = min(kept, key=lambda attempt: attempt.peak_bytes, default=None)
+        leanest = min(tried, key=lambda attempt: attempt.peak_bytes)
+        if leanest.race and self._is_too_slow(leanest):
             self.notes.append(
-                f"a rewrite that peaks at {format_bytes(_peak(leanest))} took "
-                f"{leanest.slowdown:.2f} times the time and was dropped; "
-                f"--max-slowdown {leanest.slowdown + 0.05:.1f} allows it"
+                f"a rewrite that peaks at {format_bytes(leanest.peak_bytes)} took "
+                f"{leanest.race.ratio:.2f} times the time and was dropped"
             )
-        elif best is None and leanest.draft.changed:
+        elif best is None:
             self.notes.append(
-                f"the rewritten graph was no better (it peaks at {format_bytes(_peak(leanest))}), "
-                "so the graph is written as it was"
+                f"the rewritten graph was no better (it peaks at "
+                f"{format_bytes(leanest.peak_bytes)}), so the graph is written as it was"
             )
-        return best or self._unchanged(leanest)
-
-    def _spend_spare_time(self, first: Attempt, entries: Sequence[Entry]) -> None:
-        """Prices do not count on the cache. Where it won much time back, search with that too."""
-        goal, before, after = self._goal, self.before, first.check.measurement
-        if before is None or after is None or after.peak_bytes <= (goal.budget_bytes or 0):
-            return
-        spare = goal.max_slowdown - after.seconds / before.seconds
-        if spare < goal.max_slowdown - 1 + _LEAST_SPARE_TIME:
-            return
-        bolder = dataclasses.replace(goal, max_slowdown=goal.max_slowdown + spare)
-        draft = run_passes(self._original, bolder, entries, self._progress)
-        first_bytes, bolder_bytes = (
-            estimate_peak(each.model, goal).peak_bytes for each in (first.draft, draft)
-        )
-        if bolder_bytes > _CLEARLY_LEANER * first_bytes:
-            return
-        attempt = self._validated(draft, bolder, entries)
-        # Its price says that it is too slow, so it gets no allowance for noise.
-        measured = attempt.check.measurement
-        if measured and self.before and measured.seconds > goal.max_slowdown * self.before.seconds:
-            attempt.slowdown = measured.seconds / self.before.seconds
-
-    def _attempt(self, goal: Goal, entries: Sequence[Entry]) -> Attempt:
-        draft = run_passes(self._original, goal, entries, self._progress)
-        return self._validated(draft, goal, entries)
-
-    def _validated(self, draft: Draft, goal: Goal, entries: Sequence[Entry]) -> Attempt:
-        key = fingerprint(draft.model) if draft.changed else ""
-        if key not in self._attempts:
-            attempt = self._attempts[key] = Attempt(draft)
-            self._validate(attempt, goal, entries)
-        return self._attempts[key]
-
-    def _validate(self, attempt: Attempt, goal: Goal, entries: Sequence[Entry]) -> None:
-        self._progress("Running the result")
-        model_file = self._bench.stage_model(attempt.draft.model, goal.external_data)
-        stored_alike = goal.external_data == has_external_data(self._original)
-        if attempt.draft.changed or not stored_alike:
-            attempt.check = self._reference.check(model_file)
-        else:  # Only the writing of the file is new, and the smallest feed shows that.
-            trials = list(self._reference.outputs)
-            attempt.check = self._reference.check(model_file, trials[-1]) if trials else Check()
-            attempt.check.measurement = self.before
-        if attempt.check.problem:
-            raise ValidationError(self._blame(attempt, goal, entries))
-        if attempt.draft.changed:
-            self._time(attempt, model_file)
-        self._bench.discard_model(model_file)
-
-    def _time(self, attempt: Attempt, model_file: Path) -> None:
-        """Believe a slowdown only if it is still there after both are timed again."""
-        after = attempt.check.measurement
-        if self.before is None or after is None or not self._is_slow(self.before, after):
-            return
-        self._progress("Timing both again")
-        before = self._reference.remeasure() or self.before
-        again = self._bench.measure(model_file, self._reference.target) or after
-        self.before = _with_best_times(self.before, before)
-        after = attempt.check.measurement = _with_best_times(after, again)
-        if self._is_slow(before, after):
-            attempt.slowdown = after.seconds / self.before.seconds
-
-    def _is_slow(self, before: Measurement, after: Measurement) -> bool:
-        limit = self._goal.max_slowdown * _TIMING_NOISE
-        if after.seconds <= before.seconds * limit + _TIMING_NOISE_SECONDS:
-            return False
-        # Other programs stretch the time on the clock, but hardly the CPU time of this one.
-        return self._goal.device != "cpu" or after.cpu_seconds > before.cpu_seconds * limit
-
-    def _corrected(self, goal: Goal, attempt: Attempt) -> Goal | None:
-        """The goal that makes up for what was mispriced, or None if nothing was."""
-        if attempt.slowdown:
-            share = min(0.5, (self._goal.max_slowdown - 1) / (attempt.slowdown - 1))
-            return dataclasses.replace(
-                goal,
-                max_slowdown=1 + (goal.max_slowdown - 1) * share,
-                tile_growth=_TILE_GROWTH * goal.tile_growth,
+        if best and best.race and best.race.ratio > self._goal.max_slowdown:
+            self.notes.append(
+                f"this machine is too noisy to tell whether the time is within "
+                f"{self._goal.max_slowdown:g} (it measured {best.race.low:.2f} to "
+                f"{best.race.high:.2f}), so the estimate was trusted"
             )
-        wanted, measured = self._goal.budget_bytes, attempt.check.measurement
-        if wanted and goal.budget_bytes and measured and measured.peak_bytes > wanted:
-            share = 0.95 * wanted / measured.peak_bytes
-            return dataclasses.replace(goal, budget_bytes=max(1, int(goal.budget_bytes * share)))
-        return None
+        return best or self._checked(undone(leanest.draft, self._original))
 
-    def _helps(self, attempt: Attempt) -> bool:
-        before, after = self.before, attempt.check.measurement
-        if before is None or after is None or not attempt.draft.changed:
-            return True
-        saved, noise = before.peak_bytes - after.peak_bytes, peak_noise_bytes(before.peak_bytes)
-        limit = _CLEARLY_FASTER * min(before.seconds, before.seconds - _TIMING_NOISE_SECONDS)
-        is_faster = (
-            after.seconds < limit and after.cpu_seconds < _CLEARLY_FASTER * before.cpu_seconds
-        )
-        return saved > noise or (saved > -noise and is_faster)
+    def _is_too_slow(self, attempt: Attempt) -> bool:
+        return attempt.race is not None and attempt.race.low > self._goal.max_slowdown
 
-    def _rank(self, attempt: Attempt) -> tuple[int, float]:
-        """Within the budget the fastest is best, and otherwise the leanest."""
-        measured = attempt.check.measurement
-        if measured and measured.peak_bytes <= (self._goal.budget_bytes or 0):
-            return 0, measured.seconds
-        return 1, _peak(attempt)
+    def _neighbour(self, tried: Sequence[Attempt]) -> Choose | None:
+        """How to pick the next point, if the last one was too slow or above the budget."""
+        goal, last, search = self._goal, tried[-1], self.drafter.search
+        if (point := last.draft.point) is None or search is None:
+            return None
+        if last.race and self._is_too_slow(last):
+            if len(tried) > _MOST_NEIGHBOURS:
+                found = search.untouched
+            else:
+                found = search.faster_than(point, last.race.ratio - goal.max_slowdown)
+        elif (goal.budget_bytes or math.inf) < last.peak_bytes < math.inf:
+            if len(tried) > _MOST_NEIGHBOURS or any(map(self._is_too_slow, tried)):
+                return None
+            share = (1 - _PEAK_NOISE) * (goal.budget_bytes or 0) / last.peak_bytes
+            found = search.pick(
+                dataclasses.replace(goal, budget_bytes=int(share * point.peak_bytes))
+            )
+        else:
+            return None
+        return None if any(a.draft.point == found for a in tried) else functools.partial(_at, found)
 
-    def _unchanged(self, dropped: Attempt) -> Attempt:
-        attempt = self._attempt(self._goal, [])
-        attempt.draft = undone(dropped.draft, attempt.draft.model)
+    def _valid(self, choose: Choose | None) -> Attempt:
+        """The draft, less whatever rewrites turn out to change the outputs."""
+        while (attempt := self._checked(self.drafter.draft(choose))).check.problem:
+            choose = self._drop_culprit(attempt)
         return attempt
 
-    def _blame(self, attempt: Attempt, goal: Goal, entries: Sequence[Entry]) -> str:
-        """Name the first pass after which the failure shows, by bisection."""
-        problem, trial = attempt.check.problem, attempt.check.failed_trial
-        changed = {report.name for report in attempt.draft.passes if report.changed}
-        suspects = [index for index, entry in enumerate(entries) if entry.name in changed]
-        if not suspects:
-            return f"the model differs from itself when it is written and run again: {problem}"
-        low, high = 0, len(suspects) - 1
-        while low < high:
-            middle = (low + high) // 2
-            self._progress("Looking for the pass at fault")
-            draft = run_passes(
-                self._original, goal, entries[: suspects[middle] + 1], lambda _: None
+    def _checked(self, draft: Draft) -> Attempt:
+        self._progress("Running the result")
+        goal, reference = self._goal, self._reference
+        model_file = self._bench.stage_model(draft.model, goal.external_data)
+        is_new = draft.changed or goal.external_data != has_external_data(self._original)
+        attempt = Attempt(draft, reference.check(model_file, measure=is_new))
+        if attempt.check.problem and not draft.changed:
+            raise ValidationError(
+                f"the model differs from itself when it is written and run again: "
+                f"{attempt.check.problem}"
             )
-            model_file = self._bench.stage_model(draft.model, goal.external_data)
-            if self._reference.check(model_file, trial).problem:
-                high = middle
-            else:
-                low = middle + 1
+        if not is_new:
+            attempt.check.measurement = reference.measurement
+        elif reference.measurement and attempt.check.measurement and not attempt.check.problem:
+            self._progress("Timing both by turns")
+            limit = goal.max_slowdown if draft.changed else math.inf
+            attempt.race = self._bench.race(
+                reference.model_file, model_file, reference.target, limit
+            )
+        self._bench.discard_model(model_file)
+        return attempt
+
+    def _helps(self, attempt: Attempt) -> bool:
+        before = self._reference.measurement
+        if before is None or attempt.check.measurement is None or not attempt.draft.changed:
+            return True
+        saved, noise = before.peak_bytes - attempt.peak_bytes, peak_noise_bytes(before.peak_bytes)
+        is_faster = attempt.race is not None and attempt.race.high < _CLEARLY_FASTER
+        return saved > noise or (saved > -noise and is_faster)
+
+    def _drop_culprit(self, attempt: Attempt) -> Choose | None:
+        """Find the first rewrite after which the failure shows, by bisection, and leave it out."""
+        point, trial = attempt.draft.point, attempt.check.failed_trial
+
+        def fails(step: tuple[str, Choose | None]) -> bool:
+            self._progress("Looking for the rewrite at fault")
+            draft = self.drafter.draft(step[1], last_pass=step[0])
+            model_file = self._bench.stage_model(draft.model, self._goal.external_data)
+            problem = self._reference.check(model_file, trial, measure=False).problem
             self._bench.discard_model(model_file)
-        name = entries[suspects[low]].name
-        return f"after the pass {name!r}, {problem}; --skip {name} leaves that pass out"
+            return problem is not None
+
+        whole = functools.partial(_at, point) if point else None
+        steps = [(each.name, whole) for each in attempt.draft.passes if each.changed]
+        name = steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=fails)][0]
+        search, plan = self.drafter.search, point and point.plan
+        if search and point and plan and name in dict(point.summaries):
+            prefixes = plan.prefixes()
+            index = bisect.bisect_left(
+                prefixes,
+                True,
+                hi=len(prefixes) - 1,
+                key=lambda prefix: fails((name, lambda s: s.made(prefix))),
+            )
+            name, summary = search.made(prefixes[index]).summaries[-1]
+            rest = plan.without(prefixes[index])
+            if rest.prefixes() and self._dropped.count(name) < _MOST_EDITS_DROPPED:
+                self._dropped.append(name)
+                self.notes.append(
+                    f"one rewrite of {name!r} ({summary}) was dropped: {attempt.check.problem}"
+                )
+                return functools.partial(_at, search.made(rest))
+        self.notes.append(f"the pass {name!r} was left out: after it, {attempt.check.problem}")
+        self._entries = [entry for entry in self._entries if entry.name != name]
+        self.drafter = Drafter(self._original, self._goal, self._entries, self._progress)
+        return None
+
+
+def _at(point: Point, _: Search) -> Point:
+    return point
 
 
 def undone(draft: Draft, original: ir.Model) -> Draft:
     """The original in place of a draft whose changes are not kept."""
-    passes = [
+    passes = (
         dataclasses.replace(report, changed=False, notes=("tried, and undone",))
         if report.changed
         else report
         for report in draft.passes
-    ]
-    return Draft(original, passes, draft.obstacles)
-
-
-def _peak(attempt: Attempt) -> float:
-    return attempt.check.measurement.peak_bytes if attempt.check.measurement else float("inf")
-
-
-def _with_best_times(first: Measurement, second: Measurement) -> Measurement:
-    return dataclasses.replace(
-        first,
-        seconds=min(first.seconds, second.seconds),
-        cpu_seconds=min(first.cpu_seconds, second.cpu_seconds),
     )
+    return Draft(original, tuple(passes))

@@ -18,7 +18,7 @@ from onnx_memopt.modelio import ModelSource, load_model
 from onnx_memopt.modelio.load import protect
 from onnx_memopt.pipeline.stages import Progress
 from onnx_memopt.progress import Notice
-from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import Bench, describe_shapes
 from onnx_memopt.validate.child import available_bytes
@@ -75,9 +75,9 @@ class Subject:
             )
         return Notice(text)
 
-    def estimate_bytes(self, model: ir.Model, goal: Goal) -> int | None:
+    def estimate(self, model: ir.Model, goal: Goal) -> Estimate | None:
         try:
-            return estimate_peak(model, goal).peak_bytes
+            return estimate_peak(model, goal)
         except Exception as error:
             self.notes.append(f"no peak was estimated, after {describe_fault(error)}")
             return None
@@ -116,8 +116,8 @@ def run_original(
     def too_large(feed: Feed) -> bool:
         if bench.settings.provider != "cpu":
             return False
-        estimate = subject.estimate_bytes(model, Goal(resolve_sizes(model, feed=feed)))
-        return (estimate or 0) > _HOPELESS_RATIO * available_bytes()
+        estimate = subject.estimate(model, Goal(resolve_sizes(model, feed=feed)))
+        return estimate is not None and estimate.peak_bytes > _HOPELESS_RATIO * available_bytes()
 
     def reference_at(sizes: Sizes) -> Reference:
         _check_inputs_fit(model, sizes)

@@ -17,14 +17,18 @@ from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
+from onnx_memopt.passes.search import Search
+from onnx_memopt.pipeline import trade
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
 from onnx_memopt.pipeline.baseline import Subject, open_subject, run_original
 from onnx_memopt.pipeline.catalogue import Entry, select_passes
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
-from onnx_memopt.pipeline.stages import Progress, run_passes
+from onnx_memopt.pipeline.stages import Draft, Drafter, Progress, run_passes
 from onnx_memopt.plan.records import read_plan
-from onnx_memopt.report.summary import Figures, PlanFigures, Report
+from onnx_memopt.report.summary import Figures, FrontierRow, PlanFigures, Report
+from onnx_memopt.target.estimate import Estimate
+from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource
@@ -77,7 +81,7 @@ def optimize(
 
     Raises:
         InputError: The model, an input or an option cannot be used.
-        ValidationError: The result's outputs differ from the original's.
+        ValidationError: Not even the unchanged graph gives the original's outputs.
     """
     progress = progress or (lambda text: None)
     goal, tolerance = make_goal(provider, budget, max_slowdown), Tolerance(rtol, atol)
@@ -101,13 +105,23 @@ def optimize(
         sizes = _observe(subject, bench, progress) if entries else subject.sizes
         goal = dataclasses.replace(goal, sizes=sizes, external_data=external_data)
         if reference is None:
-            attempt, before = Attempt(run_passes(subject.model, goal, rewrites, progress)), None
+            drafter = Drafter(subject.model, goal, rewrites, progress)
+            outcome = _Outcome(Attempt(drafter.draft()), drafter.search)
         else:
-            trials = Trials(subject.model, goal, reference, bench, progress)
-            attempt, before = trials.best(rewrites), trials.before
-            subject.notes += trials.notes + attempt.check.notes
+            trials = Trials(subject.model, goal, rewrites, reference, bench, progress)
+            best = trials.best()
+            outcome = _Outcome(best, trials.drafter.search, reference.measurement, trials.too_slow)
+            subject.notes += trials.notes + best.check.notes
     annotations = [entry for entry in entries if entry.kind == "annotate"]
-    return _finish(subject, goal, attempt, before, annotations, progress)
+    return _finish(subject, goal, outcome, annotations, progress)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    attempt: Attempt
+    search: Search | None
+    measured_before: Measurement | None = None
+    too_slow: Sequence[Attempt] = ()
 
 
 def _weight_bytes(model: ir.Model) -> int:
@@ -128,35 +142,41 @@ def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
 def _finish(
     subject: Subject,
     goal: Goal,
-    attempt: Attempt,
-    measured_before: Measurement | None,
+    outcome: _Outcome,
     annotations: Sequence[Entry],
     progress: Progress,
 ) -> Result:
     """Plan the kept graph, and gather the report."""
-    original, draft, measured = subject.model, attempt.draft, attempt.check.measurement
+    attempt, original = outcome.attempt, subject.model
+    draft, measured = attempt.draft, attempt.check.measurement
 
     @functools.cache
-    def estimate(*, rewritten: bool, external_data: bool) -> int | None:
+    def estimate(*, rewritten: bool, external_data: bool) -> Estimate | None:
         model = attempt.draft.model if rewritten else original
-        return subject.estimate_bytes(model, dataclasses.replace(goal, external_data=external_data))
+        return subject.estimate(model, dataclasses.replace(goal, external_data=external_data))
 
     progress("Estimating the peak")
     was = estimate(rewritten=False, external_data=has_external_data(original))
     now = estimate(rewritten=draft.changed, external_data=goal.external_data)
-    if measured is None and draft.changed and was and now and now > was + peak_noise_bytes(was):
+    if measured is None and draft.changed and was and now and _is_higher(now, was):
         subject.notes.append(
-            f"the rewritten graph was estimated to peak higher ({format_bytes(now)}), "
+            f"the rewritten graph was estimated to peak higher ({format_bytes(now.peak_bytes)}), "
             "so the graph is written as it was"
         )
-        draft, now = (
-            undone(draft, original),
-            estimate(rewritten=False, external_data=goal.external_data),
-        )
-    before, after = Figures.of(measured_before, was), Figures.of(measured, now)
-    if now and _weight_bytes(original) > _WORTH_A_NOTE_BYTES:
-        saving = now - (estimate(rewritten=draft.changed, external_data=True) or now)
-        if saving > max(_WORTH_A_NOTE_BYTES, peak_noise_bytes(now)):
+        draft = undone(draft, original)
+        now = estimate(rewritten=False, external_data=goal.external_data)
+    before = Figures.of(outcome.measured_before, was.peak_bytes if was else None)
+    after = Figures.of(measured, now.peak_bytes if now else None)
+    if race := attempt.race:
+        before = dataclasses.replace(before, seconds=race.original_seconds)
+        after = dataclasses.replace(after, seconds=race.original_seconds * race.ratio)
+    elif draft.changed and before.seconds and after.seconds:
+        subject.notes.append("the two do not run in one process, so these are cold times")
+    if now and not goal.external_data and _weight_bytes(original) > _WORTH_A_NOTE_BYTES:
+        mapped = estimate(rewritten=draft.changed, external_data=True) or now
+        if (saving := now.peak_bytes - mapped.peak_bytes) > _WORTH_A_NOTE_BYTES and _is_higher(
+            now, mapped
+        ):
             subject.notes.append(
                 f"--external-data would save about {format_bytes(saving)} more (estimated)"
             )
@@ -187,6 +207,40 @@ def _finish(
         plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
         budget_bytes=goal.budget_bytes,
         budget_met=None if goal.budget_bytes is None else is_within,
-        obstacles=tuple(draft.obstacles),
     )
+    if was and now:
+        report = _with_trade(report, goal, draft, outcome, was, now)
     return Result(planned.model, plan, report, original, goal)
+
+
+def _is_higher(one: Estimate, other: Estimate) -> bool:
+    return one.peak_bytes > other.peak_bytes + peak_noise_bytes(other.peak_bytes)
+
+
+def _with_trade(
+    report: Report, goal: Goal, draft: Draft, outcome: _Outcome, was: Estimate, now: Estimate
+) -> Report:
+    search, race = outcome.search, outcome.attempt.race
+    estimated_ratio = now.seconds / was.seconds if was.seconds else 1.0
+    peak_bytes = report.after.peak_bytes or now.peak_bytes
+    chosen = trade.chosen_row(goal, peak_bytes, race.ratio if race else estimated_ratio)
+    others: list[FrontierRow] = []
+    notes = report.notes
+    try:
+        if search:
+            others += trade.other_rows(
+                goal, search, draft.point or search.untouched, outcome.too_slow
+            )
+    except Exception as error:
+        notes += (f"the frontier is not complete, after {describe_fault(error)}",)
+    rows = trade.frontier_rows(chosen, report.before.peak_bytes or was.peak_bytes, others)
+    return dataclasses.replace(
+        report,
+        notes=notes,
+        obstacles=tuple(describe_obstacles(now)),
+        frontier=tuple(rows),
+        chosen_row=rows.index(chosen),
+        remaining=tuple(trade.remaining(now, search, chosen, rows)),
+        peak_parts=trade.peak_parts(now, peak_bytes),
+        estimated_time_ratio=estimated_ratio,
+    )

@@ -8,7 +8,6 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.segment import Segment, Segments
-from rich.table import Table as RichTable
 
 from onnx_memopt import __version__
 from onnx_memopt.errors import printable
@@ -16,7 +15,7 @@ from onnx_memopt.report import tables
 from onnx_memopt.report.findings import Study
 from onnx_memopt.report.summary import Figures, PassReport, Report
 from onnx_memopt.report.tables import DimensionFit, Table
-from onnx_memopt.report.text import describe_sizes, literal
+from onnx_memopt.report.text import describe_sizes, literal, render_table
 from onnx_memopt.target.scaling import Growth
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
@@ -83,7 +82,7 @@ def render_advice(advice: Advice) -> RenderableType:
     # Segments are not wrapped, so a long line can still be pasted.
     code = Segments(Segment(f"{printable(line)}\n") for line in advice.code.splitlines())
     verdict = literal(tables.advice_verdict(advice))
-    return Group(_render_table(tables.advice_table(advice)), "", verdict, code)
+    return Group(render_table(tables.advice_table(advice)), "", verdict, code)
 
 
 def _parts(analysis: Analysis) -> Iterator[RenderableType]:
@@ -96,7 +95,7 @@ def _parts(analysis: Analysis) -> Iterator[RenderableType]:
     shown = [tables.parts_table("Where the peak goes", sides, measured)]
     shown += [tables.tensors_table(findings)] if findings.alive else []
     for table in (*shown, *analysis.scaling_tables()):
-        yield from ("", _render_table(table))
+        yield from ("", render_table(table))
     if analysis.after and (budget := analysis.budget_bytes):
         was, now = ("fit" if side.peak_bytes <= budget else "do not fit" for side in sides.values())
         verdict = f"These inputs {was} in {format_bytes(budget)} now, and {now} after optimising."
@@ -108,15 +107,3 @@ def _parts(analysis: Analysis) -> Iterator[RenderableType]:
         notes.append(warning + " Add --measure." * (analysis.measured.peak_bytes is None))
     if notes:
         yield from map(literal, ["", *notes])
-
-
-def _render_table(table: Table) -> RenderableType:
-    grid = RichTable(box=None, show_header=any(table.columns), header_style="dim")
-    for index, title in enumerate(table.columns):
-        is_number = index in table.numbers
-        grid.add_column(
-            title, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
-        )
-    for row in table.rows:
-        grid.add_row(*map(literal, row))
-    return Group(literal(table.title, "bold"), grid)

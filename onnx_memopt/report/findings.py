@@ -11,6 +11,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.target.program import Tensor
+from onnx_memopt.target.remaining import own_name
 
 _MOST_TENSORS = 8
 _LEAST_SHARE = 0.001
@@ -98,9 +99,8 @@ def _summarise(estimate: Estimate) -> Findings:
 def name_node(node: ir.Node) -> NodeName:
     """The layer is the module that PyTorch's exporter noted, or else the node's own name."""
     name = node.name or next((value.name for value in node.outputs if value.name), "")
-    own_name = re.sub(r"/memopt_\d+", "", name)  # What the passes add to keep names unique.
     modules = re.findall(r"'([^']*)'", node.metadata_props.get(_TORCH_SCOPES, ""))[:-1]
-    return NodeName(name, node.op_type, "".join(modules[-1:]) or own_name)
+    return NodeName(name, node.op_type, "".join(modules[-1:]) or own_name(name))
 
 
 def _name_tensor(tensor: Tensor, shapes: Shapes) -> AliveTensor:

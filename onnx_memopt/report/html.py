@@ -14,6 +14,7 @@ from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report import tables
 from onnx_memopt.report.charts import Json, arena_charts, profile_chart
 from onnx_memopt.report.findings import PARTS, Study
+from onnx_memopt.report.frontier_plot import frontier_plot
 from onnx_memopt.report.remedies import remedies
 from onnx_memopt.report.summary import Report
 from onnx_memopt.report.tables import Table
@@ -53,7 +54,14 @@ def render(page: Page) -> str:
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    sections = (_heading(page), _peak(page), _profiles(page), _arena(scopes), _outcome(page))
+    sections = (
+        _heading(page),
+        _trade(page.report),
+        _peak(page),
+        _profiles(page),
+        _arena(scopes),
+        _outcome(page),
+    )
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
@@ -122,6 +130,12 @@ def _heading(page: Page) -> Iterator[str]:
     yield from (_element("p", remark, "note") for remark in (*page.report.notes, warning) if remark)
 
 
+def _trade(report: Report) -> Iterator[str]:
+    if len(report.frontier) > 1:
+        yield _table(tables.frontier_table(report))
+        yield frontier_plot(report)
+
+
 def _peak(page: Page) -> Iterator[str]:
     sides = {"Before": page.before.findings, "After": page.after.findings}
     largest = max(1, *(side.peak_bytes for side in sides.values()))
@@ -185,7 +199,9 @@ def _outcome(page: Page) -> Iterator[str]:
     yield _table(Table("What each pass did", ["Pass", "Result"], rows, names=[1]))
 
     yield "<h2>What blocked a greater saving</h2>"
-    if page.report.obstacles:
+    if page.report.remaining:
+        yield _table(tables.remaining_table(page.report), "h3")
+    elif page.report.obstacles:
         yield f"<ul>{''.join(_element('li', obstacle) for obstacle in page.report.obstacles)}</ul>"
     rows = [[format_bytes(r.size_bytes), r.cause, r.action] for r in remedies(page.after)]
     if rows:

@@ -47,6 +47,35 @@ class PlanFigures:
 
 
 @dataclass(frozen=True)
+class FrontierRow:
+    peak_bytes: int
+    time_ratio: float
+    flags: tuple[str, ...]
+    """The command-line words that give this row, in place of the run's own goal."""
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """A tensor that is alive at the result's peak, or a kernel's scratch."""
+
+    name: str
+    shape: tuple[int, ...]
+    size_bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class PeakParts:
+    """They add up to the result's peak."""
+
+    weight_bytes: int
+    output_bytes: int
+    live_bytes: int
+    slack_bytes: int
+    """The runtime's own: its code, its arena's gaps, and what loading takes."""
+
+
+@dataclass(frozen=True)
 class Report:
     shapes: Mapping[str, tuple[int, ...]]
     """The shape of each input at which the figures hold."""
@@ -67,6 +96,12 @@ class Report:
     obstacles: tuple[str, ...] = ()
     """The tensors that stand in the way of a lower peak."""
     version: str = field(default=__version__)
+    frontier: tuple[FrontierRow, ...] = ()
+    """From the highest peak to the lowest."""
+    chosen_row: int | None = None
+    remaining: tuple[Remaining, ...] = ()
+    peak_parts: PeakParts | None = None
+    estimated_time_ratio: float | None = None
 
     @property
     def largest_error(self) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.report.findings import PARTS, Findings
+from onnx_memopt.report.summary import Report
 from onnx_memopt.target.scaling import Fit, Growth
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
@@ -62,6 +63,35 @@ def tensors_table(findings: Findings, prefix: str = "Largest tensors alive") -> 
         rows.append(["", f"and {more:,} more", "", ""])
     place = "" if node is None else f" at the peak, {node}"
     return Table(prefix + place, ["Size", "Tensor", "Made by", "Layer"], rows, [0], [3])
+
+
+def frontier_table(report: Report) -> Table:
+    rows = [
+        [
+            format_bytes(row.peak_bytes),
+            f"{row.time_ratio:.2f}x",
+            " ".join(row.flags) or "(default flags)",
+            "<- written" if index == report.chosen_row else "",
+        ]
+        for index, row in enumerate(report.frontier)
+    ]
+    title = "What time buys (rows that were not run are estimates)"
+    return Table(title, ["Peak", "Time", "Flags", ""], rows, numbers=[0, 1])
+
+
+def remaining_table(report: Report) -> Table:
+    rows = [
+        [format_bytes(each.size_bytes), each.name, "x".join(map(str, each.shape)), each.reason]
+        for each in report.remaining
+    ]
+    title = "What is left"
+    if parts := report.peak_parts:
+        title += (
+            f": weights {format_bytes(parts.weight_bytes)}, outputs "
+            f"{format_bytes(parts.output_bytes)}, live tensors {format_bytes(parts.live_bytes)}, "
+            f"the runtime's slack {format_bytes(parts.slack_bytes)}"
+        )
+    return Table(title, ["Size", "Tensor", "Shape", "Why"], rows, [0], [1])
 
 
 def growth_table(growths: Sequence[Growth]) -> Table:

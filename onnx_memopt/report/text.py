@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from onnx_memopt.errors import printable
 from onnx_memopt.report.summary import Report
+from onnx_memopt.report.tables import Table, frontier_table, remaining_table
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import describe_shapes
 
@@ -50,6 +51,10 @@ def render_summary(
 ) -> RenderableType:
     parts: list[RenderableType] = [literal(line) for line in describe_sizes(report).split("\n")]
     parts += ["", _figures(report, columns)]
+    if len(report.frontier) > 1:
+        parts += ["", render_table(frontier_table(report))]
+    if report.remaining:
+        parts += ["", render_table(remaining_table(report))]
     if report.passes:
         parts += ["", _passes(report)]
     if report.notes:
@@ -58,7 +63,7 @@ def render_summary(
 
 
 def _figures(report: Report, columns: tuple[str, str]) -> RenderableType:
-    table = Table(box=None, pad_edge=False, header_style="dim")
+    table = RichTable(box=None, pad_edge=False, header_style="dim")
     table.add_column()
     for title in columns:
         table.add_column(title, justify="right")
@@ -105,8 +110,8 @@ def _saving(before: int | None, after: int | None) -> str:
     return "the same" if ratio < 1.05 else f"{ratio:.1f}x {'lower' if after < before else 'higher'}"
 
 
-def _passes(report: Report) -> Table:
-    table = Table(box=None, pad_edge=False, show_header=False)
+def _passes(report: Report) -> RichTable:
+    table = RichTable(box=None, pad_edge=False, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for one in report.passes:
@@ -118,3 +123,15 @@ def _passes(report: Report) -> Table:
         style = "yellow" if one.failed else "" if one.changed else "dim"
         table.add_row(one.name, Text("\n").join(literal(note) for note in notes), style=style)
     return table
+
+
+def render_table(table: Table) -> RenderableType:
+    grid = RichTable(box=None, show_header=any(table.columns), header_style="dim")
+    for index, title in enumerate(table.columns):
+        is_number = index in table.numbers
+        grid.add_column(
+            title, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+        )
+    for row in table.rows:
+        grid.add_row(*map(literal, row))
+    return Group(literal(table.title, "bold"), grid)

@@ -18,6 +18,8 @@ class Step:
     """Whether the first result takes the buffer of `reads[0]` when that dies in this step."""
     seconds: float = 0.0
     repeatable: bool = True
+    repeat_overwrites: bool = True
+    """False if only its first run can overwrite."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,10 @@ def replay(flow: Dataflow, runs: Sequence[Run], can_trigger: Collection[int] = (
             writes = tuple(made[tensor] for tensor in step.writes)
             if is_late:
                 waited.update(writes)
-            steps.append(dataclasses.replace(step, reads=tuple(reads), writes=writes))
+            overwrites = step.overwrites and (run.renews is None or step.repeat_overwrites)
+            steps.append(
+                dataclasses.replace(step, reads=tuple(reads), writes=writes, overwrites=overwrites)
+            )
         blocks.append(range(len(steps) - len(originals), len(steps)))
 
         kept = originals[-1].writes if run.renews is None else run.renews

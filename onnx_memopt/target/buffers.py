@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx_memopt.target.program import Program, Tensor
 
@@ -17,6 +17,7 @@ class Lifetime:
     first_step: int
     last_step: int
     is_output: bool = False
+    sharers: list[Tensor] = field(default_factory=list)
 
 
 def lifetimes(program: Program) -> list[Lifetime]:
@@ -44,6 +45,7 @@ def lifetimes(program: Program) -> list[Lifetime]:
                 found.append(shared := Lifetime(tensor, step, last, is_output))
             elif shared is not None:
                 shared.last_step = max(shared.last_step, last)
+                shared.sharers.append(tensor)
             owner[tensor] = shared
     return found
 

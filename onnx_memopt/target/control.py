@@ -1,52 +1,41 @@
-"""What a control-flow kernel does with its bodies at the target size."""
+"""What a control-flow node does with its bodies at the target size."""
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.target.program import Kernel, Program
+from onnx_memopt.ops.nodes import operand
 
 _UNKNOWN_TRIPS = 2
+_ENDLESS_TRIPS = 2**31 - 1
 
 
-def running_body(kernel: Kernel, shapes: Shapes) -> Program | None:
-    """The body that runs; where the data decides that, the one with the largest tensors."""
-    if len(kernel.bodies) < 2:
-        return next(iter(kernel.bodies), None)
-    condition = shapes.elements(kernel.node.inputs[0])
-    if condition and condition[0].hint is not None:
-        graph = kernel.node.attributes["then_branch" if condition[0].hint else "else_branch"].value
-        return next(body for body in kernel.bodies if body.graph is graph)
-    return max(kernel.bodies, key=_largest_tensor_bytes)
-
-
-def carried_count(kernel: Kernel) -> int:
+def carried_count(node: ir.Node) -> int:
     """How many of a loop's outputs are state, and not stacked from each trip."""
-    node = kernel.node
     if node.op_type == "Scan":
         return len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
     return max(0, len(node.inputs) - 2) if node.op_type == "Loop" else 0
 
 
-def trip_count(kernel: Kernel, shapes: Shapes) -> int:
-    node = kernel.node
+def trip_count(node: ir.Node, shapes: Shapes) -> int:
     if node.op_type == "Scan" and (scanned := shapes.concrete(node.inputs[-1])):
         return scanned[node.attributes.get_ints("scan_input_axes", [0])[-1] % len(scanned)]
     if node.op_type == "Loop":
-        limit = shapes.elements(node.inputs[0]) if node.inputs else None
-        if limit and limit[0].hint is not None:
+        limit = shapes.elements(operand(node, 0))
+        if limit and limit[0].hint is not None and limit[0].hint < _ENDLESS_TRIPS:
             return limit[0].hint
     return 1 if node.op_type == "If" else _UNKNOWN_TRIPS
 
 
-def held_bytes(kernel: Kernel, shapes: Shapes) -> list[int]:
+def held_bytes(node: ir.Node, shapes: Shapes) -> list[int]:
     """The buffers that a loop holds beside its outputs for as long as it runs."""
-    node, carried = kernel.node, carried_count(kernel)
-    sizes = [tensor.nbytes for tensor in kernel.outputs]
+    carried, sizes = carried_count(node), [shapes.nbytes(value) or 0 for value in node.outputs]
     if node.op_type == "Loop":
         return sizes[:carried]
     if node.op_type != "Scan":
         return []
-    state = sizes[:carried] * min(2, trip_count(kernel, shapes) - 1)
+    state = sizes[:carried] * min(2, trip_count(node, shapes) - 1)
     # Scanning along any axis but the first goes through a transposed copy.
     scanned = [shapes.nbytes(value) or 0 for value in node.inputs[carried:]]
     axes = (
@@ -56,7 +45,7 @@ def held_bytes(kernel: Kernel, shapes: Shapes) -> list[int]:
     return state + [nbytes for nbytes, axis in axes if axis]
 
 
-def _largest_tensor_bytes(program: Program) -> int:
-    sizes = [tensor.nbytes for kernel in program.kernels for tensor in kernel.outputs]
-    inner = [_largest_tensor_bytes(body) for kernel in program.kernels for body in kernel.bodies]
-    return max(sizes + inner, default=0)
+def stacked_bytes(node: ir.Node, shapes: Shapes) -> list[int]:
+    """A Loop keeps each trip's results apart until it ends, and then joins them."""
+    stacked = node.outputs[carried_count(node) :] if node.op_type == "Loop" else []
+    return [shapes.nbytes(value) or 0 for value in stacked]

@@ -14,9 +14,11 @@ from onnx_ir.passes.common import InlinePass
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.loading import estimate_loading
+from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
-from onnx_memopt.target.program import lower
+from onnx_memopt.target.program import Program, lower
 from onnx_memopt.target.replay import Replay
 from onnx_memopt.units import MIB
 
@@ -28,6 +30,8 @@ _KERNEL_CODE_BYTES = 3 * MIB
 class Estimate:
     peak_bytes: int
     """The whole process, over loading and several runs."""
+    wrapped_peak_bytes: int
+    """The same once `no-pattern` has moved the graph into a branch."""
     load_peak_bytes: int
     weight_bytes: int
     """Resident during a run, in the forms that the kernels use."""
@@ -42,6 +46,9 @@ class Estimate:
     runtime_bytes: int
     """The runtime itself, the graph, and what loading leaves behind."""
     output_bytes: int
+    seconds: float
+    """Of a warm run, on the machine that the prices come from."""
+    program: Program = field(repr=False, compare=False)
     profile: Profile = field(repr=False, compare=False)
     unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
     """Tensors that are left out because only a run can tell their size."""
@@ -52,7 +59,7 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     if model.functions:  # The runtime inlines them.
         model, shapes = InlinePass()(model.clone()).model, None
     shapes = shapes or infer_shapes(model, goal.sizes)
-    program, lowered = lower(model, shapes, goal.device)
+    program, lowered = lower(model.graph, shapes, goal.device)
     loading = estimate_loading(model, lowered, shapes, goal)
     profile = build_profile(program, shapes)
     step = profile.peak_step
@@ -65,9 +72,17 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         replay.run(program)
         held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
         after_run.append(max(held, activations + scratch))
-    runtime = loading.other_bytes + _KERNEL_CODE_BYTES * on_cpu
+    prices = PRICES[goal.device]
+    handles = prices.bytes_per_subgraph * len(list(model.graph.subgraphs()))
+    running = _KERNEL_CODE_BYTES * on_cpu + handles
+    runtime = loading.other_bytes + running
+    wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
+    running += 2 * prices.bytes_per_subgraph + after_run[0]
     return Estimate(
         peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
+        wrapped_peak_bytes=max(
+            wrapped.peak_bytes, wrapped.other_bytes + wrapped.weight_bytes + running
+        ),
         load_peak_bytes=loading.peak_bytes,
         weight_bytes=loading.weight_bytes,
         activation_bytes=activations,
@@ -76,6 +91,18 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         pattern_bytes=after_run[1] - after_run[0],
         runtime_bytes=runtime,
         output_bytes=sum(tensor.nbytes for tensor in program.outputs),
+        seconds=_seconds(program, shapes, prices),
+        program=program,
         profile=profile,
         unsized=tuple(lowered.unsized),
+    )
+
+
+def _seconds(program: Program, shapes: Shapes, prices: Prices) -> float:
+    return sum(
+        prices.seconds(kernel.work)
+        if kernel.body is None
+        else trip_count(kernel.node, shapes)
+        * (prices.seconds_per_trip + _seconds(kernel.body, shapes, prices))
+        for kernel in program.kernels
     )

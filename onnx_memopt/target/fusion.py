@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.target.timeline import is_folded_transpose
+from onnx_memopt.ops.nodes import attribute
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
 
@@ -99,6 +99,14 @@ class OperationGraph:
         for value in inputs:
             self._readers[value][main] = None
         self._makers.update(dict.fromkeys(main.outputs, main))
+
+
+def is_folded_transpose(node: ir.Node) -> bool:
+    """Whether the runtime hands this Transpose to its only reader, a MatMul, as a flag."""
+    order = list(attribute(node, "perm", ())) if node.op_type == "Transpose" else []
+    if len(order) < 2 or order != [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
+        return False
+    return [use.node.op_type for use in node.outputs[0].uses()] == ["MatMul"]
 
 
 def fuse(graph: OperationGraph) -> None:

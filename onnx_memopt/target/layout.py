@@ -73,7 +73,8 @@ def _groups(conv: Operation) -> int:
 
 
 def _is_blockable(graph: OperationGraph, conv: Operation, local_constants: set[ir.Value]) -> bool:
-    weight = graph.shapes.concrete(conv.inputs[1]) if conv.inputs[1] in local_constants else None
+    is_local = local_constants.issuperset(conv.inputs[1:3])
+    weight = graph.shapes.concrete(conv.inputs[1]) if is_local else None
     if weight is None or len(weight) != 4:
         return False
     outputs, inputs, groups = weight[0], weight[1], _groups(conv)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -12,7 +12,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.fusion import Operation
-from onnx_memopt.target.program import Lowered, widening
+from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, widening
 from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB
@@ -27,8 +27,6 @@ Where neighbours are freed too, the holes merge, and half as much stays.
 """
 _FAULT_BYTES = 64 * KIB
 """Reading one byte of a mapped file maps this much around it."""
-_FURTHEST_PACKING = 1
-"""A kernel that lies more bodies than this below a weight reads it as it is stored."""
 
 # The inputs that a kernel copies into a layout of its own, after which it drops the original.
 _PACKED_INPUTS = {
@@ -77,8 +75,16 @@ class _Weight:
         return self.nbytes if self.read_bytes else 0
 
 
-def estimate_loading(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal) -> Loading:
+def estimate_loading(
+    model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal, *, is_wrapped: bool = False
+) -> Loading:
+    """With `is_wrapped`, as if the nodes and their filters lay in one more branch."""
     weights = _stored_weights(model.graph, shapes, goal, 0)
+    if is_wrapped:
+        filters = {value for value, op in lowered.weight_reads if op in lowered.blocked}
+        for value, weight in weights.items():
+            weight.depth += weight.depth > 0 or value in filters
+        lowered = replace(lowered, depths={node: d + 1 for node, d in lowered.depths.items()})
     embedded = [weight for weight in weights.values() if not weight.is_mapped]
     stored = sum(weight.nbytes for weight in embedded)
     # A body stays in its node as it was parsed, weights and all.
@@ -190,7 +196,7 @@ def _note_read(
         pass  # The kernels of its bodies tell how it is read.
     elif operation in lowered.blocked:
         weight.is_reordered = True
-    elif distance <= _FURTHEST_PACKING and _is_packed(node, value, shape):
+    elif distance <= FURTHEST_PACKING and _is_packed(node, value, shape):
         weight.packings |= {(node.op_type, node.attributes.get_int("transB", 0))}
         weight.is_packed_by_body |= distance > 0
     elif node.op_type == "Gather" and value is operation.inputs[0] and len(shape) > 1:

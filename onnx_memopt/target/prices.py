@@ -1,66 +1,115 @@
-"""What running a node costs."""
+"""What a kernel call costs on each device. `python -m benchmarks.fit_prices` fits the CPU's."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.cost import node_flops, node_traffic_bytes
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import attribute, operand
+from onnx_memopt.target.control import trip_count
+from onnx_memopt.target.work import Work, copying, kernel_work
+from onnx_memopt.units import MIB
 
-_MIB = 2**20
+
+class Rate(NamedTuple):
+    """Picoseconds for each unit of a kind of work."""
+
+    call: float
+    flop: float
+    byte: float
+    matrix_byte: float
 
 
 @dataclass(frozen=True)
 class Prices:
-    flops_per_second: float
-    bytes_per_second: float
-    seconds_per_node: float
-    cache_bytes: int
-    """Tensors up to this size move at `cached_bytes_per_second`."""
-    cached_bytes_per_second: float
+    rates: Mapping[str, Rate]
+    uncached_byte: float
+    """Picoseconds more for a byte that is not in the cache."""
+    cache_bytes: float
+    """A call that moves this much finds half of it in the cache."""
     seconds_per_trip: float
-    bytes_per_loop: int
-    """Memory that each Scan node holds whatever it computes."""
-    plain_layout_slowdown: float
-    """What a convolution loses when its filters are outside the body that runs it."""
+    bytes_per_subgraph: int
+    """What each body or branch holds, whatever it computes."""
 
+    def picoseconds(self, rate: Rate, flops: Any, traffic: Any, matrix: Any) -> Any:
+        """For numbers or arrays. Arithmetic hides most of a shorter wait for memory."""
+        moved = traffic + matrix
+        waiting = moved * moved / (moved + self.cache_bytes) * self.uncached_byte
+        busy = flops * rate.flop + traffic * rate.byte
+        return rate.call + matrix * rate.matrix_byte + (busy * busy + waiting * waiting) ** 0.5
+
+    def seconds(self, works: Iterable[Work]) -> float:
+        return PICOSECOND * sum(self.picoseconds(self.rates[w.kind], *w[1:]) for w in works)
+
+    def cached_seconds(self, works: Iterable[Work]) -> float:
+        """The part that shrinks with a tile, for one that stays in the cache."""
+        rates = ((self.rates[work.kind], work) for work in works)
+        return PICOSECOND * sum(w.flops * r.flop + w.traffic_bytes * r.byte for r, w in rates)
+
+    def seconds_per_call(self, works: Iterable[Work]) -> float:
+        """The part that every tile pays again, if the matrices are not cut."""
+        return self.seconds(Work(work.kind, 0, 0, work.matrix_bytes) for work in works)
+
+    def copy_seconds(self, nbytes: float) -> float:
+        return self.seconds([copying(nbytes)])
+
+    @property
+    def seconds_per_node(self) -> float:
+        return self.seconds([Work("arithmetic", 0, 0)])
+
+
+PICOSECOND = 1e-12
+
+_CPU_RATES = {
+    "arithmetic": Rate(930000, 120, 0.62, 20),
+    "blocked convolution": Rate(430000, 5.3, 2.5, 2.8),
+    "blocked depthwise": Rate(450000, 6.5, 32, 55),
+    "blocked pool": Rate(990000, 8.7, 22, 20),
+    "blocked resize": Rate(230000, 11, 22, 20),
+    "convolution": Rate(160000, 5.1, 130, 21),
+    "copy": Rate(550000, 10, 12, 20),
+    "depthwise": Rate(82000, 93, 12, 3100),
+    "integer product": Rate(94000, 1.2, 48, 1.9),
+    "normalisation": Rate(740000, 9.2, 48, 20),
+    "packed product": Rate(73000, 5.8, 1.5, 15),
+    "pool": Rate(150000, 10, 270, 20),
+    "product": Rate(44000, 6.2, 1, 52),
+    "reduction": Rate(87000, 10, 23, 20),
+    "reordering": Rate(33000, 10, 3.9, 20),
+    "resize": Rate(680000, 10, 100, 20),
+    "scattering": Rate(190000, 340, 10, 20),
+    "selection": Rate(1.8e6, 10, 180, 20),
+    "shuffle": Rate(100000, 10, 690, 20),
+    "softmax": Rate(1.4e6, 10, 30, 20),
+    "transcendental": Rate(1.3e6, 10, 52, 20),
+    "transposition": Rate(450000, 10, 24, 20),
+    "unrolling": Rate(300000, 11, 10, 20),
+    "view": Rate(32000, 10, 10, 20),
+}
+
+# From an H100's data sheet, not fitted.
+_CUDA_RATES = dict.fromkeys(_CPU_RATES, Rate(5e6, 0.01, 0.5, 0.5))
 
 PRICES = {
-    "cpu": Prices(100e9, 10e9, 4e-6, 8 * _MIB, 16e9, 30e-6, 0, 0.3),
-    "cuda": Prices(100e12, 2e12, 5e-6, 0, 2e12, 60e-6, 100 * _MIB, 0.0),
+    "cpu": Prices(_CPU_RATES, 47, 5 * MIB, 5e-6, 0),
+    "cuda": Prices(_CUDA_RATES, 0, 1, 60e-6, 100 * MIB),
 }
 
 
 def node_seconds(node: ir.Node, shapes: Shapes, device: str = "cpu") -> float:
-    """One run of the node at the target size, with its bodies. Folded nodes cost nothing."""
+    """One run of a node with its bodies, as if it were fused with no other."""
     if node.outputs and node.outputs[0] in shapes.fixed:
         return 0.0
-    prices = PRICES[device]
-    if node.op_type in ("If", "Loop", "Scan"):
-        bodies = [a.value for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH]
-        if (taken := shapes.taken(node)) is not None:
-            bodies = [taken]
-        once = max((graph_seconds(body, shapes, device) for body in bodies), default=0.0)
-        return prices.seconds_per_trip + trip_count(node, shapes) * once
-    return (
-        prices.seconds_per_node
-        + node_flops(node, shapes) / prices.flops_per_second
-        + node_traffic_bytes(node, shapes) / prices.bytes_per_second
-    )
+    prices, taken = PRICES[device], shapes.taken(node)
+    if bodies := list(subgraphs(node) if taken is None else [taken]):
+        once = max(graph_seconds(body, shapes, device) for body in bodies)
+        return trip_count(node, shapes) * (prices.seconds_per_trip + once)
+    return prices.seconds(kernel_work(node, shapes, is_packed=True))
 
 
 def graph_seconds(graph: ir.Graph, shapes: Shapes, device: str = "cpu") -> float:
     return sum(node_seconds(node, shapes, device) for node in graph)
-
-
-def trip_count(node: ir.Node, shapes: Shapes) -> int:
-    """How often the node runs its body; once, if that is not known."""
-    if node.op_type == "Scan":
-        axis = attribute(node, "scan_input_axes", [0])[-1]
-        return (shapes.concrete(node.inputs[-1]) or {axis: 1})[axis]
-    limits = shapes.elements(operand(node, 0)) if node.op_type == "Loop" else None
-    limit = limits[0].hint if limits else None
-    return limit if limit is not None and 0 < limit < 2**31 - 1 else 1

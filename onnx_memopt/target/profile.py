@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.buffers import Lifetime, lifetimes
-from onnx_memopt.target.control import carried_count, held_bytes, running_body
+from onnx_memopt.target.control import held_bytes, stacked_bytes
 from onnx_memopt.target.program import Kernel, Program, Tensor
 
 
@@ -73,9 +73,9 @@ def _add_program(
     for kernel in program.kernels:
         starts.append(len(profile.steps))
         scratch = held + sum(kernel.scratch_bytes)
-        if body := running_body(kernel, profile.shapes):
+        if body := kernel.body:
             made_at |= _add_body(profile, kernel, body, repeated, held)
-            scratch += _stacking_bytes(kernel)
+            scratch += sum(stacked_bytes(kernel.node, profile.shapes))
         ends.append(len(profile.steps))
         profile.steps.append(Step(kernel.node, scratch, repeated))
     results = {}
@@ -97,14 +97,8 @@ def _add_body(
         profile,
         body,
         repeated=repeated or op_type != "If",
-        held=held + sum(held_bytes(kernel, profile.shapes)),
+        held=held + sum(held_bytes(kernel.node, profile.shapes)),
         lent=() if op_type == "Loop" else set(body.outputs),
     )
     pairs = zip(body.outputs, kernel.outputs, strict=False)
     return {outer: made_at[inner] for inner, outer in pairs if op_type == "If" and inner in made_at}
-
-
-def _stacking_bytes(kernel: Kernel) -> int:
-    """A Loop keeps each trip's results apart until it ends, and then joins them."""
-    stacked = kernel.outputs[carried_count(kernel) :] if kernel.node.op_type == "Loop" else []
-    return sum(tensor.nbytes for tensor in stacked)

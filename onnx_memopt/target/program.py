@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -10,16 +10,19 @@ import onnx_ir as ir
 from onnx_memopt.analysis.interface import is_tensor
 from onnx_memopt.graph.dependencies import reads, runtime_order, subgraphs
 from onnx_memopt.ops.aliasing import runtime_reuse
+from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.target.fusion import Operation, OperationGraph, fuse
 from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
+from onnx_memopt.target.work import Work, kernel_work, reordering
 from onnx_memopt.units import GIB
 
 _LARGEST_FOLDED_BYTES = GIB
-_FIRST_IR_WITH_DEFAULTS = 4
+FURTHEST_PACKING = 1
+"""A kernel that lies more bodies than this below a weight reads it as it is stored."""
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Tensor:
 
     value: ir.Value
     nbytes: int
+    is_blocked: bool = False
     signature: Hashable | None = None
     """Equal for tensors that the runtime knows, when it loads the model, to be equally large."""
 
@@ -42,7 +46,13 @@ class Kernel:
     is_view: bool = False
     source: Tensor | None = None
     """What the first output is a view of, or may overwrite."""
-    bodies: list[Program] = field(default_factory=list)
+    body: Program | None = None
+    """The subgraph that runs; where the data decides that, the one with the largest tensors."""
+    work: Sequence[Work] = ()
+    fused: Sequence[ir.Node] = ()
+    """The other nodes that it stands for."""
+    step: int = 0
+    """Where it runs, as a position in its program's `order`."""
 
 
 @dataclass(eq=False)
@@ -51,6 +61,13 @@ class Program:
     kernels: list[Kernel]
     outputs: list[Tensor]
     has_pattern: bool
+    order: list[ir.Node]
+    """Every node, in the order that the runtime would take if it fused and folded none."""
+
+    def largest_tensor_bytes(self) -> int:
+        sizes = [tensor.nbytes for kernel in self.kernels for tensor in kernel.outputs]
+        inner = [kernel.body.largest_tensor_bytes() for kernel in self.kernels if kernel.body]
+        return max(sizes + inner, default=0)
 
 
 @dataclass
@@ -66,9 +83,9 @@ class Lowered:
     unsized: list[ir.Value] = field(default_factory=list)
 
 
-def lower(model: ir.Model, shapes: Shapes, device: str) -> tuple[Program, Lowered]:
-    lowering = _Lowering(shapes, device, model.ir_version >= _FIRST_IR_WITH_DEFAULTS)
-    return lowering.lower(model.graph, None), lowering.found
+def lower(graph: ir.Graph, shapes: Shapes, device: str) -> tuple[Program, Lowered]:
+    lowering = _Lowering(shapes, device)
+    return lowering.lower(graph, None), lowering.found
 
 
 def widening(dtype: ir.DataType | None, device: str) -> int:
@@ -77,24 +94,24 @@ def widening(dtype: ir.DataType | None, device: str) -> int:
 
 
 class _Lowering:
-    def __init__(self, shapes: Shapes, device: str, has_defaults: bool) -> None:
-        self.shapes, self.device, self.has_defaults = shapes, device, has_defaults
-        self.constants: set[ir.Value] = set()
+    def __init__(self, shapes: Shapes, device: str) -> None:
+        self.shapes, self.device = shapes, device
+        self.constants: dict[ir.Value, int] = {}
+        """For each, how many bodies it lies within."""
         self.known = RuntimeShapes(shapes, self.constants)
         self.replaced: dict[ir.Value, ir.Value] = {}
-        self.bodies: dict[ir.Node, list[Program]] = {}
+        self.body_of: dict[ir.Node, Program] = {}
         self.found = Lowered()
 
     def lower(self, graph: ir.Graph, holder: ir.Node | None) -> Program:
         local = {
             value
             for value in graph.initializers.values()
-            if not (self.has_defaults and value.is_graph_input())
+            if not value.is_graph_input() or value in self.shapes.fixed
         }
-        self.constants |= local
-        self.found.depths.update(
-            dict.fromkeys(graph, self.found.depths[holder] + 1 if holder else 0)
-        )
+        depth = self.found.depths[holder] + 1 if holder else 0
+        self.found.depths.update(dict.fromkeys(graph, depth))
+        self.constants.update(dict.fromkeys(local, depth))
         fed = [value for value in graph.inputs if value not in local]
         is_scan = holder is not None and holder.op_type == "Scan"
         sources = holder.inputs if holder and is_scan else ()
@@ -104,32 +121,36 @@ class _Lowering:
             fed += reads(holder)[sum(value is not None for value in holder.inputs) :]
         has_pattern = all(map(self.known.has_rank if holder else is_tensor, fed))
 
-        operations = list(self._simplified(graph, local))
+        order = runtime_order(graph)
+        operations = list(self._simplified(order, local))
         outputs = [self.replaced.get(value, value) for value in graph.outputs]
         fused = OperationGraph(operations, outputs, self.constants, self.shapes)
         fuse(fused)
         layout = choose_layout(fused, local) if self.device == "cpu" else Layout()
         self.found.blocked |= layout.writes_blocked
         emitter = _Emitter(self, layout)
+        step_of = {node: step for step, node in enumerate(order)}
         for operation in fused.operations():
-            emitter.emit(operation)
+            emitter.emit(operation, max(step_of[n] for n in (operation.node, *operation.fused)))
         results = [emitter.result(value) for value in outputs]
-        return Program(graph, emitter.kernels, results, has_pattern)
+        return Program(graph, emitter.kernels, results, has_pattern, order)
 
-    def _simplified(self, graph: ir.Graph, local: set[ir.Value]) -> Iterator[Operation]:
+    def _simplified(self, order: list[ir.Node], local: set[ir.Value]) -> Iterator[Operation]:
         """The nodes that are left after constant folding and the removal of repeats."""
         earlier: dict[Hashable, ir.Node] = {}
-        for node in runtime_order(graph):
+        for node in order:
             inputs = [self.replaced.get(value, value) for value in reads(node)]
             outputs = [value for value in node.outputs if value.name]
             is_pure = is_repeatable(node) and bool(outputs)
             if is_pure and self._is_foldable(node, inputs):
                 local.update(outputs)
-                self.constants.update(outputs)
+                self.constants.update(dict.fromkeys(outputs, self.found.depths[node]))
                 self.found.folded.append(node)
                 continue
-            if bodies := [self.lower(body, node) for body in subgraphs(node)]:
-                self.bodies[node] = bodies
+            if bodies := {body: self.lower(body, node) for body in subgraphs(node)}:
+                taken = self.shapes.taken(node)
+                largest = max(bodies.values(), key=Program.largest_tensor_bytes)
+                self.body_of[node] = largest if taken is None else bodies[taken]
             self.known.add_node(node)
             if is_pure and not any(value.is_graph_output() for value in outputs):
                 if self._does_nothing(node):
@@ -150,7 +171,7 @@ class _Lowering:
         if node.op_type == "Shape" and inputs:
             return self.known.is_static(inputs[0])
         return (
-            self.constants.issuperset(inputs)
+            all(value in self.constants for value in inputs)
             and node.op_type != "DequantizeLinear"
             and not node.op_type.startswith(("Sequence", "Optional"))
             and (self.shapes.nbytes(node.outputs[0]) or 0) <= _LARGEST_FOLDED_BYTES
@@ -180,9 +201,10 @@ class _Emitter:
         self.kernels: list[Kernel] = []
         self._lowering, self._shapes, self._layout = lowering, lowering.shapes, layout
         self._tensors: dict[tuple[ir.Value, bool], Tensor] = {}
+        self._last: tuple[ir.Node, int] | None = None
 
-    def emit(self, operation: Operation) -> None:
-        node, layout = operation.node, self._layout
+    def emit(self, operation: Operation, step: int) -> None:
+        node, layout, self._last = operation.node, self._layout, (operation.node, step)
         is_blocked = operation in layout.writes_blocked
         summand = layout.accumulators.get(operation)
         found: dict[ir.Value, Tensor] = {}
@@ -196,13 +218,27 @@ class _Emitter:
         if self._lowering.device != "cpu" and node.op_type == "Where":
             requests = []  # Only the CPU's kernel selects in two steps.
         scratch = [nbytes for nbytes in (*requests, operation.scratch_bytes) if nbytes]
-        kernel = Kernel(node, list(found.values()), outputs, scratch)
-        kernel.bodies = self._lowering.bodies.get(node, [])
+        kernel = Kernel(node, list(found.values()), outputs, scratch, step=step)
+        kernel.body, kernel.fused = self._lowering.body_of.get(node), operation.fused
+        kernel.work = kernel_work(
+            node,
+            self._shapes,
+            fused_as=operation.kind,
+            is_blocked=is_blocked,
+            is_packed=self._has_packed_matrix(node),
+        )
         if summand is not None:
             kernel.source = found.get(summand)
         elif operation.inputs and not operation.fused and (reuse := runtime_reuse(node)):
             kernel.is_view, kernel.source = reuse == "view", found.get(operation.inputs[0])
         self.kernels.append(kernel)
+
+    def _has_packed_matrix(self, node: ir.Node) -> bool:
+        constants, depth = self._lowering.constants, self._lowering.found.depths[node]
+        return any(
+            value in constants and depth - constants[value] <= FURTHEST_PACKING
+            for value in node_matrices(node)
+        )
 
     def result(self, value: ir.Value) -> Tensor:
         """An output of the graph. One that no kernel makes is a copy."""
@@ -218,11 +254,11 @@ class _Emitter:
         if tensor := self._tensors.get((value, blocked)):
             return tensor
         other = self._tensors.get((value, not blocked))
-        node = value.producer() or next(iter(value.consumers()), None)
-        if node is None or (other is None and not blocked):
+        if self._last is None or (other is None and not blocked):
             return None
-        tensor = self._new(value, blocked)
-        self.kernels.append(Kernel(node, [other] if other else [], [tensor]))
+        (node, step), tensor = self._last, self._new(value, blocked)
+        inputs, work = [other] if other else [], [reordering(tensor.nbytes)]
+        self.kernels.append(Kernel(node, inputs, [tensor], work=work, step=step))
         return tensor
 
     def _new(self, value: ir.Value, blocked: bool) -> Tensor:
@@ -237,5 +273,5 @@ class _Emitter:
             shape = shape if self._lowering.known.is_static(value) else None
         # The byte count keeps a wrong stored shape from joining tensors of different sizes.
         signature = None if shape is None else (shape, nbytes)
-        tensor = self._tensors[value, blocked] = Tensor(value, nbytes, signature)
+        tensor = self._tensors[value, blocked] = Tensor(value, nbytes, blocked, signature)
         return tensor

@@ -10,9 +10,8 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.arena import Arena, PatternRecorder
 from onnx_memopt.target.buffers import Lifetime, buffers
 from onnx_memopt.target.control import (
-    carried_count,
     held_bytes,
-    running_body,
+    stacked_bytes,
     trip_count,
 )
 from onnx_memopt.target.program import Kernel, Program, Tensor
@@ -83,7 +82,7 @@ class Replay:
 
         for step, kernel in enumerate(program.kernels):
             starting = schedule.starting.get(step, [])
-            if kernel.bodies:
+            if kernel.body:
                 self._run_body(kernel, starting, place)
             for buffer in starting:
                 place(buffer)
@@ -104,10 +103,10 @@ class Replay:
     def _run_body(
         self, kernel: Kernel, starting: list[Lifetime], place: Callable[[Lifetime], None]
     ) -> None:
-        body, trips = running_body(kernel, self._shapes), trip_count(kernel, self._shapes)
+        body, trips = kernel.body, trip_count(kernel.node, self._shapes)
         if body is None or trips < 1:
             return
-        held = [self._take(nbytes) for nbytes in held_bytes(kernel, self._shapes) if nbytes]
+        held = [self._take(nbytes) for nbytes in held_bytes(kernel.node, self._shapes) if nbytes]
         lent: dict[Tensor, Callable[[], None]] = {}
         if kernel.node.op_type != "Loop":
             own = {buffer.tensor: buffer for buffer in starting}
@@ -118,10 +117,9 @@ class Replay:
         for _ in range(min(trips, 2 if is_new else 1)):
             for address in self._execute(body, lent):
                 self.arena.free(address)
-        if kernel.node.op_type == "Loop":
-            pieces = min(trips, _MOST_PIECES)
-            for stacked in kernel.outputs[carried_count(kernel) :]:
-                held += [self._take(stacked.nbytes // pieces) for _ in range(pieces)]
+        pieces = min(trips, _MOST_PIECES)
+        for nbytes in stacked_bytes(kernel.node, self._shapes):
+            held += [self._take(nbytes // pieces) for _ in range(pieces)]
         for buffer in starting:
             place(buffer)
         for address in held:

@@ -153,9 +153,6 @@ class Reference:
             reload=self._is_random,
         )
 
-    def remeasure(self) -> Measurement | None:
-        return self._bench.measure(self.model_file, self.target)
-
     def check(self, model_file: Path, only: Trial | None = None, *, measure: bool = True) -> Check:
         """Compare another model on every feed, and measure it; with `only`, just on that feed."""
         check = Check()

@@ -190,14 +190,12 @@ def _run_trial(
     del outputs
     if meter is None:
         return None
-    cpu_start = time.process_time()
     seconds.append(_seconds_of(run))  # The second run allocates the memory pattern.
-    cpu_seconds = time.process_time() - cpu_start
     while job.settings.times_warm_runs and _needs_another_run(seconds):
         seconds.append(_seconds_of(run))
     meter.stop()
     return Measurement(
-        meter.peak_bytes(), min(seconds), load_peak_bytes, cpu_seconds, len(seconds), meter.is_own
+        meter.peak_bytes(), min(seconds), load_peak_bytes, len(seconds), meter.is_own
     )
 
 

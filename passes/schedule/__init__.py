@@ -71,7 +71,7 @@ class SchedulePass(MemoryPass):
             self.notes.append("the model uses no standard operators")
             return False
         shapes = infer_shapes(model, goal.sizes)
-        before = build_timeline(model.graph, shapes)
+        before = build_timeline(model.graph, shapes, goal.device)
         least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
         after, anchor_counts = self._reorder(model, before, shapes, goal.device, least_gain)
         if not anchor_counts:
@@ -91,12 +91,11 @@ class SchedulePass(MemoryPass):
         graph = timeline.graph
         counts = [
             count
-            for bodies in timeline.bodies.values()
-            for body in bodies
+            for body in timeline.body_of.values()
             for count in self._reorder(model, body, shapes, device, least_gain)[1]
         ]
         if counts:
-            timeline = build_timeline(graph, shapes)
+            timeline = build_timeline(graph, shapes, device)
 
         if not are_anchors_sound(graph):
             least_gain = -math.inf
@@ -106,4 +105,4 @@ class SchedulePass(MemoryPass):
         if schedule is None:
             return timeline, counts
         impose(model, graph, schedule.order, schedule.anchored)
-        return build_timeline(graph, shapes), [*counts, len(schedule.anchored)]
+        return build_timeline(graph, shapes, device), [*counts, len(schedule.anchored)]

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads
+from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.gates import can_gate
 from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
-from onnx_memopt.passes.schedule.fusions import fusion_groups
 from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
 from onnx_memopt.solvers.ordering import best_order
+from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.prices import node_seconds
-from onnx_memopt.target.timeline import Timeline, stock_reuse
+from onnx_memopt.target.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
             read = tuple(tensor_of[value] for value in reads(node) if value in tensor_of)
             source = buffer_of[read[0]] if operand(node, 0) in tensor_of else None
             is_shareable = bool(node.outputs) and not node.outputs[0].is_graph_output()
-            reuse = stock_reuse(node, shapes) if is_shareable else None
+            reuse = _reuse(node, timeline) if is_shareable else None
             writes = tuple(range(len(tensor_of), len(tensor_of) + len(node.outputs)))
             for tensor, value in zip(writes, node.outputs, strict=True):
                 is_view = reuse == "view" and tensor == writes[0]
@@ -75,7 +76,11 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
             scratch_bytes = timeline.scratch_bytes[timeline.step_of[node]]
             seconds = node_seconds(node, shapes, device)
             repeatable = _can_copy(node, shapes)
-            steps.append(Step(read, writes, scratch_bytes, overwrites, seconds, repeatable))
+            # Past a gate the runtime knows only fixed shapes, and needs them to work in place.
+            again = node in timeline.fused or all(
+                size.value is not None for v in node.outputs[:1] for size in shapes.dims(v) or ()
+            )
+            steps.append(Step(read, writes, scratch_bytes, overwrites, seconds, repeatable, again))
 
     outputs = frozenset(tensor_of[value] for value in timeline.graph.outputs if value in tensor_of)
     flow = Dataflow(steps, blocks, buffer_of, tensor_bytes, outputs)
@@ -84,6 +89,16 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
     if are_anchors_sound(timeline.graph):  # A stranded anchor holds its tensor to the end.
         present_bytes = min(present_bytes, peak_bytes(flow, order))
     return Scope(timeline.graph, groups, run_groups, list(tensor_of), flow, order, present_bytes)
+
+
+def _reuse(node: ir.Node, timeline: Timeline) -> str | None:
+    """Whether output 0 is a view of input 0, or may overwrite it. Fused nodes share a buffer."""
+    source = operand(node, 0)
+    if node in timeline.fused and source is not None:
+        maker = source.producer()
+        is_inner = maker in timeline.step_of and source not in timeline.buffer_of
+        return "overwrite" if is_inner else "view"
+    return runtime_reuse(node)
 
 
 def _can_copy(node: ir.Node, shapes: Shapes) -> bool:

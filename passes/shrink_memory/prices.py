@@ -7,7 +7,7 @@ import math
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.shrink_memory.masked import Shrinking
 from onnx_memopt.passes.shrink_memory.site import DeclinedError
-from onnx_memopt.target.prices import PRICES, node_seconds
+from onnx_memopt.target.prices import PRICES, Prices, node_seconds
 
 _FEWEST_ROWS = 8
 _ROW_SCALE = {"cpu": 1, "cuda": 16}
@@ -35,18 +35,18 @@ def fewest_rows_of_loop(plan: Shrinking, goal: Goal) -> int:
     row_seconds = (sum(seconds) - fixed_seconds) / (plan.rows.hint or 1)
     share = max(_MOST_OVERHEAD, goal.max_slowdown - 1)
     if plan.needs_all_rows:
-        _check_copying(plan, share * sum(seconds) * prices.bytes_per_second / 2)
+        _check_copying(plan, share * sum(seconds), prices)
     missing_seconds = _NODES_ADDED_TO_A_STEP * prices.seconds_per_node / share - fixed_seconds
     return max(fewest_rows(goal), math.ceil(missing_seconds / max(row_seconds, 1e-12)))
 
 
-def _check_copying(plan: Shrinking, most_bytes: float) -> None:
+def _check_copying(plan: Shrinking, most_seconds: float, prices: Prices) -> None:
     """A loop with per-step outputs takes the live rows of unchanging tensors at every step."""
     copied = {
         value: plan.site.shapes.nbytes(value) or 0
         for value, selection in plan.trace.leaves
         if value.graph is not plan.loop.body and not any(pick.is_step for pick in selection)
     }
-    if sum(copied.values()) > most_bytes:
+    if sum(map(prices.copy_seconds, copied.values())) > most_seconds:
         name = max(copied, key=copied.__getitem__).name
         raise DeclinedError(f"copying the live rows of {name!r} at each step would be slower")

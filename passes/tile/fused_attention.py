@@ -7,8 +7,7 @@ Where that holds only at some sizes, an If keeps the original node for the other
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +19,9 @@ from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
-from onnx_memopt.passes.candidates import Candidate, HotSpot
-from onnx_memopt.target.prices import PRICES
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _PACKED = "com.microsoft.Attention"
-_TENSORS_AROUND_TILED_ATTENTION = 6
 _SHARED_ATTRIBUTES = ("num_heads", "scale", "mask_filter_value")
 _CAUSAL_FILL = np.finfo(np.float32).min
 # The inputs that a node must have and may have, and the attributes that may be set.
@@ -38,21 +34,6 @@ _UNDERSTOOD = {
     _MULTI_HEAD: ({0, 1, 2}, {0, 1, 2, 3, 4, 5}, {*_SHARED_ATTRIBUTES, "unidirectional"}),
     _PACKED: ({0, 1}, {0, 1, 2, 3, 5}, {*_SHARED_ATTRIBUTES, "unidirectional", "qkv_hidden_sizes"}),
 }
-
-
-def spelled_out(spot: HotSpot) -> Iterator[Candidate]:
-    node, shapes = spot.timeline.order[spot.step], spot.shapes
-    if not can_spell_out(node, shapes):
-        return
-    more_bytes = _TENSORS_AROUND_TILED_ATTENTION * (shapes.nbytes(node.outputs[0]) or 0)
-    yield Candidate(
-        f"{node.op_type} into a form with separate query rows",
-        spot.step,
-        spot.step,
-        spot.timeline.carried_bytes[spot.step] + more_bytes,
-        more_bytes / PRICES[spot.goal.device].bytes_per_second,
-        functools.partial(spell_out, spot.model, shapes, node),
-    )
 
 
 def can_spell_out(node: ir.Node, shapes: Shapes) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -37,8 +37,8 @@ class Growth:
     """Nodes whose cuts fit together, as far as they were followed."""
 
     placements: Placements = field(default_factory=dict)
-    breaks: list[bool] = field(default_factory=lambda: [False, False])
-    """Whether something large is needed whole, before and after the seed."""
+    stretch: range = range(0)
+    """The steps around the seed, up to the nearest nodes that need something large whole."""
 
 
 class Grower:
@@ -47,7 +47,7 @@ class Grower:
     def __init__(self, timeline: Timeline, shapes: Shapes) -> None:
         self.timeline, self.shapes = timeline, shapes
         self._factors: dict[ir.Node, Sequence[Factor]] = {}
-        self._unbroken: list[Growth] = []
+        self._followed: set[tuple[ir.Node, tuple[int | None, ...]]] = set()
         self._generators: dict[tuple[ir.Value, Cut], Placements | None] = {}
 
     def place(self, node: ir.Node, index: int, cut: Cut, *, is_input: bool) -> Placement | None:
@@ -69,10 +69,11 @@ class Grower:
                 return False
         return True
 
-    def growths(
-        self, seed: ir.Node, axes: Container[int] | None = None
-    ) -> Iterator[tuple[int, Growth]]:
-        """One growth for each axis of the seed's largest operand."""
+    def can_cut(self, node: ir.Node, index: int, axis: int, is_input: bool) -> bool:
+        return self.place(node, index, Cut(axis, dim(_SEED_STEP)), is_input=is_input) is not None
+
+    def growths(self, seed: ir.Node) -> Iterator[tuple[int, Growth]]:
+        """One for each axis of the seed's largest operand that no earlier growth has followed."""
         sides = [(i, v, False) for i, v in enumerate(seed.outputs)]
         sides += [
             (i, v, True) for i, v in enumerate(seed.inputs) if v and v not in self.shapes.fixed
@@ -82,18 +83,14 @@ class Grower:
         index, value, is_input = max(sides, key=lambda side: self.shapes.nbytes(side[1]) or 0)
         for axis, length in enumerate(self.shapes.concrete(value) or ()):
             cut = Cut(axis, dim(_SEED_STEP))
-            placement = (
-                self.place(seed, index, cut, is_input=is_input)
-                if length > 1 and (axes is None or axis in axes)
-                else None
-            )
-            if placement is not None:
-                known = (g for g in self._unbroken if _is_alike(g.placements.get(seed), placement))
-                yield axis, next(known, None) or self._grow(seed, placement, value, length)
+            placement = self.place(seed, index, cut, is_input=is_input) if length > 1 else None
+            if placement is not None and (seed, _axes(placement)) not in self._followed:
+                yield axis, self._grow(seed, placement, value, length)
 
     def _grow(self, seed: ir.Node, first: Placement, value: ir.Value, length: int) -> Growth:
         """Nearest nodes first, and only a little way past the first break on each side."""
         growth, step_of = Growth(), self.timeline.step_of
+        first_step, stop_step = 0, len(step_of)
         small_bytes = _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
         reach = [math.inf, math.inf]
         ticket = itertools.count()
@@ -123,10 +120,17 @@ class Grower:
             elif cut.matches((placement.inputs if is_input else placement.outputs)[index]):
                 continue
             if is_input and (self.shapes.nbytes(node.inputs[index]) or 0) >= small_bytes:
-                growth.breaks[side] = True
+                if side:
+                    stop_step = min(stop_step, step_of[node])
+                else:
+                    first_step = max(first_step, min(step_of[node] + 1, step_of[seed]))
                 reach[side] = min(reach[side], 2 * frontier + _STEPS_PAST_A_BREAK)
-        if not any(growth.breaks):
-            self._unbroken.append(growth)
+        growth.stretch = range(first_step, stop_step)
+        self._followed.update(
+            (node, _axes(placement))
+            for node, placement in growth.placements.items()
+            if step_of[node] in growth.stretch
+        )
         return growth
 
     def _keeps_units(self, node: ir.Node, placement: Placement, seed_length: int) -> bool:
@@ -145,22 +149,9 @@ class Grower:
             self._generators[value, cut] = self._find_generator(value, cut)
         return self._generators[value, cut]
 
-    def first_reader_of_shared_mask(self, node: ir.Node) -> ir.Node | None:
-        """If the node helps to make a mask or bias for several layers: the first of those.
-
-        A region around the node itself would hand the whole mask on to the others.
-        """
-        step_of, is_shared = self.timeline.step_of, False
-        while operator_name(node) in _CHEAP:
-            value = node.outputs[0]
-            axes = range(len(self.shapes.concrete(value) or ()))
-            if not any(self.generator(value, Cut(axis, dim(_SEED_STEP))) for axis in axes):
-                break
-            readers = [n for n in value.consumers() if n in step_of and reads_bytes(n)]
-            if not readers:
-                return None
-            node, is_shared = min(readers, key=step_of.__getitem__), len(readers) > 1
-        return node if is_shared else None
+    def is_generated(self, value: ir.Value) -> bool:
+        axes = range(len(self.shapes.concrete(value) or ()))
+        return any(self.generator(value, Cut(axis, dim(_SEED_STEP))) for axis in axes)
 
     def _find_generator(self, value: ir.Value, cut: Cut) -> Placements | None:
         found: Placements = {}
@@ -205,9 +196,7 @@ def _neighbours(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Node, 
             yield from ((u.node, u.idx, cut, True) for u in value.uses() if reads_bytes(u.node))
 
 
-def _is_alike(known: Placement | None, new: Placement) -> bool:
-    return (
-        known is not None
-        and (known.factor.inputs, known.factor.outputs) == (new.factor.inputs, new.factor.outputs)
-        and all(cut is None or cut.runs == 1 for cut in known.inputs + known.outputs)
-    )
+def _axes(placement: Placement) -> tuple[int | None, ...]:
+    """An axis of several runs is told from the same axis as one."""
+    cuts = placement.inputs + placement.outputs
+    return tuple(None if c is None else c.axis if c.runs == 1 else ~c.axis for c in cuts)

@@ -16,7 +16,7 @@ from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.tiles import Tiles
-from onnx_memopt.target.timeline import is_folded_transpose
+from onnx_memopt.target.fusion import is_folded_transpose
 
 _FARTHEST_DIAGONAL = 2**62  # outside any tensor, and with room to move in 64 bits
 

@@ -1,172 +1,164 @@
-"""The regions around one hot spot that are worth offering to the search."""
+"""The regions of one scope that are worth offering to the planner."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.passes.candidates import HotSpot
+from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
 from onnx_memopt.passes.tile.region import Region, build_region
-from onnx_memopt.passes.tile.spans import spans
+from onnx_memopt.passes.tile.rewrite import apply_region
+from onnx_memopt.passes.tile.shared import shared_families
+from onnx_memopt.passes.tile.spans import Terrain
+from onnx_memopt.solvers.planner import Offer
+from onnx_memopt.target.prices import PRICES
 
-_LEAST_SEED_SHARE = 0.04  # of the bytes alive
-_LEAST_GENERATED_SHARE = 1 / 8  # of the level
-_STEPS_THAT_TELL_LAYERS_APART = 12
-_SAME_PEAK = 1.05
-_NEARLY = 1.3
+_WORTH_A_FIXED_AXIS = 1.3
+_BITS_THAT_TELL_LAYERS_APART = 16
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """A region by where it lies from its seed, which carries over to a layer that is alike."""
+class _Quote:
+    """The prices of a region, which hold for the same region of any layer that is alike."""
 
-    axis: int
-    steps_before: int
-    steps_after: int
     generates: bool
+    replaces: frozenset[int]
+    is_growing: bool
+    """Whether its axis grows with the input. Along a fixed one, the tiles grow instead."""
+    prices: list[Price]
 
 
-@dataclass(frozen=True)
-class Offer:
-    choice: _Choice
-    region: Region
-    price: Price
+class Surveyor:
+    """Follows each axis of each large tensor, the highest steps first."""
 
+    def __init__(self, site: Site) -> None:
+        self._site, self._timeline = site, site.timeline
+        self._grower = Grower(site.timeline, site.shapes)
+        self._families = shared_families(self._grower, PRICES[site.goal.device], site.floor_bytes)
+        self._pricer = Pricer(site, self._families)
+        self._terrain = Terrain(site.timeline, site.shapes, self._pricer.shared_bytes)
+        self._quotes: dict[Hashable, list[_Quote]] = {}
+        self._offered: set[tuple[int, Hashable]] = set()
+        self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
+        self._lowest_bytes = [
+            nbytes - shared
+            for nbytes, shared in zip(
+                site.timeline.live_bytes, self._pricer.shared_bytes, strict=True
+            )
+        ]
 
-class OfferFinder:
-    """For one analysis of one scope."""
+    def proposal(self) -> Proposal:
+        timeline, floor_bytes = self._timeline, self._site.floor_bytes
+        proposal = Proposal(shared=[family.shared for family in self._families])
+        for step in sorted(range(len(timeline.order)), key=lambda s: -timeline.live_bytes[s]):
+            if timeline.live_bytes[step] <= floor_bytes:
+                break
+            seed = timeline.order[step]
+            if timeline.live_bytes[step] == timeline.carried_bytes[step]:
+                continue
+            found = [
+                (growth, span, quote)
+                for _, growth in self._grower.growths(self._main_node(step, seed))
+                for span, quote in self._quoted(growth, floor_bytes)
+            ]
+            for growth, span, quote in sorted(found, key=lambda each: not each[2].is_growing):
+                self._offer(proposal, growth, span, quote)
+            # There is no use in going far below a step that stays high.
+            floor_bytes = max(floor_bytes, self._lowest_bytes[step] - timeline.carried_bytes[-1])
+        return proposal
 
-    def __init__(self, spot: HotSpot) -> None:
-        self.timeline = spot.timeline
-        is_body = spot.timeline.graph is not spot.model.graph
-        self.pricer = Pricer(spot.timeline, spot.shapes, spot.goal, is_body=is_body)
-        self._grower = Grower(spot.timeline, spot.shapes)
-        self._regions: dict[tuple[Growth, range, float], Region] = {}
-        self._good_choices: dict[Hashable, set[_Choice]] = {}
+    def _main_node(self, step: int, node: ir.Node) -> ir.Node:
+        """The node that a fused kernel is known by; the kernel runs at the step of its last."""
+        for earlier in self._timeline.order[step::-1]:
+            if kernels := self._timeline.kernels_of.get(earlier):
+                return earlier if kernels[-1].step == step else node
+        return node
 
-    def offers(self, spot: HotSpot) -> list[Offer]:
-        seed = _seed(spot)
-        if seed is None:
-            return []
-        reader = self._grower.first_reader_of_shared_mask(seed)
-        return [offer for node in (seed, reader) if node for offer in self._around(spot, node)]
+    def _offer(self, proposal: Proposal, growth: Growth, span: range, quote: _Quote) -> None:
+        lowest = self._lowest_bytes[span.start : span.stop]
+        most_bytes = max(self._timeline.live_bytes[span.start : span.stop])
+        if not quote.is_growing and not quote.replaces:
+            most_bytes = int(max(lowest) / _WORTH_A_FIXED_AXIS)
+        for price in quote.prices:
+            if price.peak_bytes < most_bytes:
+                offer = Offer(span, price.peak_bytes, price.added_seconds, quote.replaces)
+                edit = functools.partial(self._edit, growth, span, quote.generates, price)
+                proposal.add(offer, edit)
+        if quote.is_growing:
+            reached = quote.prices[-1].peak_bytes
+            self._lowest_bytes[span.start : span.stop] = [min(n, reached) for n in lowest]
 
-    def _around(self, spot: HotSpot, seed: ir.Node) -> list[Offer]:
-        # Layers repeat, so what lost around one is not priced again around the next.
-        key = self._surroundings(seed)
-        offers = list(self._priced(spot, seed, self._good_choices.get(key)))
-        if not offers and key in self._good_choices:
-            offers = list(self._priced(spot, seed, None))
-        outers, offers = offers, _scaling(offers, spot)
-        # A fixed axis, such as heads, may be the outer one, since the loop inside it scales.
-        # But a mask that all heads share would then be whole.
-        if any(offer.region.generated for offer in offers):
-            outers = offers
-        nested = [_nested(offer, offers, spot.level_bytes) for offer in outers]
-        best = _undominated([*offers, *filter(None, nested)])
-        lowest = sorted(offers, key=lambda offer: offer.price.peak_bytes)[:1]
-        self._good_choices.setdefault(key, {offer.choice for offer in best + lowest})
-        return best
+    def _quoted(self, growth: Growth, floor_bytes: int) -> Iterator[tuple[range, _Quote]]:
+        refused: list[range] = []
+        for span in self._terrain.spans(growth, floor_bytes):
+            # More nodes never make for fewer loops.
+            if any(span.start <= other.start and other.stop <= span.stop for other in refused):
+                continue
+            look = self._look(growth, span)
+            if look not in self._quotes:
+                self._quotes[look] = list(self._quote(growth, span))
+            if not self._quotes[look]:
+                refused.append(span)
+            elif (span.start, look) not in self._offered:
+                self._offered.add((span.start, look))
+                yield from ((span, quote) for quote in self._quotes[look] if quote.prices)
 
-    def _surroundings(self, seed: ir.Node) -> Hashable:
-        step, reach = self.timeline.step_of[seed], _STEPS_THAT_TELL_LAYERS_APART
-        near = slice(max(step - reach, 0), step + reach)
-        op_types = [node.op_type for node in self.timeline.order[near]]
-        return *op_types, *(nbytes >> 16 for nbytes in self.timeline.live_bytes[near])
-
-    def _priced(self, spot: HotSpot, seed: ir.Node, only: set[_Choice] | None) -> Iterator[Offer]:
-        step = self.timeline.step_of[seed]
-        axes = None if only is None else {choice.axis for choice in only}
-        for axis, growth in self._grower.growths(seed, axes):
-            seen: set[frozenset[ir.Node]] = set()
-            refused: list[range] = []
-            for span in spans(self.timeline, growth, step, spot.level_bytes):
-                # More nodes never make for fewer loops.
-                if any(span.start <= r.start and r.stop <= span.stop for r in refused):
-                    continue
-                for generates in (True, False):
-                    choice = _Choice(axis, step - span.start, span.stop - step, generates)
-                    if spot.step not in span or (only is not None and choice not in only):
-                        continue
-                    least = _LEAST_GENERATED_SHARE * spot.level_bytes if generates else math.inf
-                    region = self._region(growth, seed, span, least)
-                    if region is None:
-                        refused += [span] * (not generates)
-                    elif (nodes := frozenset(region.placements)) not in seen:
-                        seen.add(nodes)
-                        prices = self.pricer.price(region, spot.level_bytes)
-                        yield from (Offer(choice, region, price) for price in prices)
-                    if region is not None and not region.generated:
-                        break
-
-    def _region(self, growth: Growth, seed: ir.Node, span: range, least: float) -> Region | None:
-        region = self._regions.get((growth, span, least))
-        if region is None or seed not in region.placements:
-            region = build_region(self._grower, growth, seed, span, least)
-        if region is not None:
-            self._regions[growth, span, least] = region
-        return region
-
-
-def _seed(spot: HotSpot) -> ir.Node | None:
-    """The last node up to the spot that takes much memory."""
-    timeline = spot.timeline
-    for step in range(spot.step, -1, -1):
-        taken = timeline.live_bytes[step] - timeline.carried_bytes[step]
-        if taken >= _LEAST_SEED_SHARE * timeline.live_bytes[spot.step]:
-            return timeline.order[step]
-    return None
-
-
-def _scaling(offers: list[Offer], spot: HotSpot) -> list[Offer]:
-    """Prefer an axis that grows with the input: along a fixed one, the tiles grow instead."""
-    growing = [o for o in offers if any(stage.units.value is None for stage in o.region.stages)]
-    if not growing:
-        return offers
-    least = min(offer.price.peak_bytes for offer in offers)
-    is_enough = min(o.price.peak_bytes for o in growing) <= max(spot.level_bytes, _NEARLY * least)
-    return growing if is_enough else offers
-
-
-def _nested(offer: Offer, offers: list[Offer], level_bytes: int) -> Offer | None:
-    """The offer once a later round has tiled its body along another axis, if it must."""
-    price, span = offer.price, offer.region.span
-    if price.peak_bytes <= max(level_bytes, price.join_bytes) or set(price.tile_units) != {1}:
-        return None
-    inner = [
-        other.price.peak_bytes
-        for other in offers
-        if other.choice.axis != offer.choice.axis
-        and span.start <= other.region.span.start
-        and other.region.span.stop <= span.stop
-    ]
-    tile_bytes = int(price.tile_share * min(inner, default=0))
-    if not inner or tile_bytes >= price.tile_bytes:
-        return None
-    price = dataclasses.replace(
-        price, tile_bytes=tile_bytes, added_seconds=1.2 * price.added_seconds
-    )
-    return dataclasses.replace(offer, price=price)
-
-
-def _undominated(offers: list[Offer]) -> list[Offer]:
-    def beats(a: Offer, b: Offer) -> bool:
-        """As low, and no dearer for each step."""
-        inner, outer = b.region.span, a.region.span
-        return (
-            a.price.peak_bytes <= _SAME_PEAK * b.price.peak_bytes
-            and a.price.added_seconds / len(outer) <= b.price.added_seconds / len(inner)
-            and (a.price.added_seconds <= b.price.added_seconds or len(outer) > len(inner))
+    def _look(self, growth: Growth, span: range) -> Hashable:
+        timeline = self._timeline
+        return tuple(
+            (node.op_type, nbytes >> _BITS_THAT_TELL_LAYERS_APART, cut and cut.factor.outputs)
+            for node, nbytes in zip(
+                timeline.order[span.start : span.stop],
+                timeline.live_bytes[span.start : span.stop],
+                strict=True,
+            )
+            for cut in [growth.placements.get(node)]
         )
 
-    kept: list[Offer] = []
-    for offer in sorted(offers, key=lambda offer: offer.price.peak_bytes):
-        if not any(beats(other, offer) for other in kept):
-            kept.append(offer)
-    return kept
+    def _quote(self, growth: Growth, span: range) -> Iterator[_Quote]:
+        for generates in (True, False):
+            if (region := self._region(growth, span, generates)) is None:
+                continue
+            replaces = frozenset(
+                index for index, each in enumerate(self._families) if each.is_replaced_by(region)
+            )
+            is_growing = any(stage.units.value is None for stage in region.stages)
+            yield _Quote(generates, replaces, is_growing, self._pricer.prices(region))
+            if not region.generated:
+                return
+
+    def _region(self, growth: Growth, span: range, generates: bool) -> Region | None:
+        if (growth, span, generates) not in self._regions:
+            timeline, shapes = self._timeline, self._site.shapes
+            nodes = (n for n in timeline.order[span.start : span.stop] if n in growth.placements)
+            seed = max(nodes, key=lambda node: timeline.live_bytes[timeline.step_of[node]])
+            sizes = [shapes.nbytes(v) or 0 for each in self._families for v in each.values]
+            least_bytes = min(sizes) if sizes and generates else math.inf
+            region = build_region(self._grower, growth, seed, span, least_bytes)
+            self._regions[growth, span, generates] = region
+        return self._regions[growth, span, generates]
+
+    def _edit(self, growth: Growth, span: range, generates: bool, price: Price) -> Edit | None:
+        site, region = self._site, self._region(growth, span, generates)
+        if region is None or len(region.stages) != len(price.tile_units):
+            return None
+        loops = "a loop" if len(region.stages) == 1 else f"{len(region.stages)} loops"
+        overlap = " overlapping" if any(any(stage.halo) for stage in region.stages) else ""
+        apply = functools.partial(
+            apply_region,
+            site.model,
+            site.timeline,
+            site.shapes,
+            region,
+            price.tile_units,
+            moves_filters=price.moves_filters,
+            device=site.goal.device,
+        )
+        summary = f"{len(region.placements)} nodes into {loops} of {price.trips}{overlap} tiles"
+        return Edit(summary, apply, region.generated)

@@ -1,153 +1,132 @@
-"""What a region would save and cost, and how large its tiles should be."""
+"""What a region would hold and cost, for each size of tile."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import reads
-from onnx_memopt.ops.cost import node_flops, node_traffic_bytes
-from onnx_memopt.ops.geometry import filters_of
+from onnx_memopt.ops.cost import node_matrices
+from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
+from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.region import Region, Stage
+from onnx_memopt.passes.tile.shared import Family
+from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.prices import PRICES
-from onnx_memopt.target.timeline import Timeline
+from onnx_memopt.target.work import Work, copying, kernel_work, reordering
 
 _NODES_PER_TRIP = 12  # the loop's own arithmetic
 _LADDER = 1.4
-_NEGLIGIBLE_SHARE = 0.01  # of a loop's time, given up for a smaller tile
-_LEAST_TILE_SHARE = 0.2  # of what a loop holds anyway: smaller tiles would gain little
-_COPIES_PER_JOIN = 3
-_UNPACKED_SLOWDOWN = 0.1
-_READ_IN_PART = ("Gather", "GatherND", "GatherElements")
+_TRUST_IN_THE_CACHE = 0.5
 
 
 @dataclass(frozen=True)
 class Price:
-    tile_units: list[int]
+    tile_units: tuple[int, ...]
     """For each stage."""
     trips: int
-    held_bytes: int
-    """Alive while the loops run, apart from their tiles."""
-    join_bytes: int
-    tile_bytes: int
-    tile_share: float
-    """A tile's part of the whole."""
+    moves_filters: bool
+    peak_bytes: int
     added_seconds: float
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(self.held_bytes + self.tile_bytes, self.join_bytes)
 
 
 @dataclass(frozen=True)
 class _Tiling:
     units: int
     trips: int
-    share: float
+    nbytes: int
     seconds: float
 
 
 class Pricer:
     """Prices the regions of one scope."""
 
-    def __init__(self, timeline: Timeline, shapes: Shapes, goal: Goal, *, is_body: bool) -> None:
-        self._is_body, self._tile_growth = is_body, goal.tile_growth
-        self.timeline, self.shapes, self.prices = timeline, shapes, PRICES[goal.device]
-        self._work: dict[ir.Node, tuple[float, int]] = {}
+    def __init__(self, site: Site, families: Sequence[Family]) -> None:
+        self._goal, self._timeline, self._shapes = site.goal, site.timeline, site.shapes
+        self._prices, self._floor_bytes = PRICES[site.goal.device], site.floor_bytes
+        self._shared = {buffer for family in families for buffer in family.buffers}
+        self.shared_bytes = [
+            sum(family.shared.step_bytes[step] for family in families)
+            for step in range(len(site.timeline.order))
+        ]
+        kernels = {n: site.timeline.kernels_of.get(n, ()) for n in site.timeline.order}
+        self._works = {node: [w for k in found for w in k.work] for node, found in kernels.items()}
+        self._seconds = {node: self._saved_seconds(works) for node, works in self._works.items()}
+        tensors = [t for found in kernels.values() for kernel in found for t in kernel.outputs]
+        self._blocked = {tensor.value for tensor in tensors if tensor.is_blocked}
+        self._plain = {tensor.value for tensor in tensors if not tensor.is_blocked}
+        self._born_at = {
+            step: list(buffers)
+            for step, buffers in itertools.groupby(
+                sorted(site.timeline.buffers, key=lambda b: b.first_step), lambda b: b.first_step
+            )
+        }
+
+    def prices(self, region: Region) -> list[Price]:
+        """From the fastest to the leanest."""
+        held, inside = self._memory(region)
+        held += len(region.stages) * self._prices.bytes_per_subgraph
+        saved = sum(self._seconds[n] for n in region.placements if n not in region.generated)
+        joins = self._prices.seconds(work for stage in region.stages for work in self._joins(stage))
+        found = []
+        for moves_filters, more_bytes in self._homes_of_filters(region):
+            ladders = [self._ladder(stage, inside, moves_filters) for stage in region.stages]
+            for most_bytes in {tiling.nbytes for ladder in ladders for tiling in ladder}:
+                picks = [
+                    next((t for t in each if t.nbytes <= most_bytes), None) for each in ladders
+                ]
+                if len(tilings := list(filter(None, picks))) == len(ladders):
+                    found.append(
+                        Price(
+                            tuple(tiling.units for tiling in tilings),
+                            max(tiling.trips for tiling in tilings),
+                            moves_filters,
+                            held + more_bytes + most_bytes,
+                            sum(tiling.seconds for tiling in tilings) + joins - saved,
+                        )
+                    )
+        return undominated(found, lambda price: (price.added_seconds, price.peak_bytes))
+
+    def _saved_seconds(self, works: Sequence[Work]) -> float:
+        """What a node no longer takes outside the loop.
+
+        Whether tiles stay in the cache depends on the machine, so that counts only in part, and
+        alike for every size. Larger tiles are then always the safer ones.
+        """
+        cached = self._prices.cached_seconds(works) + self._prices.seconds_per_call(works)
+        return cached + _TRUST_IN_THE_CACHE * max(self._prices.seconds(works) - cached, 0)
 
     def _bytes(self, value: ir.Value | None) -> int:
-        return self.shapes.nbytes(value) or 0
+        return self._shapes.nbytes(value) or 0
 
-    def _work_of(self, node: ir.Node) -> tuple[float, int]:
-        """The seconds of arithmetic, and the bytes moved."""
-        if node not in self._work:
-            seconds = node_flops(node, self.shapes) / self.prices.flops_per_second
-            self._work[node] = seconds, node_traffic_bytes(node, self.shapes)
-        return self._work[node]
-
-    def convolutions(self, region: Region) -> tuple[float, int]:
-        """The seconds that they lose with their filters outside, and the filters' bytes."""
-        nodes = [
-            node
+    def _homes_of_filters(self, region: Region) -> list[tuple[bool, int]]:
+        """Inside the loops they get the fast layout, but embedded ones are then held again."""
+        nbytes = sum(
+            work.matrix_bytes
             for stage in region.stages
             for node in stage.placements
-            if node.op_type == "Conv"
-            and filters_of(node) in self.shapes.fixed
-            and len(self.shapes.concrete(filters_of(node)) or ()) == 4
-        ]
-        seconds = sum(self._work_of(node)[0] for node in nodes) * self.prices.plain_layout_slowdown
-        return seconds, sum(self._bytes(filters_of(node)) for node in nodes)
-
-    def shared_byte_steps(self, region: Region) -> int:
-        """The region's share of the masks that it makes for itself, and that others read too."""
-        total = 0
-        for value in (value for node in region.generated for value in node.outputs):
-            buffer, readers = self.timeline.buffer_of.get(value), len(value.consumers())
-            if buffer is not None and readers > 1:
-                total += buffer.nbytes * (buffer.last_step - buffer.first_step) // readers
-        return total
-
-    def price(self, region: Region, level_bytes: int) -> Iterator[Price]:
-        """With the fastest tiles that fit, then with larger ones if those are much faster."""
-        around, passing, inside = self._memory(region)
-        exports = [self._bytes(value) for stage in region.stages for value in stage.exports]
-        loops = len(region.stages) * self.prices.bytes_per_loop
-        held = around + sum(exports) + loops
-        join = passing + sum(exports) + max(exports, default=0) + loops
-        room = max(max(level_bytes, join) - held, _LEAST_TILE_SHARE * held)
-        ladders = [list(self._tilings(stage)) for stage in region.stages]
-        if not all(ladders):
-            return
-        original = sum(
-            self.prices.seconds_per_node + seconds + nbytes / self.prices.bytes_per_second
-            for node in region.placements
-            if node not in region.generated
-            for seconds, nbytes in [self._work_of(node)]
+            for work in self._works[node]
+            if work.kind.startswith("blocked")
         )
-        copies = sum(self._copy_seconds(stage) for stage in region.stages)
-        original -= self._unpacked_seconds(region)
-        last_seconds = math.inf
-        for growth in (1, 2, 4, 8):
-            largest_share = growth * room / max(inside, 1)
-            picks = [_fastest(ladder, largest_share, self._tile_growth) for ladder in ladders]
-            seconds = sum(pick.seconds for pick in picks)
-            if seconds > last_seconds - 2 * _NEGLIGIBLE_SHARE * original:
-                continue
-            last_seconds, share = seconds, max(pick.share for pick in picks)
-            # What the cache may win back is not counted on: it only pays for what tiles add.
-            added = max(seconds + copies - original, copies / 4)
-            units, trips = [pick.units for pick in picks], max(pick.trips for pick in picks)
-            yield Price(units, trips, held, join, int(share * inside), share, added)
+        copies = 0 if self._goal.external_data else int(COPIES_OF_EMBEDDED_FILTERS * nbytes)
+        return [(nbytes > 0, copies), *[(False, 0)] * (copies > self._floor_bytes)]
 
-    def _unpacked_seconds(self, region: Region) -> float:
-        """The runtime packs a matrix ahead of time only for nodes at most one body below it.
+    def _memory(self, region: Region) -> tuple[int, int]:
+        """The most that is alive beside the tiles, and the most of the region's own, whole.
 
-        Packing on each call costs little at the target size but much on small inputs.
+        The two add up even at the joins: the arena cannot put a large tensor where tiles were.
         """
-        return (
-            self._is_body
-            * _UNPACKED_SLOWDOWN
-            * sum(
-                self._work_of(node)[0]
-                for node in region.placements
-                if node.op_type in ("MatMul", "Gemm") and node.inputs[1] in self.shapes.fixed
-            )
-        )
-
-    def _memory(self, region: Region) -> tuple[int, int, int]:
-        """The bytes alive around the loops, those that outlive them, and the region's own."""
-        timeline, span = self.timeline, region.span
+        timeline, span = self._timeline, region.span
         own = {
             buffer
-            for node in region.placements
-            for value in node.outputs
-            if (buffer := timeline.buffer_of.get(value)) is not None
+            for step in span
+            if timeline.order[step] in region.placements
+            for buffer in self._born_at.get(step, ())
         }
         inputs = {
             buffer
@@ -156,15 +135,13 @@ class Pricer:
             if value.producer() not in region.placements
             and (buffer := timeline.buffer_of.get(value)) is not None
         }
+        own, inputs = own - self._shared, inputs - own - self._shared
         own_change, kept_change = [0] * (len(span) + 1), [0] * (len(span) + 1)
         for buffer in own:
-            if buffer.last_step >= span.start:
-                own_change[max(buffer.first_step - span.start, 0)] += buffer.nbytes
-                own_change[min(buffer.last_step + 1 - span.start, len(span))] -= buffer.nbytes
-        for buffer in inputs:
-            # A loop holds its inputs to its end, and can overwrite none of them.
-            freed = buffer.first_step if buffer in own else buffer.last_step + 1
-            kept_change[min(max(freed - span.start, 0), len(span))] += buffer.nbytes
+            own_change[buffer.first_step - span.start] += buffer.nbytes
+            own_change[min(buffer.last_step + 1 - span.start, len(span))] -= buffer.nbytes
+        for buffer in inputs:  # A loop holds its inputs to its end.
+            kept_change[min(max(buffer.last_step + 1 - span.start, 0), len(span))] += buffer.nbytes
         around = inside = passing = 0
         steps = zip(
             span, itertools.accumulate(own_change), itertools.accumulate(kept_change), strict=False
@@ -172,59 +149,63 @@ class Pricer:
         for step, own_bytes, kept_bytes in steps:
             if timeline.order[step] in region.placements:
                 own_bytes += timeline.scratch_bytes[step]
-            passing = timeline.live_bytes[step] - own_bytes
+            passing = timeline.live_bytes[step] - self.shared_bytes[step] - own_bytes
             around, inside = max(around, passing + kept_bytes), max(inside, own_bytes)
-        passing -= sum(b.nbytes for b in inputs - own if b.last_step == span[-1])
-        slices = max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
-        return around, passing, inside + slices
+        passing -= sum(buffer.nbytes for buffer in inputs if buffer.last_step == span[-1])
+        exports = [self._bytes(value) for stage in region.stages for value in stage.exports]
+        held = sum(exports) + max(around, passing + max(exports, default=0))
+        inside += sum(sorted(self._bytes(node.outputs[0]) for node in region.generated)[-2:])
+        inside += max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
+        return held, inside
 
-    def _copy_seconds(self, stage: Stage) -> float:
-        copied = sum(self._bytes(value) for value, _ in stage.sliced)
-        copied += _COPIES_PER_JOIN * sum(map(self._bytes, stage.exports))
-        return 2 * copied / self.prices.bytes_per_second
+    def _joins(self, stage: Stage) -> Iterator[Work]:
+        for value in stage.exports:
+            cut, shape = stage.made[value], self._shapes.concrete(value) or ()
+            is_interleaved = math.prod(shape[: cut.axis]) * (cut.runs.hint or 1) > 1
+            copies = 1 + is_interleaved + value.is_graph_output()
+            yield from [copying(self._bytes(value))] * copies
 
-    def _tilings(self, stage: Stage) -> Iterator[_Tiling]:
-        """From the smallest tile up to half of the whole."""
-        prices, units = self.prices, stage.units.hint or 0
-        nodes = [*stage.placements.items(), *stage.reducers.items()]
-        arithmetic = moved = reread = 0.0
-        for node, placement in nodes:
-            seconds, nbytes = self._work_of(node)
-            whole = zip(node.inputs, placement.inputs, strict=True)
-            again = sum(self._bytes(value) for value, cut in whole if cut is None)
-            again = 0 if node.op_type in _READ_IN_PART else min(again, nbytes)
-            arithmetic, moved, reread = arithmetic + seconds, moved + nbytes - again, reread + again
+    def _trip(self, stage: Stage, moves_filters: bool) -> Iterator[tuple[Work, bool]]:
+        """The work of one trip if a tile were the whole, and whether its matrices are cut too."""
+        for node, placement in (*stage.placements.items(), *stage.reducers.items()):
+            works = self._works[node]
+            if not moves_filters and any(work.kind.startswith("blocked") for work in works):
+                works = list(kernel_work(node, self._shapes))
+            cuts_matrix = any(work.matrix_bytes for work in works) and _cuts_matrix(node, placement)
+            yield from ((work, cuts_matrix) for work in works)
+        crossing: list[tuple[ir.Value, Cut | None]] = [*stage.sliced]
+        crossing += [(value, stage.made[value]) for value in stage.exports]
+        for index, (value, cut) in enumerate(crossing):
+            if index < len(stage.sliced) or any(stage.halo) or (cut and cut.runs != 1):
+                yield copying(self._bytes(value)), False
+            if moves_filters and value in self._blocked and value not in self._plain:
+                yield reordering(self._bytes(value)), False
+        yield from [(Work("arithmetic", 0, 0), False)] * _NODES_PER_TRIP
+
+    def _ladder(self, stage: Stage, inside_bytes: int, moves_filters: bool) -> list[_Tiling]:
+        """Tiles from the least up to half of the whole; of those, the fastest for their bytes."""
+        units = stage.units.hint or 0
         value, cut = max(
             [*stage.made.items(), *stage.sliced], key=lambda item: self._bytes(item[0])
         )
-        length = (self.shapes.concrete(value) or ())[cut.axis] / (cut.runs.hint or 1)
-        per_trip = prices.seconds_per_trip + reread / prices.bytes_per_second
-        per_trip += (len(nodes) + _NODES_PER_TRIP) * prices.seconds_per_node
-
-        tile = 1 if stage.least_units == 1 else 2 * stage.least_units
+        length = (self._shapes.concrete(value) or ())[cut.axis] / (cut.runs.hint or 1)
+        least = 1 if stage.least_units == 1 else 2 * stage.least_units
+        trip = list(self._trip(stage, moves_filters))
+        scaled = self._prices.cached_seconds(work for work, _ in trip)
+        scaled += self._prices.seconds_per_call(work for work, is_cut in trip if is_cut)
+        fixed = self._prices.seconds_per_call(work for work, is_cut in trip if not is_cut)
+        tilings, tile = [], least
         while tile < units:
             trips = math.ceil(units / tile)
-            window = min(units, math.ceil(units / trips) + sum(stage.halo))
-            share = 1 - (units - window) * (cut.step.hint or 1) / length
-            is_cached = share * self._bytes(value) <= prices.cache_bytes
-            speed = prices.cached_bytes_per_second if is_cached else prices.bytes_per_second
-            seconds = trips * (share * (arithmetic + moved / speed) + per_trip)
-            yield _Tiling(
-                max(math.ceil(units / trips), min(tile, 2 * stage.least_units)),
-                trips,
-                share,
-                seconds,
-            )
+            core = math.ceil(units / trips)
+            share = 1 - max(units - core - sum(stage.halo), 0) * (cut.step.hint or 1) / length
+            seconds = trips * (share * scaled + fixed + self._prices.seconds_per_trip)
+            tilings.append(_Tiling(max(core, least), trips, int(share * inside_bytes), seconds))
             tile = max(tile + 1, int(tile * _LADDER))
+        return undominated(tilings, lambda tiling: (tiling.seconds, tiling.nbytes))
 
 
-def _fastest(ladder: list[_Tiling], largest_share: float, tile_growth: int) -> _Tiling:
-    # Below some size a halo is most of a tile, and a smaller one only repeats more work.
-    largest_share = max(largest_share, 1.3 * ladder[0].share)
-    fitting = [tiling for tiling in ladder if tiling.share <= largest_share]
-    limit = (1 + _NEGLIGIBLE_SHARE) * min(tiling.seconds for tiling in fitting)
-    best = next(tiling for tiling in fitting if tiling.seconds <= limit)
-    if tile_growth == 1:
-        return best
-    least_share = min(tile_growth * best.share, max(largest_share, tile_growth * ladder[0].share))
-    return [tiling for tiling in ladder if tiling.share <= max(1.01 * least_share, best.share)][-1]
+def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:
+    matrices = node_matrices(node)
+    pairs = zip(node.inputs[1:], placement.inputs[1:], strict=True)
+    return any(cut is not None and value in matrices for value, cut in pairs)

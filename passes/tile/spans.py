@@ -2,55 +2,90 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from onnx_memopt.ops import families
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.passes.tile.growth import Growth
+from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.timeline import Timeline
 
-# The runtime fuses these into the node before them, unless an edge of a loop comes between.
-_FOLLOWERS = families.ELEMENTWISE | families.VIEWS | families.SOFTMAXES
-_FOLLOWERS |= {"BatchNormalization", "QuantizeLinear"}
-_NEW_LOW = 0.8
-_TIE = 1.1
+_ALIKE = 1.25
+"""Amounts of bytes within this factor of each other are not told apart."""
 
 
-def spans(timeline: Timeline, growth: Growth, seed: int, level_bytes: int) -> Iterator[range]:
-    """A few ranges of steps around `seed` that are worth pricing, the shortest first."""
-    steps = sorted(timeline.step_of[node] for node in growth.placements)
-    # Each edge as the end of the nodes before it, and the start of those after: others lie between.
-    edges = [
-        (previous + 1, step)
-        for previous, step in itertools.pairwise([steps[0] - 1, *steps])
-        if operator_name(timeline.order[step]) not in _FOLLOWERS
-        or any(node in timeline.bodies for node in timeline.order[previous + 1 : step])
-    ]
-    before = [start for _, start in reversed(edges) if start <= seed]
-    after = [stop for stop, start in edges if start > seed]
-    firsts = _valleys(timeline, before, steps[0], level_bytes, is_broken=growth.breaks[0])
-    stops = _valleys(timeline, after, steps[-1] + 1, level_bytes, is_broken=growth.breaks[1])
-    return (range(first, stop) for first in firsts for stop in stops)
+class _Edge(NamedTuple):
+    """The end of the cut nodes before it and the start of those after. Others may lie between."""
+
+    stop: int
+    start: int
 
 
-def _valleys(
-    timeline: Timeline, outwards: Iterable[int], end: int, level_bytes: int, *, is_broken: bool
-) -> list[int]:
-    def carried(step: int) -> int:
-        return timeline.carried_bytes[step] if step < len(timeline.order) else 0
+class Terrain:
+    """The bytes alive along one scope, with its summits and the valleys between them."""
 
-    lows: list[int] = []
-    ties: list[int] = []
-    for step in outwards:
-        if not lows or carried(step) < _NEW_LOW * carried(lows[-1]):
-            lows.append(step)
-            ties = []
-        elif carried(step) <= _TIE * carried(lows[-1]):
-            ties.append(step)
-    # A loop holds its inputs, and its results twice while it joins them.
-    fitting = [[s for s in lows if carried(s) * share <= level_bytes][:1] for share in (2, 4)]
-    picks = [*lows[:3], *fitting[0], *fitting[1], *lows[-1:], *ties[:1]]
-    if not is_broken or not lows or carried(end) < carried(lows[-1]):
-        picks.append(end)
-    return sorted(set(picks), reverse=end <= min(picks))
+    def __init__(self, timeline: Timeline, shapes: Shapes, shared_bytes: Sequence[int]) -> None:
+        self._step_of = step_of = timeline.step_of
+        self._live = timeline.live_bytes
+        before = zip(timeline.carried_bytes, [0, *shared_bytes], [*shared_bytes, 0], strict=True)
+        self._carried = [nbytes - min(shared) for nbytes, *shared in before]
+        computed = [n for n in timeline.order if n.outputs and n.outputs[0] not in shapes.fixed]
+        self._group_end = {
+            step_of[node]: step_of[group[-1]]
+            for group in fusion_groups(computed, shapes.fixed)
+            for node in group
+        }
+
+    def spans(self, growth: Growth, floor_bytes: int) -> Iterator[range]:
+        """For each summit, the ranges from a valley before it to one after, short ones first.
+
+        A range stops short of any higher summit, which has ranges of its own.
+        """
+        edges = self._edges(sorted(map(self._step_of.__getitem__, growth.placements)))
+        heights = [max(self._live[a.start : b.stop]) for a, b in itertools.pairwise(edges)]
+        # Only halos and statistics make a long region dearer than several short ones.
+        halves = not all(each.factor.is_parallel for each in growth.placements.values())
+
+        def rank(index: int) -> tuple[int, int]:
+            """Equal summits are taken as in a bisection."""
+            return int(math.log(heights[index] + 1, _ALIKE)), (index + 1) & -(index + 1)
+
+        higher = [-1, len(heights)]
+        for summit in sorted(range(len(heights)), key=rank, reverse=True):
+            place = bisect.bisect(higher, summit)
+            before, after = higher[place - 1], higher[place]
+            higher.insert(place, summit)
+            if heights[summit] <= floor_bytes:
+                continue
+            starts = (edges[index].start for index in range(summit, before, -1))
+            stops = (edges[index + 1].stop for index in range(summit, after))
+            goes_far = halves or len(higher) == 3
+            valleys = [self._valleys(side, heights[summit], goes_far) for side in (starts, stops)]
+            for start, stop in itertools.product(*valleys):
+                if start < growth.stretch.stop and growth.stretch.start < stop:
+                    yield range(start, stop)
+
+    def _edges(self, steps: list[int]) -> list[_Edge]:
+        """None parts nodes that the runtime may fuse."""
+        edges, fused_until = [_Edge(steps[0], steps[0])], -1
+        for previous, step in itertools.pairwise(steps):
+            fused_until = max(fused_until, self._group_end.get(previous, -1))
+            if fused_until < step:
+                edges.append(_Edge(previous + 1, step))
+        return [*edges, _Edge(steps[-1] + 1, steps[-1] + 1)]
+
+    def _valleys(self, outwards: Iterable[int], height: int, with_farthest: bool) -> list[int]:
+        """Each step that is clearly lower than all before it; and the last that is as low."""
+        lows: list[int] = []
+        farthest: list[int] = []
+        lowest = float(height)
+        for step in outwards:
+            if self._carried[step] * _ALIKE < lowest:
+                lows.append(step)
+                lowest, farthest = self._carried[step], []
+            elif lows and self._carried[step] <= lowest * _ALIKE:
+                farthest = [step]
+        return lows + farthest * with_farthest

@@ -107,7 +107,7 @@ def _unfolded(
         return None
     claimed.update(chain)
     traffic_bytes = sum(node_traffic_bytes(link, shapes) for link in chain)
-    seconds = traffic_bytes / PRICES[device].bytes_per_second
+    seconds = PRICES[device].copy_seconds(traffic_bytes / 2)
     seconds += sum(packing_seconds(use, shapes, device) for use in uses)
     apply = partial(_gate_input, model, node, len(shapes.dims(source) or ()), trigger)
     return Saving("copies of weights made only when needed", saved_bytes, seconds, apply)

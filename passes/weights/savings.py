@@ -39,4 +39,4 @@ def packing_seconds(use: Usage, shapes: Shapes, device: str) -> float:
         return 0.0
     if set((shapes.concrete(use.node.outputs[0]) or (0, 0))[:-1]) <= {1}:
         return 0.0  # A single row is multiplied without packing.
-    return (shapes.nbytes(use.node.inputs[1]) or 0) / PRICES[device].cached_bytes_per_second
+    return PRICES[device].copy_seconds((shapes.nbytes(use.node.inputs[1]) or 0) / 2)

@@ -105,14 +105,15 @@ def test_names_from_a_model_stay_text(folder, capsys):
 
 
 def test_a_mismatch_leaves_an_earlier_output_as_it_was(folder, capsys, monkeypatch):
-    def spoil(self, model, goal):
+    def spoiled(model):
+        model = model.clone()
         model.graph[1].op_type = "Sigmoid"
-        return True
+        return model
 
-    monkeypatch.setattr("onnx_memopt.passes.weights.WeightsPass.run", spoil)
+    monkeypatch.setattr("onnx_memopt.validate.bench.seeded", spoiled)
     (folder / "out.onnx").write_text("earlier")
     assert main(["m.onnx", "-o", "out.onnx", "--passes=weights", "--no-measure", "--atol=0"]) == 1
-    assert "nothing was written: after the pass 'weights', output 'y'" in capsys.readouterr().err
+    assert "nothing was written: the model differs from itself" in capsys.readouterr().err
     assert (folder / "out.onnx").read_text() == "earlier"
 
 

@@ -9,7 +9,7 @@ from models import training_chain
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import RematerializePass
-from onnx_memopt.passes.candidates import HotSpot
+from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.schedule.anchors import is_anchor
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.target.timeline import build_timeline
@@ -53,19 +53,29 @@ def operators(model):
     return Counter(node.op_type for node in model.graph.all_nodes())
 
 
-def hot_spot(model, shape, share):
+def site_of(model, shape):
     goal = Goal(Sizes({model.graph.inputs[0].name: shape}), max_slowdown=2)
     shapes = infer_shapes(model, goal.sizes)
-    timeline = build_timeline(model.graph, shapes)
-    step = timeline.live_bytes.index(timeline.peak_bytes)
-    return HotSpot(model, goal, shapes, timeline, step, int(share * timeline.peak_bytes))
+    return Site(model, goal, shapes, build_timeline(model.graph, shapes))
+
+
+def take_offer(model, shape, share):
+    """Apply the first offer that reaches a share of the peak, or else the lowest."""
+    site = site_of(model, shape)
+    proposal, level = RematerializePass().propose(site), share * site.timeline.peak_bytes
+    offers = [
+        (o, e) for o, make in zip(proposal.offers, proposal.edits, strict=True) if (e := make())
+    ]
+    for offer, edit in ([each for each in offers if each[0].peak_bytes <= level] or offers[-1:])[
+        :1
+    ]:
+        edit.apply()
+        return offer
 
 
 def lowered(model, shape=LARGE, share=0.1):
-    """With the lowest offer applied, whatever the search would think of it."""
     result = model.clone()
-    for offer in RematerializePass().propose(hot_spot(result, shape, share))[-1:]:
-        offer.apply()
+    take_offer(result, shape, share)
     return result
 
 
@@ -110,7 +120,7 @@ def test_a_tensor_goes_together_with_its_view():
     )
     result = lowered(original)
     assert operators(result)["Sin"] == 3
-    assert hot_spot(result, LARGE, 1).timeline.peak_bytes < 4.1 * LARGE[0] * 256 * 4
+    assert site_of(result, LARGE).timeline.peak_bytes < 4.1 * LARGE[0] * 256 * 4
     assert_same_outputs(original, result, FEEDS, share=0)
 
 
@@ -174,7 +184,7 @@ def test_a_looser_budget_and_a_tighter_slowdown_repeat_less():
 
 def test_nothing_is_offered_where_nothing_is_idle():
     text = "g (float[N, 8] x) => (float[] y) { a = MatMul(x, up) b = Sin(a) y = MatMul(b, down) }"
-    assert RematerializePass().propose(hot_spot(parse(text, WEIGHTS), LARGE, 0.1)) == []
+    assert RematerializePass().propose(site_of(parse(text, WEIGHTS), LARGE)).offers == []
 
 
 def test_an_offer_keeps_the_values_and_its_promise_on_random_models():
@@ -182,10 +192,9 @@ def test_an_offer_keeps_the_values_and_its_promise_on_random_models():
     for seed in range(12):
         original = random_model(seed)
         result = original.clone()
-        for offer in RematerializePass().propose(hot_spot(result, (*SIZES[0], 8), 0.3))[-1:]:
-            offer.apply()
+        if offer := take_offer(result, (*SIZES[0], 8), 0.3):
             repeats += offer.added_seconds > 0
-            peak_bytes = hot_spot(result, (*SIZES[0], 8), 1).timeline.peak_bytes
+            peak_bytes = site_of(result, (*SIZES[0], 8)).timeline.peak_bytes
             assert peak_bytes <= 1.02 * offer.peak_bytes, seed
             assert_same_outputs(original, result, feeds(), share=1e-5)
     assert repeats >= 6

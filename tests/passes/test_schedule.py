@@ -1,4 +1,5 @@
 import random
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def random_graph(seed, count):
     for index in range(count):
         name, a, b = f"v{index}", rng.choice(list(widths)[-3:]), rng.choice(list(widths))
         kind = rng.choice(["MatMul"] * 3 + ["Concat"] * 2 + ["Softmax", "Sin"])
+        if any(re.search(rf"{kind}.*\({a}\b", line) for line in lines):
+            kind = "MatMul"  # The runtime would merge a repeat.
         if kind == "MatMul":
             widths[name] = rng.choice([4, 32, 200]) + index
             weights[f"w{index}"] = (widths[a], widths[name])
@@ -58,11 +61,16 @@ def random_graph(seed, count):
             lines.append(f"{name} = {kind}({a})")
     text = "\n".join(lines)
     ends = [f"float[256, ?] v{i}" for i in range(count) if text.count(f"v{i}") == 1]
-    return name_nodes(parse(f"g (float[256, 8] x) => ({', '.join(ends[:3])}) {{{text}}}", weights))
+    return name_nodes(parse(f"g (float[256, 8] x) => ({', '.join(ends)}) {{{text}}}", weights))
 
 
 @pytest.mark.parametrize("count", [5, 8, 10])
-def test_the_runtime_order_of_the_result_equals_brute_force(count):
+def test_the_runtime_order_of_the_result_equals_brute_force(count, monkeypatch):
+    def peak_in(order):
+        with monkeypatch.context() as patch:
+            patch.setattr("onnx_memopt.target.program.runtime_order", lambda graph: order)
+            return build_timeline(model.graph, shapes).peak_bytes
+
     improved = 0
     for seed in range(60):
         model = random_graph(seed, count)
@@ -71,10 +79,7 @@ def test_the_runtime_order_of_the_result_equals_brute_force(count):
         orders = [order for order, _ in zip(all_orders(needs), range(200), strict=False)]
         if len(orders) == 200:
             continue  # The solver's own tests try the bushier graphs.
-        least = min(
-            build_timeline(model.graph, shapes, [nodes[index] for index in order]).peak_bytes
-            for order in orders
-        )
+        least = min(peak_in([nodes[index] for index in order]) for order in orders)
         before = build_timeline(model.graph, shapes)
         schedule = plan_schedule(before, shapes, "cpu", 0)
         assert schedule.peak_bytes == least, seed

@@ -1,7 +1,7 @@
 """What the pipeline does when a pass is wrong, slow, useless or broken."""
 
-import dataclasses
-from types import SimpleNamespace
+import re
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -9,18 +9,18 @@ import pytest
 
 from onnx_memopt import ValidationError, optimize, passes
 from onnx_memopt.goal import Goal
-from onnx_memopt.modelio import load_model
-from onnx_memopt.pipeline import attempts
-from onnx_memopt.pipeline.catalogue import PASSES
-from onnx_memopt.pipeline.stages import Draft
-from onnx_memopt.report.summary import PassReport
+from onnx_memopt.passes.search import Search
+from onnx_memopt.passes.tile import offers
 from onnx_memopt.units import MIB
+from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement
-from onnx_memopt.validate.reference import Check
+from onnx_memopt.validate.race import Race
+from onnx_memopt.validate.reference import Check, Reference
 from tests.files import SQUEEZED, proto
-from tests.helpers import assert_same_outputs, parse, signal
+from tests.helpers import assert_same_outputs, signal
+from tests.tiling import count_scans
 
-REWRITES = [entry for entry in PASSES if entry.kind != "annotate"]
+FEEDS = [{"x": signal(1031, 8)}]
 
 
 def append(model, op_type, *operands):
@@ -40,12 +40,51 @@ def plant(monkeypatch, pass_class, fault):
     monkeypatch.setattr(pass_class, "run", lambda *args: (real(*args), fault(args[1]), True)[-1])
 
 
-def test_a_mismatch_names_the_output_the_error_and_the_pass(monkeypatch):
+def test_a_mismatch_costs_only_the_pass_at_fault(monkeypatch):
     plant(monkeypatch, passes.WeightsPass, lambda model: append(model, "Identity"))
     plant(monkeypatch, passes.ShrinkMemoryPass, lambda m: append(m, "Mul", np.float32(1.01)))
-    message = r"after the pass 'shrink-memory', output 'y' differs by .* 0.01 of its largest"
-    with pytest.raises(ValidationError, match=message):
-        optimize(proto(), budget=1, max_slowdown=100, measure=False)
+    result = optimize(proto(), budget=1, max_slowdown=100, measure=False)
+    message = r"the pass 'shrink-memory' was left out: .* output 'y' differs by .* 0.01 of its"
+    assert any(re.match(message, note) for note in result.report.notes)
+    assert {one.name for one in result.report.passes if one.changed} >= {"weights", "tile"}
+    assert_same_outputs(proto(), result.to_proto(), FEEDS)
+
+
+def test_a_mismatch_costs_only_the_loop_at_fault(monkeypatch):
+    blocks = " ".join(
+        f"a{i} = MatMul(x{i}, up{i}) b{i} = Tanh(a{i}) c{i} = MatMul(b{i}, down{i})"
+        f" x{i + 1} = CumSum(c{i}, zero)"
+        for i in range(3)
+    )
+    widths = dict(enumerate((1024, 256, 1024)))
+    model = proto(
+        f"g (float[N, 8] x0) => (float[N, 8] x3) <int64 zero = {{0}}> {{ {blocks} }}",
+        {f"up{i}": (8, n) for i, n in widths.items()}
+        | {f"down{i}": (n, 8) for i, n in widths.items()},
+    )
+    real = offers.apply_region
+
+    def wrong_in_the_middle(model, timeline, shapes, region, *args, **options):
+        is_middle = any(node.outputs[0].name == "b1" for node in region.placements)
+        real(model, timeline, shapes, region, *args, **options)
+        for node in model.graph.all_nodes():
+            if is_middle and node.outputs[0].name.startswith("b1/"):
+                node.op_type = "Sin"
+
+    monkeypatch.setattr(offers, "apply_region", wrong_in_the_middle)
+    result = optimize(
+        model, dims={"N": 4096}, passes="tile", budget=1, max_slowdown=100, measure=False
+    )
+    (note,) = (note for note in result.report.notes if "dropped" in note)
+    assert note.startswith("one rewrite of 'tile' (3 nodes into a loop") and "'x3' differs" in note
+    assert count_scans(result.model) == 2
+    assert_same_outputs(model, result.to_proto(), [{"x0": signal(1031, 8)}])
+
+
+def test_nothing_is_written_if_not_even_the_unchanged_graph_matches(monkeypatch):
+    monkeypatch.setattr(Reference, "check", lambda *args, **options: Check(problem="it is off"))
+    with pytest.raises(ValidationError, match=r"differs from itself.*it is off"):
+        optimize(proto(), passes="no-pattern", measure=False)
 
 
 @pytest.mark.slow
@@ -62,10 +101,11 @@ def test_a_given_tolerance_lets_a_mismatch_through(monkeypatch):
         pytest.param(("NoSuchOperator",), "does not load", marks=pytest.mark.slow),
     ],
 )
-def test_a_result_that_fails_anywhere_is_refused(monkeypatch, fault, problem):
+def test_a_pass_whose_result_fails_anywhere_is_left_out(monkeypatch, fault, problem):
     plant(monkeypatch, passes.SchedulePass, lambda model: append(model, *fault))
-    with pytest.raises(ValidationError, match=f"'schedule', it {problem}"):
-        optimize(proto(), dims={"N": 64}, passes="schedule", measure=False)
+    report = optimize(proto(), dims={"N": 64}, passes="schedule", measure=False).report
+    assert not report.rewritten
+    assert f"'schedule' was left out: after it, it {problem}" in report.notes[0]
 
 
 def test_a_pass_that_breaks_down_is_left_out_with_a_note(monkeypatch):
@@ -90,95 +130,62 @@ def test_a_rewrite_that_does_not_help_is_undone(monkeypatch):
     assert result.plan.matches(result.model)
 
 
-def measured(peak_mib, seconds, cpu_seconds=None):
-    return Measurement(peak_mib * MIB, seconds, 0, cpu_seconds or seconds, 3)
+def scripted(monkeypatch, peaks_mib, races, **options):
+    """The real passes, with the given figures for the results in turn. The original's is 1,000."""
+    peaks, races = iter(peaks_mib), iter(races)
+
+    def run_original(self, *args):
+        self.measurement = Measurement(1000 * MIB, 1.0, 0, 2)
+
+    monkeypatch.setattr(Reference, "_try", run_original)
+    monkeypatch.setattr(
+        Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0, 2))
+    )
+    monkeypatch.setattr(Bench, "race", lambda *_: Race(*next(races), 1.0, 1.0, 3))
+    result = optimize(proto(), dims={"N": 50_000}, verify=False, **options)
+    assert next(peaks, None) is None
+    return result.report
 
 
-class Script:
-    """Stands in for the passes, the bench and the runs: each new rewrite gets the next figures."""
-
-    measurement = measured(1000, 1.0)
-    outputs, target = {}, None
-
-    def __init__(self, monkeypatch, figures, timed_again=None, estimates_mib=(1, 1)):
-        estimates = (SimpleNamespace(peak_bytes=mib * MIB) for mib in estimates_mib)
-        monkeypatch.setattr(attempts, "estimate_peak", lambda *args: next(estimates))
-        self.figures, self.timed_again, self.goals = list(figures), timed_again, []
-        monkeypatch.setattr(attempts, "run_passes", self.run_passes)
-        self.stage_model = self.discard_model = lambda *args: None
-        self.remeasure = lambda: self.measurement
-
-    def run_passes(self, original, goal, entries, progress):
-        self.goals.append((goal, [entry.name for entry in entries]))
-        model = parse(f"g (float x) => (float y) {{ y = Elu<alpha = {len(self.goals)}.0>(x) }}")
-        return Draft(model, [PassReport("tile", changed=True)]) if entries else Draft(original)
-
-    def check(self, model_file):
-        self.last = self.figures.pop(0)
-        return Check(self.last)
-
-    def measure(self, model_file, trial):
-        return self.timed_again or self.last
-
-    def best(self, **goal):
-        self.trials = attempts.Trials(load_model(proto()), Goal(**goal), self, self, lambda _: None)
-        return self.trials.best(REWRITES).check.measurement
+def test_the_time_is_that_of_the_race(monkeypatch):
+    report = scripted(monkeypatch, [100], [(0.9, 0.8, 1.0)])
+    assert report.after.seconds / report.before.seconds == 0.9
+    assert report.frontier[report.chosen_row].time_ratio == 0.9 and not report.notes
 
 
-@pytest.mark.parametrize(
-    ("first", "again"),
-    [
-        (measured(100, 1.15), None),
-        (measured(100, 2), measured(100, 1)),
-        (measured(100, 2, 1), None),
-    ],
-    ids=["within noise", "once only", "a busy machine"],
-)
-def test_timing_noise_drops_nothing(monkeypatch, first, again):
-    script = Script(monkeypatch, [first], again)
-    assert script.best().peak_bytes == 100 * MIB
-    assert len(script.goals) == 1
+def test_noise_changes_no_graph_and_is_reported(monkeypatch):
+    report = scripted(monkeypatch, [100], [(1.2, 1.05, 1.4)])
+    assert report.after.peak_bytes == 100 * MIB
+    assert "too noisy to tell" in report.notes[0]
 
 
-def test_a_slow_result_is_searched_again_with_less_time(monkeypatch):
-    script = Script(monkeypatch, [measured(100, 1.5), measured(200, 1.05)])
-    assert script.best().peak_bytes == 200 * MIB
-    assert [goal.max_slowdown for goal, _ in script.goals] == pytest.approx([1.1, 1.02])
-    assert [goal.tile_growth for goal, _ in script.goals] == [1, 3]
-    assert "peaks at 100 MiB took 1.50 times the time" in script.trials.notes[0]
+def test_a_slow_result_gives_way_to_its_neighbour(monkeypatch):
+    quick = scripted(monkeypatch, [100], [(1, 1, 1)])
+    report = scripted(monkeypatch, [100, 200], [(1.2, 1.15, 1.24), (1, 1, 1)])
+    assert report.after.peak_bytes == 200 * MIB
+    assert report.after.estimated_peak_bytes > quick.after.estimated_peak_bytes
+    assert "peaks at 100 MiB took 1.20 times the time" in report.notes[0]
+    dropped = next(row for row in report.frontier if row.peak_bytes == 100 * MIB)
+    assert dropped.flags == ("--max-slowdown", "1.25")
 
 
-def test_when_every_search_is_slow_the_free_passes_remain(monkeypatch):
-    script = Script(monkeypatch, [*[measured(100, 1.5)] * 3, measured(600, 1.0)])
-    assert script.best().peak_bytes == 600 * MIB
-    assert script.goals[-1][1] == ["weights", "shrink-memory", "schedule", "no-pattern"]
+def test_when_every_loop_is_slow_the_free_passes_remain(monkeypatch):
+    figures = iter([100, 110, 120])
+    monkeypatch.setattr(
+        Search, "faster_than", lambda s, *_: replace(s.pick(Goal()), peak_bytes=next(figures))
+    )
+    report = scripted(monkeypatch, [100, 110, 120, 600], [(1.5, 1.5, 1.5)] * 3 + [(1, 1, 1)])
+    assert report.after.peak_bytes == 600 * MIB
+    assert {one.name for one in report.passes if one.changed} >= {"no-pattern"}
+    assert not next(one for one in report.passes if one.name == "tile").changed
 
 
-def test_a_missed_budget_is_searched_again_and_the_leanest_is_kept(monkeypatch):
-    script = Script(monkeypatch, [measured(600, 1), measured(490, 1)])
-    assert script.best(budget_bytes=500 * MIB).peak_bytes == 490 * MIB
-    assert script.goals[1][0].budget_bytes < 500 / 600 * 500 * MIB
-    script = Script(monkeypatch, [measured(600, 1), measured(550, 1), measured(570, 1)])
-    assert script.best(budget_bytes=500 * MIB).peak_bytes == 550 * MIB
+def test_a_missed_budget_steps_to_a_leaner_point(monkeypatch):
+    missed = scripted(monkeypatch, [90], [(1, 1, 1)], budget="100MiB")
+    report = scripted(monkeypatch, [500, 95], [(1, 1, 1)] * 2, budget="100MiB", max_slowdown=3)
+    assert report.budget_met
+    assert report.after.estimated_peak_bytes < missed.after.estimated_peak_bytes
 
 
 def test_a_result_that_is_only_faster_is_kept(monkeypatch):
-    faster = dataclasses.replace(Script.measurement, seconds=0.5, cpu_seconds=0.5)
-    assert Script(monkeypatch, [faster]).best() == faster
-
-
-@pytest.mark.parametrize(
-    ("bolder", "estimates_mib", "kept_mib"),
-    [
-        (measured(200, 1.05), (600, 200), 200),
-        (measured(200, 1.15), (600, 200), 600),
-        (None, (600, 550), 600),
-    ],
-    ids=["within the limit", "only within noise", "hardly leaner"],
-)
-def test_time_that_was_won_is_spent_on_a_leaner_result(
-    monkeypatch, bolder, estimates_mib, kept_mib
-):
-    script = Script(monkeypatch, [measured(600, 0.6), bolder], estimates_mib=estimates_mib)
-    assert script.best().peak_bytes == kept_mib * MIB
-    assert script.goals[1][0].max_slowdown == pytest.approx(1.6)
+    assert scripted(monkeypatch, [1000], [(0.5, 0.5, 0.5)]).rewritten

@@ -87,7 +87,7 @@ def test_the_arena_grows_as_the_runtimes_does(case, tmp_path):
         pytest.skip("this runtime's profiler does not report its arena")
 
     shapes = infer_shapes(model, Sizes({"x": x.shape}))
-    program, replay = lower(model, shapes, "cpu")[0], Replay(shapes)
+    program, replay = lower(model.graph, shapes, "cpu")[0], Replay(shapes)
     for _ in range(2):
         replay.run(program)
     assert replay.arena.reserved_bytes // MIB == max(held) // MIB
@@ -165,7 +165,7 @@ def test_as_many_kernels_are_left_as_in_the_runtime(shape, nodes, weights, tmp_p
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     session(model, options)
     theirs = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
-    ours = lower(model, infer_shapes(model, Sizes({"x": shape})), "cpu")[0].kernels
+    ours = lower(model.graph, infer_shapes(model, Sizes({"x": shape})), "cpu")[0].kernels
     assert len(ours) == len(theirs), theirs
 
 

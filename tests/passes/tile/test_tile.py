@@ -58,8 +58,13 @@ def test_a_small_model_is_left_alone():
     assert not TilePass(shapes={"x": (64, 8)})(rows_model()).modified
 
 
-def test_no_slowdown_allows_no_loop():
-    assert not TilePass(shapes={"x": (65536, 8)}, max_slowdown=1)(rows_model()).modified
+def test_no_slowdown_allows_no_loop_that_repeats_work():
+    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
+        a = Conv(x, stem) b = Conv<pads = [9, 9, 9, 9]>(a, broad) y = Conv(b, head) }"""
+    weights = {"stem": (32, 1, 1, 1), "broad": (32, 32, 19, 19), "head": (1, 32, 1, 1)}
+    for max_slowdown in (1, 1.5):
+        tile = TilePass(shapes={"x": (1, 1, 512, 512)}, max_slowdown=max_slowdown)
+        assert tile(parse(text, weights)).modified == (max_slowdown > 1)
 
 
 def test_a_budget_that_is_met_already_changes_nothing():
@@ -232,12 +237,3 @@ def test_the_notes_say_when_more_time_would_save_much():
     tile = TilePass(shapes={"x0": (4, 4096, 8)}, max_slowdown=1.0)
     tile(biased_layers(3))
     assert "a higher --max-slowdown may save much more" in tile.notes
-
-
-def test_tiles_grow_when_measurement_asks_for_it():
-    feed, peaks = {"x": signal(2**16, 8)}, []
-    for growth in (1, 3):
-        model = rows_model()
-        assert TilePass.for_goal(Goal(Sizes(shapes_of(feed)), tile_growth=growth))(model).modified
-        peaks.append(alive(model, feed))
-    assert peaks[1] > 1.5 * peaks[0]

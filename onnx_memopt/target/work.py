@@ -1,0 +1,89 @@
+"""The work of one kernel call, in the units that have prices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.cost import WorkKind, node_flops, node_matrices, node_traffic_bytes, work_kind
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import attribute
+
+_KINDS_OF_FUSIONS = {
+    "LayerNormalization": WorkKind.NORMALISATION,
+    "RMSNormalization": WorkKind.NORMALISATION,
+    "Gelu": WorkKind.TRANSCENDENTAL,
+    "FastGelu": WorkKind.TRANSCENDENTAL,
+    "QuickGelu": WorkKind.TRANSCENDENTAL,
+}
+
+
+class Work(NamedTuple):
+    kind: str
+    """A row of the table of prices."""
+    flops: float
+    traffic_bytes: float
+    """Read and written, apart from the matrices."""
+    matrix_bytes: float = 0
+    """Of the matrices or filters, which a call reads whole however few rows it has."""
+
+
+def copying(nbytes: float) -> Work:
+    return Work(WorkKind.COPY.value, 0, 2 * nbytes)
+
+
+def reordering(nbytes: int) -> Work:
+    """A copy into the blocked layout of convolutions, or out of it."""
+    return Work("reordering", 0, 2 * nbytes)
+
+
+def kernel_work(
+    node: ir.Node,
+    shapes: Shapes,
+    *,
+    fused_as: str = "",
+    is_blocked: bool = False,
+    is_packed: bool = False,
+) -> Sequence[Work]:
+    """`is_packed` says that its matrix was packed while the model loaded."""
+    kind = _KINDS_OF_FUSIONS.get(fused_as) or work_kind(node)
+    flops, traffic = node_flops(node, shapes), node_traffic_bytes(node, shapes)
+    matrix = sum(shapes.nbytes(value) or 0 for value in node_matrices(node))
+    if kind is WorkKind.CONVOLUTION:
+        return _convolution(node, shapes, Work("", flops, traffic - matrix, matrix), is_blocked)
+    if kind is WorkKind.COPY and _moves_last_axis(node, shapes):
+        if node.op_type == "Transpose":
+            return [Work("transposition", 0, traffic)]
+        kind = WorkKind.SHUFFLE
+    if kind is WorkKind.VIEW and node.outputs[0].is_graph_output():
+        kind, traffic = WorkKind.COPY, 2 * (shapes.nbytes(node.outputs[0]) or 0)
+    if kind in (WorkKind.VIEW, WorkKind.COPY, WorkKind.REDUCTION):
+        flops = 0
+    name = "packed product" if is_packed and kind is WorkKind.PRODUCT else kind.value
+    name = f"blocked {name}" if is_blocked and kind in (WorkKind.POOL, WorkKind.RESIZE) else name
+    return [Work(name, flops, traffic - matrix, matrix)]
+
+
+def _moves_last_axis(node: ir.Node, shapes: Shapes) -> bool:
+    last = len(shapes.concrete(node.inputs[0]) or ()) - 1
+    if node.op_type == "Transpose":
+        return bool(attribute(node, "perm", [0])[-1] != last)
+    return node.op_type == "Gather" and attribute(node, "axis", 0) in (-1, last)
+
+
+def _convolution(node: ir.Node, shapes: Shapes, work: Work, is_blocked: bool) -> list[Work]:
+    filters = shapes.concrete(node.inputs[1]) or (1, 1)
+    is_transposed = node.op_type == "ConvTranspose"
+    if filters[1] == 1 and attribute(node, "group", 1) > 1 and not is_transposed:
+        return [work._replace(kind="blocked depthwise" if is_blocked else "depthwise")]
+    if is_blocked:
+        return [work._replace(kind="blocked convolution")]
+    # Any other is a product with the patches, which are first written out in full.
+    channels = shapes.concrete(node.inputs[0]) or (1, 1)
+    per_patch = (channels[1] if is_transposed else filters[0]) / attribute(node, "group", 1)
+    patch_elements = work.flops / 2 / max(per_patch, 1) * (math.prod(filters[2:]) > 1)
+    unrolling = Work("scattering" if is_transposed else "unrolling", patch_elements, 0)
+    return [work._replace(kind="convolution"), unrolling]

@@ -1,0 +1,78 @@
+"""Masks and biases that are cheap to make and that several nodes read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_memopt.graph.dependencies import reads_bytes
+from onnx_memopt.passes.tile.growth import Grower
+from onnx_memopt.passes.tile.region import Region
+from onnx_memopt.solvers.planner import Shared
+from onnx_memopt.target.prices import Prices
+from onnx_memopt.target.timeline import Buffer
+
+_MOST_FAMILIES = 3  # The planner tries every subset of them.
+
+
+@dataclass(frozen=True)
+class Family:
+    """Large values that are made from each other, and in the end from small ones."""
+
+    values: set[ir.Value]
+    buffers: list[Buffer]
+    readers: list[ir.Node]
+    shared: Shared
+
+    def is_replaced_by(self, region: Region) -> bool:
+        """Whether the region's loops make all that its steps need of them."""
+        made = {value for stage in region.stages for value in stage.made}
+        if any(v in self.values for s in region.stages for v in (*s.exports, *dict(s.sliced))):
+            return False
+        return all(
+            node in region.placements
+            and all(
+                cut is not None and value in made
+                for value, cut in zip(node.inputs, region.placements[node].inputs, strict=True)
+                if value in self.values
+            )
+            for node, step in zip(self.readers, self.shared.readers, strict=True)
+            if step in region.span
+        )
+
+
+def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Family]:
+    """The largest few."""
+    makers = {
+        node: [node]
+        for node in grower.timeline.order
+        if node.outputs
+        and (grower.shapes.nbytes(node.outputs[0]) or 0) >= least_bytes
+        and grower.is_generated(node.outputs[0])
+    }
+    for node in list(makers):
+        for source in (value.producer() for value in node.inputs if value is not None):
+            if source in makers and makers[source] is not makers[node]:
+                makers[source] += makers[node]
+                makers.update(dict.fromkeys(makers[node], makers[source]))
+    groups = {id(nodes): nodes for nodes in makers.values()}.values()
+    families = [family for nodes in groups if (family := _family(grower, prices, nodes))]
+    return sorted(families, key=lambda each: -sum(each.shared.step_bytes))[:_MOST_FAMILIES]
+
+
+def _family(grower: Grower, prices: Prices, nodes: list[ir.Node]) -> Family | None:
+    timeline, values = grower.timeline, {node.outputs[0] for node in nodes}
+    found = {n for value in values for n in value.consumers() if reads_bytes(n)}.difference(nodes)
+    is_private = found <= timeline.step_of.keys() and not values & set(timeline.graph.outputs)
+    if len(found) < 2 or not is_private:
+        return None
+    readers = sorted(found, key=timeline.step_of.__getitem__)
+    buffers = [buffer for buffer in timeline.buffers if values.intersection(buffer.values[:1])]
+    step_bytes = [0] * len(timeline.order)
+    for buffer in buffers:
+        for step in range(buffer.first_step, buffer.last_step + 1):
+            step_bytes[step] += buffer.nbytes
+    seconds = sum(prices.seconds(k.work) for n in nodes for k in timeline.kernels_of.get(n, ()))
+    steps = [timeline.step_of[node] for node in readers]
+    return Family(values, buffers, readers, Shared(step_bytes, steps, seconds))
