@@ -6,7 +6,7 @@ plays two runs through the arena. For a GPU it is the device's memory, above the
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -67,17 +67,23 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     scratch = 0 if step is None else profile.steps[step].scratch_bytes
 
     on_cpu = goal.device == "cpu"
-    replay, after_run = Replay(shapes), []
-    for _ in range(2):
-        replay.run(program)
-        held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
-        after_run.append(max(held, activations + scratch))
+
+    def held_after_each_run(program: Program) -> list[int]:
+        replay, found = Replay(shapes), []
+        for _ in range(2):
+            replay.run(program)
+            held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
+            found.append(max(held, activations + scratch))
+        return found
+
+    after_run = held_after_each_run(program)
     prices = PRICES[goal.device]
     handles = prices.bytes_per_subgraph * len(list(model.graph.subgraphs()))
     running = _KERNEL_CODE_BYTES * on_cpu + handles
     runtime = loading.other_bytes + running
     wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
-    running += 2 * prices.bytes_per_subgraph + after_run[0]
+    running += 2 * prices.bytes_per_subgraph
+    running += held_after_each_run(replace(program, has_pattern=False))[1]
     return Estimate(
         peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
         wrapped_peak_bytes=max(

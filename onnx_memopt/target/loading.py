@@ -80,7 +80,7 @@ def estimate_loading(
 ) -> Loading:
     """With `is_wrapped`, as if the nodes and their filters lay in one more branch."""
     weights = _stored_weights(model.graph, shapes, goal, 0)
-    if is_wrapped:
+    if is_wrapped:  # What is folded moves in too, by the depth of its node.
         filters = {value for value, op in lowered.weight_reads if op in lowered.blocked}
         for value, weight in weights.items():
             weight.depth += weight.depth > 0 or value in filters

@@ -16,7 +16,7 @@ from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.reference import Check, Reference
-from tests.files import SQUEEZED, proto
+from tests.files import MLP, SQUEEZED, proto
 from tests.helpers import assert_same_outputs, signal
 from tests.tiling import count_scans
 
@@ -142,7 +142,9 @@ def scripted(monkeypatch, peaks_mib, races, **options):
         Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0, 2))
     )
     monkeypatch.setattr(Bench, "race", lambda *_: Race(*next(races), 1.0, 1.0, 3))
-    result = optimize(proto(), dims={"N": 50_000}, verify=False, **options)
+    result = optimize(
+        proto(MLP.replace("Tanh", "Sin")), dims={"N": 30_000}, verify=False, **options
+    )
     assert next(peaks, None) is None
     return result.report
 
