@@ -10,23 +10,20 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET, PLAIN_TYPES, Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
 from onnx_memopt.graph.editing import (
-    adopt,
     drop_unproven_sizes,
     remove_unused_weights,
     weight_of,
-    working_copy,
 )
 from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
-from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_GAIN_BYTES = 4 * MIB
 _LEAST_GAIN_SHARE = 0.04
 _SHARE_WORTH_UNPACKING = 0.3
-_DOUBT_OF_MOVED_WEIGHTS = 0.5  # Loading them inside a branch may pass the estimate by this.
 
 
 class NoPatternPass(MemoryPass):
@@ -43,26 +40,28 @@ class NoPatternPass(MemoryPass):
         if model.opset_imports.get("", 0) < FIRST_OPSET:
             self.notes = [f"needs opset {FIRST_OPSET}"]
             return False
-        before = estimate_peak(model, goal)
-        least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
-        if _unpacks_recurrent_weights(model.graph):
-            least_gain = max(least_gain, _SHARE_WORTH_UNPACKING * before.peak_bytes)
-        if goal.budget_bytes is not None and before.peak_bytes > goal.budget_bytes:
-            least_gain = _LEAST_GAIN_BYTES
-        self.notes = ["the second run adds little"]
-        if before.pattern_bytes < least_gain:
+        shapes = infer_shapes(model, goal.sizes)
+        before = estimate_peak(model, goal, shapes)
+        if not is_worth_wrapping(before, goal):
+            self.notes = ["the second run adds little"]
             return False
-        copy = working_copy(model)
-        if not wrap(copy, infer_shapes(copy, goal.sizes), moves_filters=goal.device == "cpu"):
+        if not wrap(model, shapes, moves_filters=goal.device == "cpu"):
             self.notes = ["an output is not a tensor"]
             return False
-        gain = before.peak_bytes - estimate_peak(copy, goal).peak_bytes
-        moved_bytes = _embedded_bytes(model.graph, goal) - _embedded_bytes(copy.graph, goal)
-        if gain < least_gain + _DOUBT_OF_MOVED_WEIGHTS * max(moved_bytes, 0):
-            return False
-        adopt(model, copy)
+        gain = before.peak_bytes - before.wrapped_peak_bytes
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
         return True
+
+
+def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
+    """Whether it saves a greater share of memory than it adds of time, or helps a missed budget."""
+    share = max(_LEAST_GAIN_SHARE, estimate.wrapped_seconds / (estimate.seconds or 1) - 1)
+    if _unpacks_recurrent_weights(estimate.program.graph):
+        share = _SHARE_WORTH_UNPACKING
+    if estimate.peak_bytes > (goal.budget_bytes or estimate.peak_bytes):
+        share = 0
+    gain = estimate.peak_bytes - estimate.wrapped_peak_bytes
+    return gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
 def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
@@ -70,12 +69,6 @@ def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
     inner = (node for holder in graph for body in subgraphs(holder) for node in body)
     weights = (operand(node, 2) for node in inner if node.op_type in RECURRENT)
     return any(weight is not None and weight.graph is graph for weight in weights)
-
-
-def _embedded_bytes(graph: ir.Graph, goal: Goal) -> int:
-    tensors = (value.const_value for value in graph.initializers.values())
-    embedded = (t for t in tensors if t is not None and not isinstance(t, ir.ExternalTensor))
-    return 0 if goal.external_data else sum(tensor.nbytes for tensor in embedded)
 
 
 def _can_return(shapes: Shapes, value: ir.Value) -> bool:

@@ -21,6 +21,8 @@ from onnx_memopt.target.timeline import Timeline, timeline_of
 
 RESOLUTION = 0.03
 """Peaks that are closer than this share count as equal."""
+_TOLL, _STEPS_FOR_A_TOLL = 0.005, 100
+"""An offer must gain this share of the time of so many steps, for what it costs small inputs."""
 
 Proposers = Mapping[str, Callable[[Site], Proposal]]
 Summaries = tuple[tuple[str, str], ...]
@@ -95,12 +97,17 @@ class Round:
         self._edits: list[tuple[str, Callable[[], Edit | None]]] = []
         self._shared: list[tuple[dict[int, int], Shared]] = []
 
-    def plans(self, proposers: Proposers, floor_bytes: int) -> list[Plan]:
-        """The round's frontier, from the fastest plan to the leanest."""
+    def gather_offers(self, proposers: Proposers, floor_bytes: int) -> None:
         self._add_scope(proposers, self.timeline, floor_bytes, held_bytes=0, runs=1)
-        choices = frontier(self._problem(), RESOLUTION)
+
+    def plans(self, doubt: float = 0.0) -> list[Plan]:
+        """The frontier, from the fastest plan to the leanest, with a share of the doubtful time."""
         seconds = self.estimate.seconds
-        return [Plan(self, c.offers, c.peak_bytes, seconds + c.added_seconds) for c in choices]
+        return [
+            Plan(self, choice.offers, choice.peak_bytes, seconds + choice.added_seconds)
+            for choice in frontier(self._problem(doubt), RESOLUTION)
+            if choice.offers
+        ]
 
     def edit(self, index: int) -> tuple[str, Edit | None]:
         name, make = self._edits[index]
@@ -154,11 +161,12 @@ class Round:
                     held_bytes + offer.peak_bytes,
                     runs * offer.added_seconds,
                     frozenset(known + index for index in offer.replaces),
+                    runs * offer.doubtful_seconds,
                 )
                 for offer in proposal.offers
             ]
 
-    def _problem(self) -> Problem:
+    def _problem(self, doubt: float) -> Problem:
         steps = range(len(self._step_bytes))
         shared: Sequence[Shared] = [
             dataclasses.replace(each, step_bytes=[spread.get(step, 0) for step in steps])
@@ -172,8 +180,14 @@ class Round:
             self._step_bytes[step] + later[step] - sum(each.step_bytes[step] for each in shared)
             for step in steps
         ]
+        toll = _TOLL * self.estimate.seconds / max(len(steps) / _STEPS_FOR_A_TOLL, 1)
         offers = [
-            dataclasses.replace(offer, peak_bytes=offer.peak_bytes + later[offer.steps[-1]])
+            Offer(
+                offer.steps,
+                offer.peak_bytes + later[offer.steps[-1]],
+                offer.added_seconds + doubt * offer.doubtful_seconds + toll,
+                offer.replaces,
+            )
             for offer in self._offers
         ]
         return Problem(own, offers, shared)

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.no_pattern import is_worth_wrapping
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.rounds import RESOLUTION, Plan, Round, Summaries
 from onnx_memopt.target.estimate import Estimate, estimate_peak
@@ -27,7 +28,8 @@ _TRUST_IN_PRICES = 0.8
 """The share of the allowed time that is planned. The rest is for errors in the prices."""
 _LEAST_GAIN_BYTES = 4 * MIB
 _MOST_PLANS_MADE = 3
-_MOST_ROUNDS = 2
+_MOST_ROUNDS = 3
+_WORTH_A_ROUND = 0.75
 _NEARLY_FREE = 1.05
 _NEIGHBOUR = 1.4
 """How many times more a plan holds that stands in for one that measured too slow."""
@@ -90,7 +92,7 @@ class Search:
         self._seconds = max(estimate.seconds, 1e-9)
         self._fixed_bytes = estimate.weight_bytes + estimate.runtime_bytes
         self._floor_bytes = int(RESOLUTION * (self._fixed_bytes + estimate.output_bytes))
-        self.untouched = Point(None, _peak(estimate), 1.0)
+        self.untouched = self._point(None, estimate, ())
         self._points: dict[Plan, Point] = {}
 
         prepared = [
@@ -102,18 +104,21 @@ class Search:
         if prepared:
             first.model.graph.sort()
             first = Round(first.model, goal, summaries=tuple(prepared))
-        self._first, self._plans = first, list(self._plans_from(first))
+        self._first = first
+        self._plans = list(self._plans_from(first))
 
     def _plans_from(self, current: Round) -> Iterator[Plan]:
-        """A later round begins with the leanest plan that is nearly free, and looks inside it."""
+        """A later round begins with the best plan that is nearly free, and looks inside it."""
         proposers = {each.name: each.propose for each in self._passes}
         for number in range(1, _MOST_ROUNDS + 1):
-            plans = [plan for plan in current.plans(proposers, self._floor_bytes) if plan.offers]
-            yield from plans
-            cheap = [p for p in plans if self._ratio(p) <= _NEARLY_FREE] or plans[:1]
-            if not cheap or number == _MOST_ROUNDS:
+            current.gather_offers(proposers, self._floor_bytes)
+            yield from (plans := current.plans())
+            cheap = [plan for plan in plans if self._ratio(plan) <= _NEARLY_FREE] or plans[:1]
+            base = min(cheap, key=self._merit, default=None)
+            if base is None or number == _MOST_ROUNDS:
                 return
-            base = min(cheap, key=self._merit)
+            if current.base and self._merit(base) > _WORTH_A_ROUND * self._merit(current.base):
+                return
             with base.applied() as (model, summaries):
                 current = Round(working_copy(model), self._goal, base, summaries)
             self._points[base] = self._point(base, current.estimate, summaries)
@@ -124,8 +129,12 @@ class Search:
     def _merit(self, plan: Plan) -> float:
         return (self._fixed_bytes + plan.level_bytes) * self._ratio(plan)
 
-    def _point(self, plan: Plan, estimate: Estimate, summaries: Summaries) -> Point:
-        return Point(plan, _peak(estimate), estimate.seconds / self._seconds, summaries)
+    def _point(self, plan: Plan | None, estimate: Estimate, summaries: Summaries) -> Point:
+        """With `no-pattern`, if that pass is going to act."""
+        peak_bytes, seconds = estimate.peak_bytes, estimate.seconds
+        if is_worth_wrapping(estimate, self._goal):
+            peak_bytes, seconds = estimate.wrapped_peak_bytes, estimate.wrapped_seconds
+        return Point(plan, peak_bytes, seconds / self._seconds, summaries)
 
     def made(self, plan: Plan) -> Point:
         if plan not in self._points:
@@ -192,12 +201,15 @@ class Search:
         """The neighbour of a point that measured too slow, by so much of the original's time."""
         if (slow := point.plan) is None:
             return self.untouched
-        roomier = [p for p in self._plans if p.level_bytes >= _NEIGHBOUR * slow.level_bytes]
-        enough = [p for p in roomier if self._ratio(p) <= self._ratio(slow) - excess_ratio]
-        # Failing that, the price was wrong; most likely that of many small tiles.
+        # The likeliest cause is a cache that does less than priced.
+        rounds = dict.fromkeys(plan.round for plan in self._plans)
+        doubted = [plan for each in rounds for plan in each.plans(doubt=1)]
+        alike = [plan for plan in doubted if plan.level_bytes <= slow.level_bytes] or doubted[-1:]
+        limit = min(map(self._ratio, alike), default=0) - excess_ratio
+        roomier = [plan for plan in doubted if plan.level_bytes >= _NEIGHBOUR * slow.level_bytes]
+        enough = [plan for plan in roomier if self._ratio(plan) <= limit]
         nearby = enough or [p for p in roomier if p.level_bytes >= _NEIGHBOUR**2 * slow.level_bytes]
-        faster = [plan for plan in nearby if plan.seconds < slow.seconds]
-        return self.made(min(faster, key=self._merit)) if faster else self.untouched
+        return self.made(min(nearby, key=self._merit)) if nearby else self.untouched
 
     def other_point(self, goal: Goal, known: Sequence[Point]) -> Point | None:
         """The pick for another goal, unless the planner shows that it is much like a known one."""
@@ -237,11 +249,6 @@ class Search:
 
     def _is_met(self, point: Point) -> bool:
         return point.peak_bytes <= (self._goal.budget_bytes or 0)
-
-
-def _peak(estimate: Estimate) -> int:
-    """With or without `no-pattern`, whichever is lower."""
-    return min(estimate.peak_bytes, estimate.wrapped_peak_bytes)
 
 
 def _merit(point: Point) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 _T = TypeVar("_T")
+_NEAR = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Offer:
     added_seconds: float
     replaces: frozenset[int] = frozenset()
     """The shared tensors of which it makes its own part."""
+    doubtful_seconds: float = 0.0
+    """What it adds on top if the cache does not help it as priced."""
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,12 @@ class _Paths:
                 self._ending[place[offer.steps.stop] - 1].append((*way, offer.added_seconds, index))
 
     def shortest(self, level_bytes: int) -> Choice | None:
-        """An offer is taken only where a step is above the level, even if it would save time."""
+        """An offer that saves time is taken only where a step is at least near the level."""
         seconds, arrivals = [0.0], []
         for edge, (plain, ways) in enumerate(zip(self._plain, self._ending, strict=True)):
             best, arrival = seconds[edge] if plain <= level_bytes else math.inf, (edge, plain, -1)
             for peak, was, start, added, index in ways:
-                if peak <= level_bytes < was and seconds[start] + added < best:
+                if peak <= level_bytes < _NEAR * was and seconds[start] + added < best:
                     best, arrival = seconds[start] + added, (start, peak, index)
             seconds.append(best)
             arrivals.append(arrival)

@@ -18,8 +18,9 @@ from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.loading import estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
-from onnx_memopt.target.program import Program, lower
+from onnx_memopt.target.program import FURTHEST_PACKING, Program, lower
 from onnx_memopt.target.replay import Replay
+from onnx_memopt.target.work import unpacked
 from onnx_memopt.units import MIB
 
 _KERNEL_CODE_BYTES = 3 * MIB
@@ -48,6 +49,7 @@ class Estimate:
     output_bytes: int
     seconds: float
     """Of a warm run, on the machine that the prices come from."""
+    wrapped_seconds: float
     program: Program = field(repr=False, compare=False)
     profile: Profile = field(repr=False, compare=False)
     unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
@@ -98,17 +100,22 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         runtime_bytes=runtime,
         output_bytes=sum(tensor.nbytes for tensor in program.outputs),
         seconds=_seconds(program, shapes, prices),
+        wrapped_seconds=_seconds(program, shapes, prices, depth=1),
         program=program,
         profile=profile,
         unsized=tuple(lowered.unsized),
     )
 
 
-def _seconds(program: Program, shapes: Shapes, prices: Prices) -> float:
-    return sum(
-        prices.seconds(kernel.work)
-        if kernel.body is None
-        else trip_count(kernel.node, shapes)
-        * (prices.seconds_per_trip + _seconds(kernel.body, shapes, prices))
-        for kernel in program.kernels
-    )
+def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -> float:
+    """A `depth` wraps the program in so many branches, away from its packed matrices."""
+    total = 0.0
+    for kernel in program.kernels:
+        if kernel.body is None:
+            total += prices.seconds(
+                map(unpacked, kernel.work) if depth > FURTHEST_PACKING else kernel.work
+            )
+        else:
+            once = _seconds(kernel.body, shapes, prices, depth and depth + 1)
+            total += trip_count(kernel.node, shapes) * (prices.seconds_per_trip + once)
+    return total

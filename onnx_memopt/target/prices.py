@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import subgraphs
@@ -13,6 +15,8 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.work import Work, copying, kernel_work
 from onnx_memopt.units import MIB
+
+Floats = npt.NDArray[np.float64]
 
 
 class Rate(NamedTuple):
@@ -45,14 +49,14 @@ class Prices:
     def seconds(self, works: Iterable[Work]) -> float:
         return PICOSECOND * sum(self.picoseconds(self.rates[w.kind], *w[1:]) for w in works)
 
-    def cached_seconds(self, works: Iterable[Work]) -> float:
-        """The part that shrinks with a tile, for one that stays in the cache."""
-        rates = ((self.rates[work.kind], work) for work in works)
-        return PICOSECOND * sum(w.flops * r.flop + w.traffic_bytes * r.byte for r, w in rates)
-
-    def seconds_per_call(self, works: Iterable[Work]) -> float:
-        """The part that every tile pays again, if the matrices are not cut."""
-        return self.seconds(Work(work.kind, 0, 0, work.matrix_bytes) for work in works)
+    def seconds_of_shares(self, works: Sequence[tuple[Work, bool]], shares: Floats) -> Floats:
+        """For each share of the work. The flag says whether the matrices shrink with it."""
+        rate = Rate(*np.array([self.rates[work.kind] for work, _ in works]).T)
+        flops, traffic, matrix, is_cut = np.array([(*work[1:], cut) for work, cut in works]).T
+        share = shares[:, None]
+        matrix = matrix * np.where(is_cut, share, 1)
+        each = self.picoseconds(rate, share * flops, share * traffic, matrix)
+        return np.asarray(PICOSECOND * each.sum(axis=1))
 
     def copy_seconds(self, nbytes: float) -> float:
         return self.seconds([copying(nbytes)])

@@ -40,6 +40,10 @@ def reordering(nbytes: int) -> Work:
     return Work("reordering", 0, 2 * nbytes)
 
 
+def unpacked(work: Work) -> Work:
+    return work._replace(kind=work.kind.removeprefix("packed "))
+
+
 def kernel_work(
     node: ir.Node,
     shapes: Shapes,

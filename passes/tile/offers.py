@@ -70,7 +70,9 @@ class Surveyor:
             for growth, span, quote in sorted(found, key=lambda each: not each[2].is_growing):
                 self._offer(proposal, growth, span, quote)
             # There is no use in going far below a step that stays high.
-            floor_bytes = max(floor_bytes, self._lowest_bytes[step] - timeline.carried_bytes[-1])
+            floor_bytes = max(
+                floor_bytes, (self._lowest_bytes[step] - timeline.carried_bytes[-1]) // 3
+            )
         return proposal
 
     def _main_node(self, step: int, node: ir.Node) -> ir.Node:
@@ -87,7 +89,13 @@ class Surveyor:
             most_bytes = int(max(lowest) / _WORTH_A_FIXED_AXIS)
         for price in quote.prices:
             if price.peak_bytes < most_bytes:
-                offer = Offer(span, price.peak_bytes, price.added_seconds, quote.replaces)
+                offer = Offer(
+                    span,
+                    price.peak_bytes,
+                    price.added_seconds,
+                    quote.replaces,
+                    price.doubtful_seconds,
+                )
                 edit = functools.partial(self._edit, growth, span, quote.generates, price)
                 proposal.add(offer, edit)
         if quote.is_growing:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads
@@ -22,7 +23,6 @@ from onnx_memopt.target.work import Work, copying, kernel_work, reordering
 
 _NODES_PER_TRIP = 12  # the loop's own arithmetic
 _LADDER = 1.4
-_TRUST_IN_THE_CACHE = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Price:
     moves_filters: bool
     peak_bytes: int
     added_seconds: float
+    doubtful_seconds: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class _Tiling:
     trips: int
     nbytes: int
     seconds: float
+    uncached_seconds: float
+    """If a small tile were no more in the cache than the whole."""
 
 
 class Pricer:
@@ -56,7 +59,7 @@ class Pricer:
         ]
         kernels = {n: site.timeline.kernels_of.get(n, ()) for n in site.timeline.order}
         self._works = {node: [w for k in found for w in k.work] for node, found in kernels.items()}
-        self._seconds = {node: self._saved_seconds(works) for node, works in self._works.items()}
+        self._seconds = {node: self._prices.seconds(works) for node, works in self._works.items()}
         tensors = [t for found in kernels.values() for kernel in found for t in kernel.outputs]
         self._blocked = {tensor.value for tensor in tensors if tensor.is_blocked}
         self._plain = {tensor.value for tensor in tensors if not tensor.is_blocked}
@@ -68,7 +71,7 @@ class Pricer:
         }
 
     def prices(self, region: Region) -> list[Price]:
-        """From the fastest to the leanest."""
+        """From the largest tiles to the smallest."""
         held, inside = self._memory(region)
         held += len(region.stages) * self._prices.bytes_per_subgraph
         saved = sum(self._seconds[n] for n in region.placements if n not in region.generated)
@@ -88,18 +91,10 @@ class Pricer:
                             moves_filters,
                             held + more_bytes + most_bytes,
                             sum(tiling.seconds for tiling in tilings) + joins - saved,
+                            sum(tiling.uncached_seconds - tiling.seconds for tiling in tilings),
                         )
                     )
-        return undominated(found, lambda price: (price.added_seconds, price.peak_bytes))
-
-    def _saved_seconds(self, works: Sequence[Work]) -> float:
-        """What a node no longer takes outside the loop.
-
-        Whether tiles stay in the cache depends on the machine, so that counts only in part, and
-        alike for every size. Larger tiles are then always the safer ones.
-        """
-        cached = self._prices.cached_seconds(works) + self._prices.seconds_per_call(works)
-        return cached + _TRUST_IN_THE_CACHE * max(self._prices.seconds(works) - cached, 0)
+        return undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
 
     def _bytes(self, value: ir.Value | None) -> int:
         return self._shapes.nbytes(value) or 0
@@ -183,26 +178,30 @@ class Pricer:
         yield from [(Work("arithmetic", 0, 0), False)] * _NODES_PER_TRIP
 
     def _ladder(self, stage: Stage, inside_bytes: int, moves_filters: bool) -> list[_Tiling]:
-        """Tiles from the least up to half of the whole; of those, the fastest for their bytes."""
+        """Tiles from the least up to half of the whole, the largest first."""
         units = stage.units.hint or 0
         value, cut = max(
             [*stage.made.items(), *stage.sliced], key=lambda item: self._bytes(item[0])
         )
         length = (self._shapes.concrete(value) or ())[cut.axis] / (cut.runs.hint or 1)
         least = 1 if stage.least_units == 1 else 2 * stage.least_units
-        trip = list(self._trip(stage, moves_filters))
-        scaled = self._prices.cached_seconds(work for work, _ in trip)
-        scaled += self._prices.seconds_per_call(work for work, is_cut in trip if is_cut)
-        fixed = self._prices.seconds_per_call(work for work, is_cut in trip if not is_cut)
-        tilings, tile = [], least
+        counts, tile = set(), least
         while tile < units:
-            trips = math.ceil(units / tile)
-            core = math.ceil(units / trips)
-            share = 1 - max(units - core - sum(stage.halo), 0) * (cut.step.hint or 1) / length
-            seconds = trips * (share * scaled + fixed + self._prices.seconds_per_trip)
-            tilings.append(_Tiling(max(core, least), trips, int(share * inside_bytes), seconds))
+            counts.add(math.ceil(units / tile))
             tile = max(tile + 1, int(tile * _LADDER))
-        return undominated(tilings, lambda tiling: (tiling.seconds, tiling.nbytes))
+        trips = np.array(sorted(counts), int)
+        cores = -(-units // trips)
+        dropped = np.maximum(units - cores - sum(stage.halo), 0)
+        shares = 1 - dropped * (cut.step.hint or 1) / length
+        trip = list(self._trip(stage, moves_filters))
+        once = self._prices.seconds_of_shares(trip, np.r_[0, 1, shares])
+        once += self._prices.seconds_per_trip
+        uncached = trips * (once[0] + shares * (once[1] - once[0]))
+        rungs = zip(cores.tolist(), trips.tolist(), shares, trips * once[2:], uncached, strict=True)
+        return [
+            _Tiling(max(core, least), count, int(share * inside_bytes), seconds, max(seconds, more))
+            for core, count, share, seconds, more in rungs
+        ]
 
 
 def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:

@@ -6,6 +6,7 @@ as a statistic, it goes into a later loop, which makes its other inputs again.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -229,8 +230,12 @@ class _Staging:
         steps = {cut.step for n, p in (cone | reducers).items() for _, cut in cut_operands(n, p)}
         unit = ONE * math.gcd(*(scale for step in steps for scale in step.terms.values()))
         scaled = {step: step // unit for step in steps}
+        rescaled = functools.cache(lambda cut: cut and Cut(cut.axis, scaled[cut.step], cut.runs))
         cone, reducers = (
-            {node: _rescaled(placement, scaled) for node, placement in nodes.items()}
+            {
+                node: Placement(p.factor, (*map(rescaled, p.inputs),), (*map(rescaled, p.outputs),))
+                for node, p in nodes.items()
+            }
             for nodes in (cone, reducers)
         )
         made: dict[ir.Value, Cut] = {}
@@ -273,14 +278,6 @@ class _Staging:
             if producer is not None and self.timeline.step_of.get(producer, 0) >= self.span.stop:
                 return False
         return size.hint is not None
-
-
-def _rescaled(placement: Placement, steps: dict[Dim, Dim]) -> Placement:
-    inputs, outputs = (
-        tuple(None if cut is None else Cut(cut.axis, steps[cut.step], cut.runs) for cut in cuts)
-        for cuts in (placement.inputs, placement.outputs)
-    )
-    return Placement(placement.factor, inputs, outputs)
 
 
 def _reach(
