@@ -8,7 +8,8 @@ from onnx_memopt.lazy import lazy_exports
 if TYPE_CHECKING:
     from onnx_memopt.errors import InputError, MemoptError, ValidationError
     from onnx_memopt.ops.aliasing import register_inplace
-    from onnx_memopt.ops.scratch import KernelCall, register_scratch
+    from onnx_memopt.ops.record import KernelCall
+    from onnx_memopt.ops.scratch import register_scratch
     from onnx_memopt.pipeline.optimize import optimize
     from onnx_memopt.pipeline.result import Result
     from onnx_memopt.plan.records import Plan, read_plan
@@ -24,7 +25,8 @@ else:
         {
             "errors": ["InputError", "MemoptError", "ValidationError"],
             "ops.aliasing": ["register_inplace"],
-            "ops.scratch": ["KernelCall", "register_scratch"],
+            "ops.record": ["KernelCall"],
+            "ops.scratch": ["register_scratch"],
             "pipeline.optimize": ["optimize"],
             "pipeline.result": ["Result"],
             "plan.records": ["Plan", "read_plan"],

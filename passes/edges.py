@@ -3,6 +3,7 @@
 The CPU has few float16 kernels. The runtime runs the other operators in float32, and a value
 between two of them is never rounded, nor can it overflow. At an edge it would be. So it crosses
 as float32: the runtime drops a Cast beside such an operator together with its own.
+A Sum of one input has no such kernel either, and serves where a neighbour of that kind is needed.
 """
 
 from __future__ import annotations
@@ -14,19 +15,11 @@ import onnx_ir as ir
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.record import Trait
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_DROPPED_IF_IDLE = ("Cast", "Dropout", "Expand", "Identity", "Slice")
 _CASTS = ("Cast", "CastLike")
-# Sum has no such kernel. With one input it serves as a neighbour that keeps a node in float32.
-_HALF_KERNELS = (
-    "Attention Cast CastLike Celu Clip Compress Concat DequantizeLinear Dropout Expand Flatten "
-    "Gather GatherElements GatherND GroupQueryAttention Identity If IsInf IsNaN LayerNormalization "
-    "Loop MatMulNBits Max Min Mod QuantizeLinear RMSNormalization Reshape ReverseSequence "
-    "RotaryEmbedding Round Scan ScatterElements ScatterND Shape Shrink Sign "
-    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Slice "
-    "Split Squeeze TensorScatter Transpose Unsqueeze"
-)
 
 
 class Edges:
@@ -83,7 +76,7 @@ class Edges:
     def _view(self, value: ir.Value) -> ir.Value:
         """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
         maker, dims = value.producer(), self._shapes.dims(value)
-        if maker is None or dims is None or maker.op_type not in _DROPPED_IF_IDLE:
+        if maker is None or dims is None or not has_trait(maker, Trait.DROPPED_IF_IDLE):
             return value
         return self._outer.reshape(value, [0] * len(dims))
 
@@ -111,8 +104,7 @@ class Edges:
         return value
 
     def _lacks_kernel(self, node: ir.Node) -> bool:
-        is_packed = node.op_type == "Attention" and bool(node.domain)
-        is_missing = is_packed or node.op_type not in _HALF_KERNELS.split()
+        is_missing = not has_trait(node, Trait.HALF_KERNEL)
         return is_missing and (node.op_type == "Sum" or any(map(self._is_half, node.inputs)))
 
     def _is_isolated(self, node: ir.Node) -> bool:

@@ -13,8 +13,9 @@ from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import captured
-from onnx_memopt.ops.aliasing import InplacePair, declared_pairs
+from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.record import InplacePair
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.plan.fingerprint import fingerprint
 from onnx_memopt.plan.records import PLAN_KEY, Pair, Plan, Scope

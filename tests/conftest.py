@@ -7,11 +7,21 @@ import onnxruntime as ort
 import pytest
 from hypothesis import settings
 
+from onnx_memopt.ops.families import BUILT_IN, OPERATORS
+
 # The pipeline steps around a pass that breaks down; a test must see the breakdown.
 os.environ["ONNX_MEMOPT_DEBUG"] = "1"
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def own_operator_table():
+    """What one test registers, no other must find."""
+    yield
+    OPERATORS.clear()
+    OPERATORS.update(BUILT_IN)
 
 
 def pytest_addoption(parser):

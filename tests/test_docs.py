@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from onnx_memopt.cli import optimize, verify
-from onnx_memopt.ops import aliasing, scratch
 from onnx_memopt.runtime import operators
 from tests.files import ROOT
 
@@ -22,14 +21,10 @@ def name_of(page):
 @pytest.fixture
 def own_registries():
     """Examples register operators, which other tests must not find."""
-    modules = (aliasing, scratch, operators)
-    tables = [t for module in modules for t in vars(module).values() if isinstance(t, dict)]
-    copies = [dict(table) for table in tables]
+    before = dict(operators._OPERATORS)
     yield
-    for table, copy in zip(tables, copies, strict=True):
-        for key in table.keys() - copy.keys():
-            del table[key]
-        table.update(copy)
+    operators._OPERATORS.clear()
+    operators._OPERATORS.update(before)
 
 
 @pytest.mark.slow

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
-from onnx_memopt.ops.aliasing import CONTRIB, declared_operators, declared_pairs
+from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
-
-ShapeRule = Callable[[ir.Node, Shapes], list[Fact]]
+from onnx_memopt.ops.families import BUILT_IN, OPERATORS
+from onnx_memopt.ops.record import CONTRIB, ShapeRule
 
 
 def planning_shapes(
@@ -22,9 +22,12 @@ def planning_shapes(
     A custom operator that declares an in-place pair is taken to give that output the
     type and shape of that input.
     """
-    functions = {(domain, name) for domain, name, _ in model.functions}
-    declared = (key for key in declared_operators() if key not in functions)
-    custom = [f"{domain}.{op_type}" for domain, op_type in declared if domain not in ("", CONTRIB)]
+    functions = {f"{domain}.{name}" for domain, name, _ in model.functions}
+    custom = [
+        name
+        for name in OPERATORS.keys() - BUILT_IN.keys() - functions
+        if OPERATORS[name].pairs and name.rpartition(".")[0] not in ("", CONTRIB)
+    ]
     return infer_shapes(
         model, sizes, {**dict.fromkeys(custom, _like_paired_inputs), **(rules or {})}
     )

@@ -11,8 +11,10 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
 from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
 from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.record import Trait
 
 
 def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
@@ -27,7 +29,7 @@ def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
 def is_no_op(node: ir.Node, shapes: Shapes) -> bool:
     """Whether the runtime drops the node on loading, and hands its input to its readers."""
     source, result = (shapes.fact(v) for v in (operand(node, 0), next(iter(node.outputs), None)))
-    if node.domain or node.op_type not in ("Cast", "Dropout", "Identity", "Slice"):
+    if not has_trait(node, Trait.DROPPED_IF_IDLE):
         return False
     steps = operand(node, 4)
     return (

@@ -6,73 +6,15 @@ working space is wrong in place. So each pair names the devices that it holds fo
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
 from onnx_memopt.errors import InputError
-
-Reuse = Literal["view", "overwrite"]
-OperatorKey = tuple[str, str]
-"""Domain and operator type."""
-
-DEVICES = frozenset({"cpu", "cuda"})
-CONTRIB = "com.microsoft"
-BLOCKED_LAYOUT = "com.microsoft.nchwc"
-
-
-@dataclass(frozen=True)
-class InplacePair:
-    """An output that may take an input's memory: as the same bytes, or by writing over them."""
-
-    input: int
-    output: int
-    kind: Reuse
-    devices: frozenset[str] = DEVICES
-
-
-def operator_key(node: ir.Node) -> OperatorKey:
-    return node.domain, node.op_type
-
-
-def _family(
-    op_types: str,
-    inputs: Iterable[int] = (0,),
-    *,
-    domain: str = "",
-    kind: Reuse = "overwrite",
-    devices: Iterable[str] = DEVICES,
-) -> dict[OperatorKey, tuple[InplacePair, ...]]:
-    pairs = tuple(InplacePair(index, 0, kind, frozenset(devices)) for index in inputs)
-    return {(domain, op_type): pairs for op_type in op_types.split()}
-
-
-_VIEWS = _family("Identity Reshape Flatten Squeeze Unsqueeze", kind="view")
-
-# What the runtime's own planner runs in place, on the CPU.
-_RUNTIME_OVERWRITES = {
-    **_family("Relu LeakyRelu Sigmoid Tanh Elu Selu Softplus Softsign HardSigmoid Clip"),
-    **_family("Softmax LogSoftmax"),
-    **_family("Celu Trilu Cast ScatterElements TensorScatter", devices=["cpu"]),
-    # A convolution fused with a residual Add accumulates into the other summand.
-    **_family("Conv", [3], domain=BLOCKED_LAYOUT, devices=["cpu"]),
-}
-
-_PAIRS: dict[OperatorKey, tuple[InplacePair, ...]] = {
-    **_VIEWS,
-    **_RUNTIME_OVERWRITES,
-    **_family("Abs Neg Exp Log Sqrt Reciprocal Erf Floor Ceil Round Sin Cos Not"),
-    **_family("Add Sub Mul Div And Or Xor", [0, 1]),
-    **_family("Pow PRelu Sum Max Min LayerNormalization"),
-    **_family("BatchNormalization InstanceNormalization", devices=["cpu"]),
-    **_family("RMSNormalization SimplifiedLayerNormalization", devices=["cpu"]),
-    **_family("Gelu", devices=["cuda"]),
-    **_family("Gelu QuickGelu", domain=CONTRIB, devices=["cuda"]),
-    **_family("BiasGelu SkipLayerNormalization", domain=CONTRIB),
-    **_family("FastGelu", domain=CONTRIB, devices=["cuda"]),
-}
+from onnx_memopt.ops.families import BUILT_IN, OPERATORS, has_trait, record_of
+from onnx_memopt.ops.nodes import operator_name, qualified_name
+from onnx_memopt.ops.record import DEVICES, UNKNOWN, InplacePair, Reuse, Trait
 
 
 def register_inplace(
@@ -101,12 +43,8 @@ def register_inplace(
                 declared.append(InplacePair(source, target, kind, devices))
             case _:
                 raise InputError(f"{pair!r} is not a pair (input index, output index)")
-    _PAIRS["" if domain == "ai.onnx" else domain, op_type] = tuple(declared)
-
-
-def declared_operators() -> dict[OperatorKey, tuple[InplacePair, ...]]:
-    """The whole table, for tests that try every pair."""
-    return dict(_PAIRS)
+    name = qualified_name(domain, op_type)
+    OPERATORS[name] = dataclasses.replace(OPERATORS.get(name, UNKNOWN), pairs=tuple(declared))
 
 
 def declared_pairs(node: ir.Node) -> list[InplacePair]:
@@ -115,7 +53,7 @@ def declared_pairs(node: ir.Node) -> list[InplacePair]:
         return []  # In training mode the kernel reads its input again for the statistics.
     return [
         pair
-        for pair in _PAIRS.get(operator_key(node), ())
+        for pair in record_of(node).pairs
         if pair.input < len(node.inputs)
         and node.inputs[pair.input] is not None
         and pair.output < len(node.outputs)
@@ -124,7 +62,8 @@ def declared_pairs(node: ir.Node) -> list[InplacePair]:
 
 def is_runtime_overwrite(node: ir.Node, pair: InplacePair) -> bool:
     """Whether the runtime's CPU kernel is itself written to run this pair in place."""
-    return pair in _RUNTIME_OVERWRITES.get(operator_key(node), ())
+    record = BUILT_IN.get(operator_name(node), UNKNOWN)
+    return Trait.OVERWRITES in record.traits and pair in record.pairs
 
 
 def runtime_reuse(node: ir.Node) -> Reuse | None:
@@ -133,7 +72,6 @@ def runtime_reuse(node: ir.Node) -> Reuse | None:
     It overwrites only an input that it owns, of the output's shape and element width, and only
     as that buffer's last reader.
     """
-    key = operator_key(node)
-    if key in _VIEWS:
+    if has_trait(node, Trait.VIEW):
         return "view"
-    return "overwrite" if not node.domain and key in _RUNTIME_OVERWRITES else None
+    return "overwrite" if not node.domain and has_trait(node, Trait.OVERWRITES) else None

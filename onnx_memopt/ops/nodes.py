@@ -14,9 +14,17 @@ class NotKnownError(Exception):
     """A rule needs something that the analysis does not know."""
 
 
+class NoRuleError(Exception):
+    """No axis of this form of an operator can be cut. The text follows the operator's name."""
+
+
 def operator_name(node: ir.Node) -> str:
-    """The key of the operator tables: `Relu`, or `com.microsoft.Gelu`."""
-    return f"{node.domain}.{node.op_type}" if node.domain not in ("", "ai.onnx") else node.op_type
+    """The key of the operator table: `Relu`, or `com.microsoft.Gelu`."""
+    return qualified_name(node.domain, node.op_type)
+
+
+def qualified_name(domain: str, op_type: str) -> str:
+    return op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -54,42 +62,3 @@ def integers(node: ir.Node, shapes: Shapes, name: str, index: int) -> list[int] 
     if constant is None:
         raise NotKnownError(name)
     return [int(number) for number in constant.flat]
-
-
-def reduced_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
-    """The axes that a reduction or a global pooling removes."""
-    if node.op_type.startswith("Global"):
-        return list(range(2, rank))
-    if node.op_type.startswith("Arg"):
-        return [attribute(node, "axis", 0) % rank]
-    if axes := integers(node, shapes, "axes", 1):
-        return sorted({axis % rank for axis in axes})
-    return [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
-
-
-def squeezed_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
-    """The axes of the longer side of a Squeeze or Unsqueeze that the shorter lacks."""
-    axes = integers(node, shapes, "axes", 1)
-    if not axes:
-        dims = shapes.fact(node.inputs[0]).dims
-        if dims is None or any(size.value is None for size in dims) or axes is not None:
-            raise NotKnownError("axes")
-        return [axis for axis, size in enumerate(dims) if size == 1]
-    longer_rank = rank + len(axes) if node.op_type == "Unsqueeze" else rank
-    return sorted({axis % longer_rank for axis in axes})
-
-
-def einsum_terms(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
-    """One letter for each axis of the inputs and of the output; digits stand for `...`."""
-    equation = attribute(node, "equation").replace(" ", "")
-    left, arrow, result = equation.partition("->")
-    terms = left.split(",")
-    spare = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    digits = "0123456789"[: max(spare)]
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    spelled = [
-        term.replace("...", digits[len(digits) - count :])
-        for term, count in zip(terms, spare, strict=True)
-    ]
-    return spelled, result.replace("...", digits)

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from onnx_memopt.errors import InputError
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.scratch import KernelCall, kernel_call
+from onnx_memopt.ops.record import KernelCall
+from onnx_memopt.ops.scratch import kernel_call
 from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape, Tensor
 
 

@@ -11,13 +11,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.analysis.planning_shapes import ShapeRule
-from onnx_memopt.analysis.shapes.layout import dims_of, like_input
-from onnx_memopt.analysis.shapes.rules import RULES
-from onnx_memopt.ops.aliasing import BLOCKED_LAYOUT
 from onnx_memopt.ops.dims import ceil_div, dim
 from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.record import BLOCKED_LAYOUT, ShapeRule
+from onnx_memopt.ops.shaping import dims_of, like_input
 from onnx_memopt.runtime.launcher import CPU
 from onnx_memopt.runtime.operators import PythonOperator
 
@@ -39,7 +38,9 @@ def _channel_block() -> int:
 def _as_standard(node: ir.Node, shapes: Shapes) -> list[Fact]:
     standard = copy.copy(node)  # Shallow, so that the inputs gain no user.
     standard.domain = ""
-    return RULES[node.op_type](standard, shapes)
+    rule = record_of(standard).shape
+    assert rule is not None
+    return rule(standard, shapes)
 
 
 def _reorder_input(node: ir.Node, shapes: Shapes) -> list[Fact]:

@@ -9,7 +9,8 @@ import onnxruntime as ort
 
 from onnx_memopt.errors import MemoptError, first_line
 from onnx_memopt.ops.nodes import operator_name
-from onnx_memopt.ops.scratch import KernelCall, requests_at
+from onnx_memopt.ops.record import KernelCall
+from onnx_memopt.ops.scratch import requests_at
 from onnx_memopt.runtime.memory import Device, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.segments import Segment

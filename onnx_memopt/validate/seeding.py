@@ -5,7 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.modelio.walk import all_nodes
-from onnx_memopt.ops.purity import RANDOM_OPERATORS, is_repeatable
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.record import Trait
 
 _DRAW = "onnx_memopt.draw"
 
@@ -14,11 +16,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return [
         node
         for node in all_nodes(model)
-        if not node.domain
-        and (
-            node.op_type in RANDOM_OPERATORS
-            or (node.op_type == "Dropout" and not is_repeatable(node))
-        )
+        if has_trait(node, Trait.RANDOM) and not is_repeatable(node)
     ]
 
 

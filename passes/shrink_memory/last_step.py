@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.families.layout import squeezed_axes
 from onnx_memopt.ops.geometry import END_OF_AXIS, slices
-from onnx_memopt.ops.nodes import NotKnownError, attribute, operator_name, squeezed_axes
+from onnx_memopt.ops.nodes import NotKnownError, attribute, operator_name
 from onnx_memopt.passes.shrink_memory.loop_view import LoopView, State, StepOutput
 from onnx_memopt.passes.shrink_memory.site import Site
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.ops.factors import Guard
-from onnx_memopt.ops.families import VIEWS
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.shrink_memory.routes import row_factor
 from onnx_memopt.passes.shrink_memory.site import Site
 
 _MAX_DEPTH = 5
-_SPREADS = VIEWS | {"Expand", "Tile", "Transpose"}
+_SPREADS = ("Expand", "Tile", "Transpose")
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class MaskReader:
     def _cause(self, node: ir.Node, result: float) -> tuple[int, float] | None:
         """An input, and the number in it for which the node gives `result`."""
         name = operator_name(node)
-        if name in _SPREADS:
+        if name in _SPREADS or has_trait(node, Trait.VIEW):
             return 0, result
         if name == "Neg":
             return 0, -result

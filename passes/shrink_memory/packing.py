@@ -14,18 +14,18 @@ import onnx_ir as ir
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.families import MATMULS
-from onnx_memopt.ops.nodes import operand, operator_name
+from onnx_memopt.ops.families import record_of
+from onnx_memopt.ops.nodes import operand
+from onnx_memopt.ops.record import WorkKind
 
-_PACKED_INPUTS = {"Gemm": (1,), "GRU": (1, 2), "LSTM": (1, 2)} | {
-    name: (index,) for name, index in MATMULS.items()
-}
 _SMALLEST_PACKED_BYTES = 4096
 
 
 def packed_weights(node: ir.Node, shapes: Shapes) -> dict[int, ir.Value]:
     """The inputs that the runtime packs, by position."""
-    inputs = {index: operand(node, index) for index in _PACKED_INPUTS.get(operator_name(node), ())}
+    record = record_of(node)
+    indices = () if record.work is WorkKind.CONVOLUTION else record.matrices
+    inputs = {index: operand(node, index) for index in indices}
     return {
         index: value
         for index, value in inputs.items()

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import ONE, Dim
-from onnx_memopt.ops.factors import Factor, Guard, factors_of
-from onnx_memopt.ops.factors.cuts import Cut, place
+from onnx_memopt.ops.factors import Factor, Guard
+from onnx_memopt.ops.factors.cuts import Cut, factors_of, place
 from onnx_memopt.ops.facts import Dims
 from onnx_memopt.ops.geometry import END_OF_AXIS, slices
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name

@@ -10,9 +10,11 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads
+from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors import Guard
-from onnx_memopt.ops.families import MATMULS, RECURRENT, VIEWS
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import operand, operator_name
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.shrink_memory.routes import (
     LENGTHS_INPUT,
     Indices,
@@ -30,14 +32,13 @@ Aliases: TypeAlias = Mapping[ir.Value, tuple[ir.Value, Pick | None]]
 """Body inputs that stand for an outer value, or for one step of it."""
 
 # So cheap that they are repeated in parts even while another reader needs the whole.
-_COPIES = VIEWS | {"Cast", "Expand", "Gather", "ReverseSequence", "Slice", "Transpose"}
-_INDEXING = ("Gather", "GatherElements", "GatherND", "Slice")
+_COPIES = {"Cast", "Expand", "Gather", "ReverseSequence", "Slice", "Transpose"}
 # With fewer rows, a product for each step is slower than one product for all steps.
 _FEWEST_ROWS_OF_A_PRODUCT = 16
 
 
 def has_lengths(node: ir.Node) -> bool:
-    return operator_name(node) in RECURRENT and operand(node, LENGTHS_INPUT) is not None
+    return has_trait(node, Trait.RECURRENT) and operand(node, LENGTHS_INPUT) is not None
 
 
 @dataclass
@@ -146,25 +147,29 @@ class _Tracer:
         )
 
     def _pays_outside(self, route: Route, *, is_kept: bool) -> bool:
-        name = operator_name(route.node)
+        is_copy = operator_name(route.node) in _COPIES or has_trait(route.node, Trait.VIEW)
         value, selection = next(
             p for p in zip(route.node.outputs, route.outputs, strict=True) if p[1]
         )
         shape = self.site.shapes.concrete(value) or ()
         picked = math.prod(shape[pick.axis] for pick in selection) if shape else 1
-        if math.prod(shape) <= picked or (is_kept and name not in _COPIES):
+        if math.prod(shape) <= picked or (is_kept and not is_copy):
             return False
-        if operator_name(self.site.node) in RECURRENT:
+        if has_trait(self.site.node, Trait.RECURRENT):
             return True
         # In a loop, anything that is the same at each step would be repeated at each step.
         rows = math.prod(shape[pick.axis] for pick in selection if not pick.is_step)
-        is_product = name in MATMULS or name in ("Conv", "Einsum", "Gemm")
+        is_product = bool(node_matrices(route.node))
         has_step = any(pick.is_step for pick in selection)
         return has_step and (not is_product or rows >= _FEWEST_ROWS_OF_A_PRODUCT)
 
     def _copies_every_step(self, route: Route) -> bool:
         """Whether rows would be taken from all the steps, only for the node to choose one."""
         node, source = route.node, route.inputs[0] if route.inputs else ()
-        if node.op_type not in _INDEXING or not source or any(pick.is_step for pick in source):
+        if (
+            not has_trait(node, Trait.READS_IN_PART)
+            or not source
+            or any(pick.is_step for pick in source)
+        ):
             return False
         return any(self.site.shapes.constant(value) is None for value in reads(node)[1:])

@@ -12,22 +12,18 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.dependencies import reads_bytes
-from onnx_memopt.ops import families
 from onnx_memopt.ops.dims import dim
-from onnx_memopt.ops.factors import Factor, factors_of
-from onnx_memopt.ops.factors.cuts import Cut, Placement, place
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.factors import Factor
+from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut, Placement, factors_of, place
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.target.timeline import Timeline
 
-# Strides divide a unit. It starts this large, and is scaled down once they are all known.
-_SEED_STEP = 2**24 * 3**8 * 5**6 * 7**4 * 11**2 * 13**2 * 17 * 19 * 23
 _LEAST_SHARE_OF_UNITS = 0.7  # a crop to less is a selection, which tiles cannot share
 _SMALL_SHARE = 1 / 256
 _STEPS_PAST_A_BREAK = 100
 _MOST_GENERATOR_NODES = 128
 _LEAST_GENERATOR_GROWTH = 4
-_MOVING = "Concat ConstantOfShape Expand Gather GatherND Resize Slice Tile Transpose Trilu"
-_CHEAP = families.ELEMENTWISE | families.VIEWS | frozenset(_MOVING.split())
 
 Placements = dict[ir.Node, Placement]
 
@@ -70,7 +66,7 @@ class Grower:
         return True
 
     def can_cut(self, node: ir.Node, index: int, axis: int, is_input: bool) -> bool:
-        return self.place(node, index, Cut(axis, dim(_SEED_STEP)), is_input=is_input) is not None
+        return self.place(node, index, Cut(axis, dim(SEED_STEP)), is_input=is_input) is not None
 
     def growths(self, seed: ir.Node) -> Iterator[tuple[int, Growth]]:
         """One for each axis of the seed's largest operand that no earlier growth has followed."""
@@ -82,7 +78,7 @@ class Grower:
         sides.sort(key=lambda side: len(self.shapes.concrete(side[1]) or ()), reverse=True)
         index, value, is_input = max(sides, key=lambda side: self.shapes.nbytes(side[1]) or 0)
         for axis, length in enumerate(self.shapes.concrete(value) or ()):
-            cut = Cut(axis, dim(_SEED_STEP))
+            cut = Cut(axis, dim(SEED_STEP))
             placement = self.place(seed, index, cut, is_input=is_input) if length > 1 else None
             if placement is not None and (seed, _axes(placement)) not in self._followed:
                 yield axis, self._grow(seed, placement, value, length)
@@ -138,7 +134,7 @@ class Grower:
             shape = self.shapes.concrete(value)
             if shape is None or not cut.step.hint or not cut.runs.hint:
                 return False
-            units = shape[cut.axis] * _SEED_STEP / (cut.step.hint * cut.runs.hint)
+            units = shape[cut.axis] * SEED_STEP / (cut.step.hint * cut.runs.hint)
             if not _LEAST_SHARE_OF_UNITS <= units / seed_length <= 1 / _LEAST_SHARE_OF_UNITS:
                 return False
         return True
@@ -151,7 +147,7 @@ class Grower:
 
     def is_generated(self, value: ir.Value) -> bool:
         axes = range(len(self.shapes.concrete(value) or ()))
-        return any(self.generator(value, Cut(axis, dim(_SEED_STEP))) for axis in axes)
+        return any(self.generator(value, Cut(axis, dim(SEED_STEP))) for axis in axes)
 
     def _find_generator(self, value: ir.Value, cut: Cut) -> Placements | None:
         found: Placements = {}
@@ -162,7 +158,7 @@ class Grower:
             source, wanted = pending.pop()
             node, nbytes = source.producer(), self.shapes.nbytes(source) or 0
             placement = None
-            if node is not None and wanted is not None and operator_name(node) in _CHEAP:
+            if node is not None and wanted is not None and has_trait(node, Trait.CHEAP):
                 is_large = nbytes >= _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
                 placement = self.place(node, 0, wanted, is_input=False) if is_large else None
             if node is None or placement is None or placement.factor.combiner is not None:

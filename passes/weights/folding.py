@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
-from onnx_memopt.ops.cost import node_traffic_bytes
+from onnx_memopt.ops.cost import node_matrices, node_traffic_bytes
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.families import CONVOLUTIONS, ELEMENTWISE, MATMULS, RECURRENT, VIEWS
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import Usage, operator_name
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
@@ -20,8 +21,6 @@ from onnx_memopt.target.prices import PRICES
 
 _MAY_GROW = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
 _BROADCASTING = frozenset({"Add", "And", "Div", "Mul", "Or", "Sub", "Where"})
-# These lose their fast kernels when their weights are not constants.
-_NEED_CONSTANTS = {*CONVOLUTIONS, *RECURRENT, *MATMULS, "ConvTranspose"} - {"MatMul"}
 
 
 def folded_copies(model: ir.Model, shapes: Shapes, device: str) -> Iterator[Saving]:
@@ -64,6 +63,15 @@ def _skip(expand: ir.Node) -> None:
     remove_unused([expand])
 
 
+def _is_light(node: ir.Node) -> bool:
+    return operator_name(node) in _MAY_GROW or has_trait(node, Trait.ELEMENTWISE | Trait.VIEW)
+
+
+def _needs_constants(node: ir.Node) -> bool:
+    """Whether it loses its fast kernel when its weights are not constants."""
+    return bool(node_matrices(node)) and node.op_type not in ("MatMul", "Gemm", "Einsum")
+
+
 def _is_lookup(use: Usage) -> bool:
     return operator_name(use.node) == "Gather" and use.idx == 0
 
@@ -99,8 +107,8 @@ def _unfolded(
     assert source is not None
     if (
         not can_gate(source, shapes)
-        or any(operator_name(link) not in _MAY_GROW | ELEMENTWISE | VIEWS for link in chain)
-        or any(operator_name(use.node) in _NEED_CONSTANTS for use in uses)
+        or not all(map(_is_light, chain))
+        or any(_needs_constants(use.node) for use in uses)
         or any(use.node.graph is not model.graph for use in uses)
         or (trigger := _trigger(uses, shapes)) is None
     ):

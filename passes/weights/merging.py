@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused
-from onnx_memopt.ops.families import CONVOLUTIONS
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.cost import WorkKind, work_kind
 from onnx_memopt.passes.weights.duplicates import Weight, equal_weights
 
 
@@ -20,7 +19,7 @@ def merge_equal(model: ir.Model, weights: Sequence[Weight]) -> list[Weight]:
         by_home: dict[ir.Graph | None, list[Weight]] = {}
         for weight in equal:
             # The fast convolution layout needs the filters in the graph that uses them.
-            is_filter = any(operator_name(n) in CONVOLUTIONS for n in weight.value.consumers())
+            is_filter = any(work_kind(n) is WorkKind.CONVOLUTION for n in weight.value.consumers())
             by_home.setdefault(weight.value.graph if is_filter else None, []).append(weight)
         for first, *others in by_home.values():
             if not others:

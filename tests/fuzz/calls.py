@@ -1,13 +1,6 @@
 """Turning an operator's example calls into nodes, weights and inputs.
 
-A call is `<attributes> operand ... ->outputs @opset`, and `{a|b}` anywhere is a choice.
-
-    [B,4,2*H]       floats; capitals are dynamic lengths, and a later operand with none is a weight
-    int64[B,H]      another type, with small values; `int32[B]=H-1` fills it
-    =[0,-1]  =0.5   a constant; `uint8=2` gives it a type
-    shape[B,2*H,-1] lengths that the graph computes
-    _               left out
-    ->x__x          the outputs that it has
+docs/architecture.md gives their notation.
 """
 
 import itertools

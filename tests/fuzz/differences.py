@@ -50,6 +50,8 @@ def assert_shapes_hold(model, feeds):
     shapes, builder = infer_shapes(model, sizes_of(feeds[0])), Builder(model)
     values = [v for node in model.graph for v in node.outputs if v.name]
     values = [value for value in values if shapes.dims(value) is not None]
+    if not values:
+        return values
     inferred = [builder.op("Identity", builder.vector(shapes.dims(value))) for value in values]
     for value in inferred:
         value.dtype = ir.DataType.INT64
@@ -173,8 +175,10 @@ def _compare(original, result, feed, is_half):
         wrong = _apart(wanted, got, share)
         if is_half and all(np.isfinite(array).all() for array in feed.values()):
             # Where the runtime rounds to float16, and so overflows, depends on a node's neighbours.
-            is_excused |= bool((wrong & ~np.isfinite(wanted)).any())
-            wrong &= np.isfinite(wanted)
+            is_integer = wanted.dtype.kind == "i"
+            is_lost = wanted == np.iinfo(wanted.dtype).min if is_integer else ~np.isfinite(wanted)
+            is_excused |= bool((wrong & is_lost).any())
+            wrong &= ~is_lost
         for seed in range(_NUDGES):
             if wrong.any():
                 is_excused = True
@@ -189,11 +193,13 @@ def _compare(original, result, feed, is_half):
 
 
 def _runs_on(running, feed):
-    try:
-        _run(running, feed)
-    except Exception:  # the runtime's errors share no base class
-        return False
-    return True
+    """Without an error, and without finding its own inferred shapes to be wrong."""
+    with _captured_errors() as log:
+        try:
+            _run(running, feed)
+        except Exception:  # the runtime's errors share no base class
+            return False
+        return not log.tell()
 
 
 def examine(seed, on_rewriting=lambda: None):
@@ -203,9 +209,7 @@ def examine(seed, on_rewriting=lambda: None):
         return outcome
     model, outcome.operators = chain.model(), chain.operators
     original, warnings = load(model)
-    with _captured_errors() as log:
-        feeds = [trial.feed for trial in chain.trials if _runs_on(original, trial.feed)]
-        warnings = warnings or log.tell()
+    feeds = [trial.feed for trial in chain.trials if _runs_on(original, trial.feed)]
     if not feeds:
         return outcome
     values = [*feeds[0].values(), *chain.trials[0].values.values()]

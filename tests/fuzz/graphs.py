@@ -6,10 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnx_memopt.ops.families import BUILT_IN
+from onnx_memopt.ops.record import Trait
 from tests.fuzz.calls import Call, Input, assembled, chosen, letters, with_output_types
-from tests.fuzz.catalogue import EXAMPLES
 from tests.helpers import session
 
+EXAMPLES = {
+    name: [text for text, cuts in record.examples.items() if cuts]
+    for name, record in BUILT_IN.items()
+    if record.factors or Trait.REGROUPS in record.traits
+}
 OPERATORS = sorted(EXAMPLES)
 _EXAMPLES = [(name, text) for name in OPERATORS for text in EXAMPLES[name]]
 _WEIGHTS = [1 + 2 * text.count("|") for _, text in _EXAMPLES]
@@ -18,7 +24,8 @@ _REALS = [np.float32] * 8 + [np.float16] * 3 + [np.float64]
 _LETTERS = "BHWD"
 _TRIES = 12
 # What these make of a NaN depends on where in a vector register it falls.
-_UNSURE_OF_NAN = re.compile("Max|Min|Hardmax|TopK|Quantize")
+_UNSURE_OF_NAN = re.compile("Max|Min|Hardmax|LogSoftmax|TopK|Quantize")
+_DIES_IF_EMPTY = re.compile("LSTM|GRU|RNN|Einsum|InstanceNorm|GroupQuery")
 
 
 @dataclass
@@ -61,7 +68,7 @@ class Chain:
         self.operators, self.outputs, self.last = [], [], None
         # Every operator has its turn at the start, where nothing constrains its operands.
         name = OPERATORS[seed // 2 % len(OPERATORS)]
-        first = (name, rng.choice(list(EXAMPLES[name]))) if seed % 2 else self._example()
+        first = (name, rng.choice(EXAMPLES[name])) if seed % 2 else self._example()
         call = self._call(*first)
         self.opset = call.opset if rng.random() < 0.6 else rng.choice(_OPSETS)
         if not self._append(call):
@@ -163,6 +170,8 @@ class Chain:
         elif draw < 0.3:
             self._derive(f"{result}_shape", f"Shape({before})", lambda v: np.array(v[before].shape))
             self.outputs.append(f"{result}_shape")
+        elif self.operators[-1] == "Neg":  # the sum would be nothing but rounding
+            return
         elif draw < 0.6 and _can_add(self.trials[0].values[before], self.trials[0].values[result]):
             self.trials = [t for t in self.trials if _can_add(t.values[before], t.values[result])]
             self.last = f"{result}_sum"
@@ -190,6 +199,8 @@ def is_defined(operator, arrays):
     """False where the runtime is known to die, or has no one answer."""
     if _UNSURE_OF_NAN.search(operator) and any(np.isnan(array).any() for array in arrays):
         return False
+    if operator == "Attention" and arrays[0].dtype == np.float64:
+        return False  # spelled out by the runtime, in a form where masks enlarge the result
     if operator == "PRelu":  # the runtime lets the slope enlarge the input, but plans otherwise
         return np.broadcast_shapes(*(array.shape for array in arrays)) == arrays[0].shape
     if all(array.size for array in arrays):
@@ -197,4 +208,4 @@ def is_defined(operator, arrays):
     if operator == "Concat":
         others = {(a.shape[0], *a.shape[2:]) for a in arrays if a.shape[1]}
         return len(others) <= 1
-    return operator not in ("LSTM", "GRU", "RNN", "Einsum", "InstanceNormalization")
+    return not _DIES_IF_EMPTY.search(operator)

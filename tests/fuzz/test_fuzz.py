@@ -4,7 +4,6 @@ import collections
 import contextlib
 import itertools
 
-from onnx_memopt.ops.factors import RULES
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.graphs import OPERATORS
 
@@ -13,7 +12,7 @@ def test_no_forced_rewrite_changes_an_output():
     with contextlib.closing(outcomes()) as stream:
         found = list(itertools.islice(stream, 2 * len(OPERATORS)))
     assert [f"seed {each.seed}: {each.fault}" for each in found if each.fault] == []
-    assert set(RULES) - {name for each in found for name in each.operators} == set()
+    assert {name for each in found for name in each.operators} == set(OPERATORS)
     graphs = collections.Counter(kind for each in found for kind in set(each.rewrites))
     assert graphs["tile"] >= 0.7 * len(found)
     assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap")) >= 5

@@ -88,8 +88,7 @@ def test_a_body_arena_is_scratch_of_its_node():
 
 
 @pytest.mark.parametrize(("until", "last_step"), [(None, 1), ("back", 3), ("missing", 5)])
-def test_scratch_lives_until_the_named_node(monkeypatch, until, last_step):
-    monkeypatch.setattr(scratch, "_RULES", {})
+def test_scratch_lives_until_the_named_node(until, last_step):
     scratch.register_scratch("Relu", lambda call: 5 * TENSOR, until=until)
     model = chain()
     node_making(model, "d").name = "back"

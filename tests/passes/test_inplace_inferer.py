@@ -100,8 +100,7 @@ def test_a_possible_broadcast_is_guarded():
     assert [(pair.node, pair.guarded) for pair in plan.scopes[0].pairs] == [(1, True), (2, False)]
 
 
-def test_a_registered_operator_is_granted(monkeypatch):
-    monkeypatch.setattr(aliasing, "_PAIRS", aliasing.declared_operators())
+def test_a_registered_operator_is_granted():
     body = "y = local.Fused(x, src)"
     assert not verdicts(body)("y", 1)
     aliasing.register_inplace("Fused", [(1, 0)], domain="local", providers=["cpu"])

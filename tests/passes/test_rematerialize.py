@@ -37,7 +37,7 @@ SKIP = """g (float[N, 8] x) => (float[N, 8] y {outputs}) {{
 
 
 def skip_model(make="skip = Sin(wide)", use="joined = Mul(skip, total)", outputs=""):
-    """`skip` lies idle while four tensors of its size are alive."""
+    """`skip` lies idle while five tensors of its size are alive, one of them inside Max."""
     text = SKIP.format(make=make, use=use, outputs=outputs)
     return name_nodes(parse(text, WEIGHTS | {"columns": np.array([1]), "gain": (256,)}))
 
@@ -120,7 +120,8 @@ def test_a_tensor_goes_together_with_its_view():
     )
     result = lowered(original)
     assert operators(result)["Sin"] == 3
-    assert site_of(result, LARGE).timeline.peak_bytes < 4.1 * LARGE[0] * 256 * 4
+    peaks = [site_of(model, LARGE).timeline.peak_bytes for model in (original, result)]
+    assert [round(peak / (LARGE[0] * 256 * 4), 1) for peak in peaks] == [6, 5]
     assert_same_outputs(original, result, FEEDS, share=0)
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from onnx_memopt import InputError, register_inplace, register_operator, register_scratch
-from onnx_memopt.ops import aliasing, scratch
 from onnx_memopt.runtime import operators
 from tests.helpers import parse, signal, weight
 from tests.plan_helpers import node_making
@@ -21,8 +20,6 @@ W, GAIN = weight("w", (16, 16)), weight("gain", (16,))
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
     monkeypatch.setattr(operators, "_OPERATORS", {})
-    monkeypatch.setattr(aliasing, "_PAIRS", aliasing.declared_operators())
-    monkeypatch.setattr(scratch, "_RULES", {})
 
 
 def register_scale():

@@ -109,8 +109,7 @@ GELU = """g (float[rows, 32] x) => (float[rows, 32] y) {
 }"""
 
 
-def test_a_kernel_that_is_wrong_in_place_fails_its_probe(monkeypatch):
-    monkeypatch.setattr(aliasing, "_PAIRS", aliasing.declared_operators())
+def test_a_kernel_that_is_wrong_in_place_fails_its_probe():
     aliasing.register_inplace("QuickGelu", domain="com.microsoft")
     model = parse(GELU, {"w": (32, 32)})
     planned = open_session(model)

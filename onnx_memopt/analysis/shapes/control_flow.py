@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import contents
-from onnx_memopt.ops.dims import Dim, unknown
+from onnx_memopt.ops import contents
+from onnx_memopt.ops.dims import ONE, Dim, unknown
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand
 
@@ -97,7 +97,7 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
     def scalar(index: int, dtype: ir.DataType, hint: int) -> Fact:
         declared = body.inputs[index].shape
         rank = 0 if declared is None else len(declared)
-        ones = contents.ones(rank)
+        ones = (ONE,) * rank
         return Fact(dtype, ones, contents.array([unknown(hint)], [1] * rank))
 
     before = [scalar(0, ir.DataType.INT64, 0), scalar(1, ir.DataType.BOOL, 1)]

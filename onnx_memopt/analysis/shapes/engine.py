@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import contents, control_flow, library
-from onnx_memopt.analysis.shapes.rules import RULES
+from onnx_memopt.analysis.shapes import control_flow, library
 from onnx_memopt.goal import Sizes
+from onnx_memopt.ops import contents
 from onnx_memopt.ops.dims import Dim, dim, symbol, unknown
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
-from onnx_memopt.ops.families import RANDOM
+from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import NotKnownError, operator_name
+from onnx_memopt.ops.record import ShapeRule, Trait
 
 # Rules index into shapes freely; a node that contradicts its schema just stays unknown.
 _GAPS = (NotKnownError, LookupError, ValueError, TypeError, ArithmeticError)
-# The output's rank follows from these inputs alone, even if the rank of another is a guess.
-_RANK_SOURCES = {"Reshape": (1,), "Conv": (1,), "ConvTranspose": (1,), "Gemm": (), "Flatten": ()}
 _FIRST_IR_WITH_OVERRIDES = 4
 _MAX_INPUT_CONTENTS = 4096
 # Nested calls and loops are walked repeatedly; this stops a small file from taking for ever.
 _MAX_VISITS = 2_000_000
 
 
-Rules: TypeAlias = Mapping[str, Callable[[ir.Node, Shapes], list[Fact]]]
+Rules: TypeAlias = Mapping[str, ShapeRule]
 
 
 def infer_shapes(model: ir.Model, sizes: Sizes, rules: Rules | None = None) -> Shapes:
@@ -89,20 +88,20 @@ class _Inference:
             return self.walk(graph, inputs)
 
     def _visit(self, node: ir.Node) -> None:
-        name = operator_name(node)
+        name, record = operator_name(node), record_of(node)
         self._visits_left -= 1
         try:
             facts = self._apply_rule(node, name) if self._visits_left > 0 else []
         except _GAPS:
             facts = []
-        sources = _RANK_SOURCES.get(name, range(len(node.inputs)))
+        sources = range(len(node.inputs)) if record.rank_inputs is None else record.rank_inputs
         is_guess = any(self.shapes.fact(node.inputs[index]).guessed for index in sources)
         for index, value in enumerate(node.outputs):
             fact = facts[index] if index < len(facts) else NOTHING
             self._record(value, dataclasses.replace(fact, guessed=True) if is_guess else fact)
         if (
-            name in RULES
-            and name not in RANDOM
+            record.shape is not None
+            and Trait.RANDOM not in record.traits
             and facts
             and all(value is None or value in self.shapes.fixed for value in node.inputs)
         ):
@@ -115,13 +114,13 @@ class _Inference:
             return self._call(node)
         if name in control_flow.RULES:
             return control_flow.RULES[name](node, self.shapes, self._walk_body)
-        if name in RULES:
+        if (record := record_of(node)).shape is not None:
             try:
-                facts = RULES[name](node, self.shapes)
+                facts = record.shape(node, self.shapes)
             except _GAPS:
                 return library.infer(node, self.shapes, self.model.opset_imports)
             try:
-                return contents.with_contents(node, name, self.shapes, facts)
+                return contents.with_contents(node, record.contents, self.shapes, facts)
             except _GAPS:
                 return facts
         return library.infer(node, self.shapes, self.model.opset_imports)

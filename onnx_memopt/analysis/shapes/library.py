@@ -9,17 +9,8 @@ import onnx_ir as ir
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.dims import Dim, dim, unknown
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.families import ATTENTIONS, RECURRENT
-from onnx_memopt.ops.nodes import operator_name
-
-# The library takes two broadcast lengths to be equal. These operators broadcast nothing into
-# their outputs, so a length that it copies from an input is proven.
-_COPY_LENGTHS = (
-    RECURRENT
-    | ATTENTIONS
-    | {"Compress", "DFT", "GridSample", "NonZero", "OneHot", "RoiAlign", "STFT"}
-    | {"com.microsoft.EmbedLayerNormalization", "com.microsoft.GatherBlockQuantized"}
-)
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.record import Trait
 
 
 def infer(node: ir.Node, shapes: Shapes, opsets: Mapping[str, int]) -> list[Fact]:
@@ -45,7 +36,8 @@ def infer(node: ir.Node, shapes: Shapes, opsets: Mapping[str, int]) -> list[Fact
     def size_of(length: int | ir.SymbolicDim) -> Dim:
         if isinstance(length, int):
             return dim(length)
-        if length.value in sizes and operator_name(node) in _COPY_LENGTHS:
+        # The library takes two broadcast lengths to be equal.
+        if length.value in sizes and has_trait(node, Trait.COPIES_LENGTHS):
             return sizes[length.value]
         hint = hints.get(length.value or "") or length.evaluate(hints)
         return unknown(hint if isinstance(hint, int) else None)

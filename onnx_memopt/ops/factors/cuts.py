@@ -12,10 +12,14 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import ONE, ZERO, Dim, product
 from onnx_memopt.ops.factors import Factor, Guard
+from onnx_memopt.ops.factors.records import Gap
 from onnx_memopt.ops.facts import Dims, Shapes
-from onnx_memopt.ops.nodes import attribute, operator_name
+from onnx_memopt.ops.families import has_trait, record_of
+from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute
+from onnx_memopt.ops.record import Trait
 
-REGROUPING = ("Reshape", "Flatten")
+SEED_STEP = 2**24 * 3**8 * 5**6 * 7**4 * 11**2 * 13**2 * 17 * 19 * 23
+"""Strides divide a unit. It starts this large, and is scaled down once they are all known."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,7 @@ class Cut:
         return (
             other is not None
             and self.axis == other.axis
-            and (self.step.hint, self.runs.hint)
-            == (
-                other.step.hint,
-                other.runs.hint,
-            )
+            and (self.step.hint, self.runs.hint) == (other.step.hint, other.runs.hint)
         )
 
 
@@ -52,6 +52,41 @@ class Placement:
     outputs: tuple[Cut | None, ...]
 
 
+def factors_of(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    """The node's factors that are longer than one at the target size."""
+    rule = record_of(node).factors
+    try:
+        return [
+            found for found in (rule(node, shapes) if rule else ()) if isinstance(found, Factor)
+        ]
+    except (NotKnownError, NoRuleError):
+        return []
+
+
+def why_not_cut(node: ir.Node, shapes: Shapes, axis: int) -> str:
+    """A short reason, for users, why an axis of the first output stays whole. Empty if none."""
+    rule, name = record_of(node).factors, node.op_type
+    if rule is None and not has_trait(node, Trait.REGROUPS):
+        return f"{name} has no rule"
+    if shapes.dims(node.outputs[0]) is None:
+        return f"{name} has a shape that only a run can tell"
+    try:
+        found = rule(node, shapes) if rule else ()
+    except NoRuleError as form:
+        return f"{name} {form} has no rule"
+    except NotKnownError as what:
+        return f"{name} needs its {what} to be known before a run"
+    factors, sides = factors_of(node, shapes), [(axis, False)]
+    if rule is None:  # a merged axis is cut in steps that only the other side tells
+        sides += [(source, True) for source in range(len(shapes.dims(node.inputs[0]) or ()))]
+    for start, is_input in sides:
+        placed = place(node, shapes, factors, 0, Cut(start, ONE * SEED_STEP), is_input=is_input)
+        if placed is not None and (cut := placed.outputs[0]) is not None and cut.axis == axis:
+            return ""
+    forms = [gap.form for gap in found if isinstance(gap, Gap) and gap.axis == axis]
+    return f"{name} {forms[0]} has no rule" if forms else f"{name} needs this axis whole"
+
+
 def place(
     node: ir.Node,
     shapes: Shapes,
@@ -62,7 +97,7 @@ def place(
     is_input: bool,
 ) -> Placement | None:
     """Cut the node's other operands, given the cut of input or output number `index`."""
-    if operator_name(node) in REGROUPING:
+    if has_trait(node, Trait.REGROUPS):
         return None if index else _place_regrouping(node, shapes, cut, is_input=is_input)
     factor = next(
         (f for f in factors if (f.inputs if is_input else f.outputs)[index] == cut.axis), None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -19,6 +19,9 @@ Guard: TypeAlias = tuple[Dim, Dim]
 """Two sizes that are equal at the target size, and must be compared again at run time."""
 Term: TypeAlias = Sequence[Hashable | None]
 """A label for each axis of an operand, aligned at the last. None marks an axis read whole."""
+
+# Narrower floats would round each tile's partial result.
+WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 class Combiner(enum.Enum):
@@ -79,6 +82,14 @@ class Factor:
     @property
     def is_parallel(self) -> bool:
         return self.window is None and self.combiner is None
+
+
+class Gap(NamedTuple):
+    """An axis of the first output that is in no factor because this form has no rule."""
+
+    axis: int
+    form: str
+    """As it follows the operator's name: `with align_corners`."""
 
 
 def proven_dims(node: ir.Node, shapes: Shapes, index: int = 0) -> Dims:
@@ -165,3 +176,51 @@ def _parallel_factor(
         else:
             return None
     return Factor(tuple(input_axes), tuple(output_axes), tuple(g for g in guards if g[0] != g[1]))
+
+
+def proven_elements(node: ir.Node, shapes: Shapes, index: int) -> Dims:
+    elements = shapes.elements(node.inputs[index])
+    if elements is None or any(size.is_loose for size in elements):
+        raise NotKnownError("contents")
+    return elements
+
+
+def aligned(node: ir.Node, shapes: Shapes, whole: list[int] | range) -> list[Factor]:
+    term = labels(output_rank(node, shapes), whole)
+    return parallel(node, shapes, [term] * len(node.inputs), [term] * len(node.outputs))
+
+
+def first_only(node: ir.Node, shapes: Shapes, whole: list[int] | range) -> list[Factor]:
+    term = labels(output_rank(node, shapes), whole)
+    return parallel(node, shapes, [term], [term] * len(node.outputs))
+
+
+def over_axes(
+    node: ir.Node, shapes: Shapes, axes: list[int] | range, combiner: Combiner, *, is_kept: bool
+) -> list[Factor]:
+    dims = proven_dims(node, shapes)
+    return [
+        Factor(
+            one_axis(node, axis), first_output(node, axis if is_kept else None), combiner=combiner
+        )
+        for axis in axes
+        if (dims[axis].hint or 0) > 1
+    ]
+
+
+def sliding(
+    node: ir.Node, shapes: Shapes, windows: Mapping[int, Window | str | None]
+) -> list[Factor | Gap]:
+    """Axes with a window slide, those with None are needed whole, and the rest are parallel.
+
+    Text in the place of a window names a form that has no rule.
+    """
+    dims = proven_dims(node, shapes)
+    term = labels(len(dims), list(windows))
+    gaps = [Gap(axis, form) for axis, form in windows.items() if isinstance(form, str)]
+    sliders = [
+        Factor(one_axis(node, axis), first_output(node, axis), window=window)
+        for axis, window in windows.items()
+        if isinstance(window, Window) and (dims[axis].hint or 0) > 1
+    ]
+    return [*parallel(node, shapes, [term], [term]), *sliders, *gaps]

@@ -1,0 +1,273 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import Dim, ceil_div, dim, maximum, minimum, unknown
+from onnx_memopt.ops.factors.records import Factor, Gap, Window, proven_dims, sliding
+from onnx_memopt.ops.facts import Dims, Fact, Shapes
+from onnx_memopt.ops.nodes import (
+    NoRuleError,
+    NotKnownError,
+    attribute,
+    is_used,
+    operand,
+    operator_name,
+)
+from onnx_memopt.ops.record import (
+    BLOCKED_LAYOUT,
+    KernelCall,
+    Table,
+    Trait,
+    WorkKind,
+    contrib,
+    in_place,
+    one_scratch,
+)
+from onnx_memopt.ops.shaping import dims_of, element_count, like_input, product_type
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One spatial axis of a convolution or a pool."""
+
+    span: int
+    """From the first tap to the last, dilation included."""
+    stride: int
+    pad_before: int
+    pad_after: int
+    is_same: bool
+    """The padding is chosen at run time, to keep the length."""
+    output_padding: int
+
+
+def _filters(node: ir.Node) -> ir.Value | None:
+    return next((node.inputs[index] for index in TABLE[operator_name(node)].matrices), None)
+
+
+def _kernels(node: ir.Node, shapes: Shapes) -> list[Kernel]:
+    taps = attribute(node, "kernel_shape")
+    if taps is None:
+        taps = [size.value for size in (shapes.dims(_filters(node)) or ())[2:]]
+    if not taps or None in taps:
+        raise NotKnownError("kernel_shape")
+    count = len(taps)
+    mode = attribute(node, "auto_pad", "NOTSET") or "NOTSET"
+    pads = (attribute(node, "pads") if mode == "NOTSET" else None) or [0] * 2 * count
+    strides = attribute(node, "strides") or [1] * count
+    dilations = attribute(node, "dilations") or [1] * count
+    extra = attribute(node, "output_padding") or [0] * count
+    return [
+        Kernel(
+            (taps[i] - 1) * dilations[i] + 1,
+            strides[i],
+            pads[i],
+            pads[count + i],
+            mode.startswith("SAME"),
+            extra[i],
+        )
+        for i in range(count)
+    ]
+
+
+def _slid(length: Dim, kernel: Kernel, is_ceil: bool, is_pool: bool) -> Dim:
+    if kernel.is_same:
+        return ceil_div(length, kernel.stride)
+    room = length + kernel.pad_before + kernel.pad_after - kernel.span
+    if not is_ceil:
+        if is_pool and kernel.stride > 1:
+            # It divides towards zero, so an axis shorter than the kernel may give a row.
+            room = maximum(room, minimum(room + kernel.stride - 1, 0))
+        return room // kernel.stride + 1
+    # A last window that would start in the padding is dropped.
+    starts = ceil_div(length + kernel.pad_before, kernel.stride)
+    return minimum(ceil_div(room, kernel.stride) + 1, starts)
+
+
+def _spatial(node: ir.Node, shapes: Shapes) -> Dims:
+    pairs = zip(dims_of(node, shapes)[2:], _kernels(node, shapes), strict=True)
+    is_ceil, is_pool = bool(attribute(node, "ceil_mode")), _filters(node) is None
+    return tuple(_slid(size, kernel, is_ceil, is_pool) for size, kernel in pairs)
+
+
+def _conv_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    channels = (shapes.fact(_filters(node)).dims or ())[0]
+    dims = (dims_of(node, shapes)[0], channels, *_spatial(node, shapes))
+    return [Fact(product_type(node, shapes), dims)]
+
+
+def _pool_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    spatial = _spatial(node, shapes)
+    if attribute(node, "auto_pad", "").startswith("SAME") and (
+        attribute(node, "ceil_mode") or max(attribute(node, "dilations") or [1]) > 1
+    ):
+        # The runtime departs from the standard here.
+        spatial = tuple(unknown(size.hint) for size in spatial)
+    dims = (*dims_of(node, shapes)[:2], *spatial)
+    return [*like_input(node, shapes, dims), Fact(ir.DataType.INT64, dims)]
+
+
+def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    def spread(length: Dim, kernel: Kernel) -> Dim:
+        full = (length - 1) * kernel.stride + kernel.span + kernel.output_padding
+        if not kernel.is_same:
+            return full - kernel.pad_before - kernel.pad_after
+        same = length * kernel.stride
+        return same if kernel.span >= kernel.stride else unknown(same.hint)
+
+    batch, _, *lengths = dims_of(node, shapes)
+    spatial = [spread(*pair) for pair in zip(lengths, _kernels(node, shapes), strict=True)]
+    if stated := attribute(node, "output_shape"):
+        spatial = [dim(length) for length in stated[-len(lengths) :]]
+    channels = dims_of(node, shapes, 1)[1] * attribute(node, "group", 1)
+    return like_input(node, shapes, (batch, channels, *spatial))
+
+
+def _kernel_window(kernel: Kernel, is_ceil: bool) -> Window | str:
+    before, after = kernel.pad_before, kernel.pad_after
+    if kernel.is_same:
+        before = after = kernel.span // 2
+        if kernel.span < kernel.stride:  # the padding is then negative, and kernels disagree
+            return "with SAME padding and gaps between its windows"
+    after += kernel.stride - 1 if is_ceil else 0
+    return Window(Fraction(1, kernel.stride), before, after)
+
+
+def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    has_residual = node.op_type == "FusedConv" and operand(node, 3) is not None
+    if has_residual or any(map(is_used, node.outputs[1:])):  # pool indices count from the start
+        raise NoRuleError("with a residual or indices")
+    is_ceil = bool(attribute(node, "ceil_mode"))
+    windows = [_kernel_window(kernel, is_ceil) for kernel in _kernels(node, shapes)]
+    return sliding(node, shapes, {1: None, **dict(enumerate(windows, 2))})
+
+
+def _transposed_factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    def window(kernel: Kernel) -> Window | str:
+        if attribute(node, "output_shape"):
+            return "with output_shape"
+        overlap = kernel.span - kernel.stride
+        before = Fraction(overlap - kernel.pad_before, kernel.stride)
+        after = Fraction(overlap + kernel.output_padding - kernel.pad_after, kernel.stride)
+        return Window(Fraction(kernel.stride), before, after)
+
+    if len(attribute(node, "output_shape", ())) == len(proven_dims(node, shapes)):
+        raise NoRuleError("with output_shape")
+    return sliding(
+        node, shapes, {1: None, **dict(enumerate(map(window, _kernels(node, shapes)), 2))}
+    )
+
+
+def _columns(call: KernelCall) -> int:
+    """The columns of one image and one group, before they are scattered into the output."""
+    return math.prod(call.shape(1)[1:]) * math.prod(call.shape(0)[2:]) * call.itemsize
+
+
+def _patches(call: KernelCall, filters_index: int = 1) -> int:
+    """The unrolled patches of one image and one group."""
+    return math.prod(call.shape(filters_index)[1:] + call.result_shape[2:]) * call.itemsize
+
+
+def _quantised_patches(call: KernelCall) -> int:
+    """With one image's input and output, channels last, and its sums in 32 bits."""
+    return _patches(call, 3) + math.prod(call.shape()[1:]) + 5 * math.prod(call.result_shape[1:])
+
+
+def _float_patches(call: KernelCall) -> int:
+    """Floats are unrolled a little at a time, except with more filters than pixels or 4 axes."""
+    filters, pixels = call.shape(1), math.prod(call.result_shape[2:])
+    is_whole = filters[0] // attribute(call.node, "group", 1) > pixels or len(filters) > 5
+    return _patches(call) if is_whole and math.prod(filters[2:]) > 1 else 0
+
+
+def _flops(node: ir.Node, shapes: Shapes) -> float:
+    positions = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
+    taps = math.prod((shapes.concrete(_filters(node)) or ())[1:])
+    return 2.0 * element_count(shapes, positions) * taps
+
+
+def _pool_flops(node: ir.Node, shapes: Shapes) -> float:
+    return element_count(shapes, node.outputs[0]) * math.prod(
+        attribute(node, "kernel_shape", [1.0])
+    )
+
+
+_PADS = (
+    '{pads=[1,0,2,1]|pads=[1,1,1,1]|auto_pad="SAME_UPPER"|auto_pad="SAME_LOWER"|auto_pad="VALID"}'
+)
+_STRIDED = {
+    f"<strides={{[1,1]|[2,3]|[3,1]|[2,2]}}, {_PADS}> [B,4,H,W] [4,4,3,3]{{| [4]}}": 3,
+    "<dilations=[3,2], pads={[5,0,1,2]|[0,2,3,0]}, strides={[1,1]|[2,3]}> [B,4,H,W] [4,4,3,3]": 3,
+}
+_SCALE = "float32=0.05 uint8=2"
+TABLE = Table()
+_add = partial(
+    TABLE.add,
+    shape=_conv_shape,
+    factors=_factors,
+    work=WorkKind.CONVOLUTION,
+    flops=_flops,
+    matrices=(1,),
+    scratch=one_scratch(_float_patches),
+)
+_add(
+    "Conv",
+    rank_inputs=(1,),
+    examples=_STRIDED
+    | {
+        "<strides=[2], pads=[3,1], group=2> [B,4,H] [4,2,5]": 2,
+        "<pads=[1,0,1,1,2,0]> [B,2,D,H,W] [2,2,3,3,2]": 4,
+        "[B,2,4,4,H,W] [2,2,3,3,2,2]": 5,
+        "[B,64,4,6,6] [64,64,3,3,3]": 4,
+    },
+)
+_add(contrib("FusedConv"), examples={'<activation="Relu"> [B,4,H,W] [4,4,3,3]': 3})
+_add(
+    "ConvTranspose",
+    shape=_transposed_shape,
+    rank_inputs=(1,),
+    factors=_transposed_factors,
+    scratch=one_scratch(_columns),
+    examples=_STRIDED | {"<strides=[4], output_padding=[3], group={1|2}> [B,4,H] [4,2,2]": 2},
+)
+_add = partial(_add, work=WorkKind.INTEGER_PRODUCT, scratch=one_scratch(_patches))
+_add("ConvInteger", examples={"<pads=[1,1,1,1]> uint8[B,4,H,W] uint8[4,4,3,3]": 3})
+_add(
+    "QLinearConv",
+    matrices=(3,),
+    scratch=one_scratch(_quantised_patches),
+    examples={f"uint8[B,4,H,W] {_SCALE} uint8[4,4,3,3] {_SCALE} {_SCALE}": 3},
+)
+# Fused with a residual Add, it accumulates into the other summand.
+TABLE.add(
+    f"{BLOCKED_LAYOUT}.Conv",
+    Trait.OVERWRITES,
+    pairs=in_place(3, only="cpu"),
+    is_pure=lambda _: False,
+    examples={'<activation="Relu"> [B,16,H,W] [16,16,1,1] [16] [B,16,H,W]': 0},
+)
+
+POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
+_CEIL = "<kernel_shape={[3,2]|[2,3]}, strides={[2,3]|[2,2]}, pads={[1,1,1,1]|[0,1,1,0]|[0,0,0,0]}"
+_POOLED = {
+    f"<kernel_shape=[3,2], strides={{[1,1]|[2,1]|[2,2]|[3,1]}}, {_PADS}> [B,4,H,W]": 3,
+    _CEIL + ", ceil_mode={1|0}{|, dilations=[2,1]}> [B,4,H,W]": 3,
+}
+TABLE.add(
+    " ".join(sorted(POOLS)),
+    shape=_pool_shape,
+    factors=_factors,
+    work=WorkKind.POOL,
+    flops=_pool_flops,
+    examples=_POOLED,
+)
+TABLE.add(
+    "AveragePool",
+    examples=_POOLED | {_CEIL + ", ceil_mode={1|0}, count_include_pad=1> [B,4,H,W]": 3},
+)

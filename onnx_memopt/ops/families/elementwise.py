@@ -1,0 +1,179 @@
+"""Operators whose output elements are functions of the input elements that broadcast to them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.ops.arithmetic import ARITHMETIC, equal, truncated
+from onnx_memopt.ops.contents import FLOATS, as_size, contents_of, each, numbers_of, tensor_fact
+from onnx_memopt.ops.dims import Dim, ceil_div, dim
+from onnx_memopt.ops.factors.records import aligned, first_only
+from onnx_memopt.ops.facts import Contents, Fact, Shapes
+from onnx_memopt.ops.nodes import NotKnownError, attribute
+from onnx_memopt.ops.record import (
+    KernelCall,
+    Scratch,
+    Table,
+    Trait,
+    WorkKind,
+    contrib,
+    in_place,
+    one_scratch,
+)
+from onnx_memopt.ops.shaping import broadcast_dims, dims_of
+
+_FIRST_OPSET_OF_NUMPY_BROADCAST = 7
+
+_PREDICATES = "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"
+_TRANSCENDENTAL = (
+    "Acos Acosh Asin Asinh Atan Atanh Celu Cos Cosh Elu Erf Exp Gelu Log Mish Pow Selu Sigmoid "
+    "Sin Sinh Softplus Swish Tan Tanh"
+) + contrib("BiasGelu FastGelu Gelu QuickGelu")
+_PLAIN = (
+    "Abs Add BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Div Floor "
+    "HardSigmoid HardSwish Identity LeakyRelu Max Mean Min Mod Mul Neg PRelu Reciprocal Relu "
+    "Round Shrink Sign Softsign Sqrt Sub Sum ThresholdedRelu Where"
+)
+
+
+def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dtype = shapes.dtype(node.inputs[1 if node.op_type == "Where" else 0])
+    if node.op_type in _PREDICATES.split():
+        dtype = ir.DataType.BOOL
+    elif node.op_type == "Cast":
+        dtype = ir.DataType(attribute(node, "to"))
+    # Clip's bounds may be vectors of one element without raising the rank.
+    follows_first = node.op_type == "Clip" or shapes.opset < _FIRST_OPSET_OF_NUMPY_BROADCAST
+    operands = node.inputs[:1] if follows_first else node.inputs
+    known = [shapes.fact(value).dims for value in operands if value is not None]
+    if None in known:
+        return [Fact(dtype)]
+    return [Fact(dtype, broadcast_dims(*(dims for dims in known if dims is not None)))]
+
+
+def _cast_like(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    return [Fact(shapes.dtype(node.inputs[1]), dims_of(node, shapes))]
+
+
+def _arithmetic(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
+    is_float = shapes.dtype(node.inputs[-1]) in FLOATS
+    if (is_float and node.op_type == "Div") or attribute(node, "fmod"):
+        raise NotKnownError("a fraction")
+    rule = ARITHMETIC[node.op_type]
+    operands = [contents_of(node, shapes, index) for index in range(len(node.inputs))]
+    return each(lambda *items: rule(shapes, *map(as_size, items)), *operands)
+
+
+def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -> Contents:
+    """Old exporters divide lengths as floats, and round afterwards."""
+    source = node.inputs[0].producer() if node.inputs[0] is not None else None
+    is_quotient = source is not None and source.op_type == "Div"
+    if source is None or not is_quotient or shapes.dtype(node.inputs[0]) not in FLOATS:
+        return each(as_size, contents_of(node, shapes))
+    if min(numbers_of(contents_of(source, shapes, 1).flat)) <= 0:
+        raise NotKnownError("the divisor's sign")
+    return each(
+        lambda a, b: divide(as_size(a), as_size(b)),
+        *(contents_of(source, shapes, i) for i in (0, 1)),
+    )
+
+
+def _cast(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
+    target = ir.DataType(attribute(node, "to"))
+    if (constant := shapes.constant(node.inputs[0])) is not None:
+        with np.errstate(all="ignore"):
+            converted = tensor_fact(ir.tensor(constant.astype(target.numpy()))).contents
+        if converted is not None:
+            return converted
+    if target == ir.DataType.BOOL:
+        return each(
+            lambda item: 1 - equal(shapes, as_size(item), dim(0)), contents_of(node, shapes)
+        )
+    if target in FLOATS:
+        return contents_of(node, shapes)
+    return _rounded(node, shapes, functools.partial(truncated, shapes))
+
+
+def _selection(call: KernelCall, side: int) -> int:
+    """Where picks from each side into a tensor of its own, and then merges the two."""
+    lengths = itertools.zip_longest(call.shape(0)[::-1], call.shape(side)[::-1], fillvalue=1)
+    return math.prod(one if other == 1 else other for one, other in lengths) * call.itemsize
+
+
+def _partial_result(call: KernelCall) -> int:
+    """More than two operands are combined in pairs."""
+    return math.prod(call.result_shape) * call.itemsize * (len(call.input_shapes) > 2)
+
+
+_OTHER = "{[B,1,W]|[B,H,W]|[W]|[H,1]|[B,H,1]|=1.5|=2.|=3.}"
+TABLE = Table()
+TABLE.add(
+    f"{_PREDICATES} {_TRANSCENDENTAL} {_PLAIN}",
+    Trait.ELEMENTWISE | Trait.CHEAP,
+    shape=_shape,
+    factors=partial(aligned, whole=[]),
+    examples={"[B,H,W]": 3},
+)
+TABLE.add(_TRANSCENDENTAL, work=WorkKind.TRANSCENDENTAL)
+TABLE.add(" ".join(ARITHMETIC), contents=_arithmetic)
+TABLE.add("Ceil", contents=lambda node, shapes, _: _rounded(node, shapes, ceil_div))
+TABLE.add("Floor", contents=lambda node, shapes, _: _rounded(node, shapes, operator.floordiv))
+TABLE.add(
+    "Cast CastLike Celu Clip Identity IsInf IsNaN Max Min Mod Round Shrink Sign", Trait.HALF_KERNEL
+)
+
+TABLE.add(
+    "Relu LeakyRelu Sigmoid Tanh Elu Selu Softplus Softsign HardSigmoid Clip",
+    Trait.OVERWRITES,
+    pairs=in_place(0),
+)
+TABLE.add("Celu Cast", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
+TABLE.add("Abs Neg Exp Log Sqrt Reciprocal Erf Floor Ceil Round Sin Cos Not", pairs=in_place(0))
+TABLE.add("Pow PRelu Sum Max Min" + contrib("BiasGelu"), pairs=in_place(0))
+TABLE.add("Add Sub Mul Div And Or Xor", pairs=in_place(0, 1))
+TABLE.add("Gelu" + contrib("FastGelu Gelu QuickGelu"), pairs=in_place(0, only="cuda"))
+
+TABLE.add(
+    "Add Sub Mul Div Pow PRelu Equal Greater GreaterOrEqual Less LessOrEqual",
+    examples={f"[B,H,W] {_OTHER}": 3},
+)
+TABLE.add(
+    "Max Min Mean Sum",
+    scratch=one_scratch(_partial_result),
+    examples={"[B,H,W]": 3, f"[B,H,W] {_OTHER}": 3, f"[B,H,W] {_OTHER} {{[W]|[B,H,W]|=1.}}": 3},
+)
+TABLE.add("And Or Xor", examples={"bool[B,H,W] bool[{W|B,H,W}]": 3})
+TABLE.add("BitwiseAnd BitwiseOr BitwiseXor", examples={"int64[B,H,W] int64[W]": 3})
+TABLE.add("BitShift", examples={'<direction="LEFT"> uint8[B,H,W] uint8[W]': 3})
+TABLE.add("BitwiseNot", examples={"int64[B,H,W]": 3})
+TABLE.add("Mod", examples={"<fmod=1> [B,H,W] [W]": 3})
+TABLE.add("Not", examples={"bool[B,H,W]": 3})
+TABLE.add("Swish", examples={"[B,H,W] @24": 3})
+TABLE.add("Cast", Trait.DROPPED_IF_IDLE, contents=_cast, examples={"<to={11|1|10|6|9}> [B,H,W]": 3})
+# Their other inputs only name a type or a bound.
+TABLE.add("CastLike Clip", factors=partial(first_only, whole=[]))
+TABLE.add("CastLike", shape=_cast_like, examples={"[B,H] int64[W]": 2})
+TABLE.add("Clip", examples={"[B,H,W] {=-0.5|_} =0.5": 3})
+TABLE.add(
+    "Identity",
+    Trait.VIEW | Trait.DROPPED_IF_IDLE,
+    contents=lambda node, shapes, _: contents_of(node, shapes),
+    pairs=in_place(0, kind="view"),
+    work=WorkKind.VIEW,
+)
+TABLE.add(contrib("BiasAdd BiasSplitGelu"))
+TABLE.add(
+    "Where",
+    scratch={f"side {side}": Scratch(partial(_selection, side=side)) for side in (1, 2)},
+    work=WorkKind.SELECTION,
+    examples={"bool[{H,1|W}] [B,H,W] {[W]|[B,H,W]}": 3},
+)
+TABLE.add(contrib("BiasGelu"), scratch=one_scratch(KernelCall.nbytes), examples={"[B,H,W] [W]": 3})

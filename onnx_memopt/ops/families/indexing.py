@@ -1,0 +1,120 @@
+"""Operators that select or replace elements by position."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.ops.contents import as_size, contents_of, each
+from onnx_memopt.ops.dims import unknown
+from onnx_memopt.ops.factors.records import Factor, labels, output_rank, parallel, proven_dims
+from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.record import Table, Trait, WorkKind, contrib, in_place
+from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
+
+
+def _gather_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dims = dims_of(node, shapes)
+    axis = attribute(node, "axis", 0) % len(dims)
+    return like_input(node, shapes, (*dims[:axis], *dims_of(node, shapes, 1), *dims[axis + 1 :]))
+
+
+def _gather_nd_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    *outer, depth = dims_of(node, shapes, 1)
+    inner = dims_of(node, shapes)[attribute(node, "batch_dims", 0) + depth.value :]
+    return like_input(node, shapes, (*outer, *inner))
+
+
+def _gather_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Any:
+    indices = contents_of(node, shapes, 1)
+    hints = np.array([item.hint for item in indices.flat], np.int64).reshape(indices.shape)
+    taken = np.asarray(
+        np.take(contents_of(node, shapes), hints, attribute(node, "axis", 0)), object
+    )
+    if all(item.value is not None for item in indices.flat):
+        return taken
+    return each(lambda item: unknown(as_size(item).hint), taken)
+
+
+def _gather(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    data = labels(len(proven_dims(node, shapes)))
+    axis = attribute(node, "axis", 0) % len(data)
+    indices = [f"index {i}" for i in range(len(proven_dims(node, shapes, 1)))]
+    result = [*data[:axis], *indices, *data[axis + 1 :]]
+    return parallel(node, shapes, [data, indices], [result])
+
+
+def _gather_elements(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    rank = output_rank(node, shapes)
+    data = labels(rank, [attribute(node, "axis", 0)])
+    return parallel(node, shapes, [data, labels(rank)], [labels(rank)])
+
+
+def _gather_nd(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    data_rank, outer = len(proven_dims(node, shapes)), labels(len(proven_dims(node, shapes, 1)) - 1)
+    shared = outer[: attribute(node, "batch_dims", 0)]
+    data = [*shared, *[None] * (data_rank - len(shared))]
+    result = [*outer, *[None] * (output_rank(node, shapes) - len(outer))]
+    # With unequal batches the kernel deals the slices out evenly, whatever axis they are on.
+    batches = zip(
+        proven_dims(node, shapes), proven_dims(node, shapes, 1)[: len(shared)], strict=False
+    )
+    guards = tuple(batches)
+    factors = parallel(node, shapes, [data, [*outer, None]], [result])
+    return [dataclasses.replace(factor, guards=factor.guards + guards) for factor in factors]
+
+
+def _trilu(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    term = labels(output_rank(node, shapes))
+    shifts: dict[int | None, int] = {len(term) - 2: 1, len(term) - 1: -1}
+    return [
+        dataclasses.replace(factor, diagonal_shift=shifts.get(factor.outputs[0], 0))
+        for factor in parallel(node, shapes, [term], [term])
+    ]
+
+
+TABLE = Table()
+TABLE.add(
+    "Gather GatherElements GatherND", Trait.READS_IN_PART | Trait.HALF_KERNEL, work=WorkKind.SHUFFLE
+)
+TABLE.add(
+    "Gather",
+    Trait.CHEAP,
+    shape=_gather_shape,
+    contents=_gather_contents,
+    factors=_gather,
+    work=WorkKind.COPY,
+    examples={"<axis=1> [B,4,W] int64[H,D]": 4},
+)
+TABLE.add(
+    "GatherElements",
+    shape=lambda node, shapes: like_input(node, shapes, dims_of(node, shapes, 1)),
+    factors=_gather_elements,
+    examples={"<axis=1> [B,4,W] int64[B,H,W]": 3},
+)
+TABLE.add(
+    "GatherND",
+    Trait.CHEAP,
+    shape=_gather_nd_shape,
+    factors=_gather_nd,
+    examples={"<batch_dims=1> [B,4,3] int64[B,H,1]": 2},
+)
+TABLE.add("ReverseSequence ScatterElements ScatterND Trilu", shape=same_shape)
+TABLE.add("Compress ReverseSequence ScatterElements ScatterND TensorScatter", Trait.HALF_KERNEL)
+TABLE.add("ScatterElements TensorScatter Trilu", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
+TABLE.add("ScatterElements", examples={"[B,H,W] int64[1,2,3]=0 [1,2,3]": 0})
+TABLE.add("TensorScatter", examples={"[B,4,H,8] [B,4,2,8] int64[B] @24": 0})
+TABLE.add(
+    "Trilu",
+    Trait.CHEAP,
+    factors=_trilu,
+    examples={"<upper={0|1}> [B,H,W]{| =1| =-2| =2**63-1| =-2**63| int64[]=H//2}": 3},
+)
+TABLE.add(
+    "Compress DFT GridSample NonZero OneHot RoiAlign STFT" + contrib("GatherBlockQuantized"),
+    Trait.COPIES_LENGTHS,
+)

@@ -1,0 +1,163 @@
+"""Products of matrices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import partial
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import broadcast, dim
+from onnx_memopt.ops.factors.records import Factor, Term, first_only, labels, parallel, proven_dims
+from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operator_name
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.shaping import broadcast_dims, dims_of, element_count, like_input, product_type
+
+
+def _right_index(node: ir.Node) -> int:
+    return TABLE[operator_name(node)].matrices[0]
+
+
+def _einsum_terms(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
+    """One letter for each axis of the inputs and of the output; digits stand for `...`."""
+    equation = attribute(node, "equation").replace(" ", "")
+    left, arrow, result = equation.partition("->")
+    terms = left.split(",")
+    spare = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    digits = "0123456789"[: max(spare)]
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    spelled = [
+        term.replace("...", digits[len(digits) - count :])
+        for term, count in zip(terms, spare, strict=True)
+    ]
+    return spelled, result.replace("...", digits)
+
+
+def _matmul_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    left, right = (dims_of(node, shapes), dims_of(node, shapes, _right_index(node)))
+    if attribute(node, "transBatchA") or attribute(node, "transBatchB"):
+        raise NotKnownError("transposed batches")
+    rows = left[-1 if attribute(node, "transA") else -2 :][:1] if len(left) > 1 else ()
+    columns = right[-2 if attribute(node, "transB") else -1 :][:1] if len(right) > 1 else ()
+    dims = (*broadcast_dims(left[:-2], right[:-2]), *rows, *columns)
+    return [Fact(product_type(node, shapes), dims)]
+
+
+def _gemm_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    rows = dims_of(node, shapes)[1 if attribute(node, "transA") else 0]
+    columns = dims_of(node, shapes, 1)[0 if attribute(node, "transB") else 1]
+    return like_input(node, shapes, (rows, columns))
+
+
+def _einsum_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    operands = [dims_of(node, shapes, index) for index in range(len(node.inputs))]
+    terms, result = _einsum_terms(node, [len(dims) for dims in operands])
+    axes = list(zip("".join(terms), itertools.chain(*operands), strict=True))
+    dims = [broadcast(*(size for name, size in axes if name == letter)) for letter in result]
+    return like_input(node, shapes, dims)
+
+
+def _columns(node: ir.Node, shapes: Shapes, index: int) -> str | None:
+    """Weights stay whole: the runtime packs them once, and could not pack a slice."""
+    return None if node.inputs[index] in shapes.fixed else "columns"
+
+
+def _matmul(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    right_index = _right_index(node)
+    left_rank, right_rank = (len(proven_dims(node, shapes, i)) for i in (0, right_index))
+    if min(left_rank, right_rank) < 2 or any(
+        attribute(node, name) for name in ("transBatchA", "transBatchB")
+    ):
+        raise NoRuleError("of a vector or with transposed batches")
+    batch = labels(max(left_rank, right_rank) - 2)
+    extras = [i for i, value in enumerate(node.inputs) if value and i not in (0, right_index)]
+    if any(len(proven_dims(node, shapes, i)) > 1 for i in extras):
+        raise NoRuleError("with a scale for each batch")
+    of_left = {"MatMulInteger": (2,), "QLinearMatMul": (1, 2), "MatMulIntegerToFloat": (2, 4)}
+    for index in set(of_left.get(node.op_type, ())) & set(extras):
+        if any(size != 1 for size in proven_dims(node, shapes, index)):
+            raise NoRuleError("with a scale for each row")
+    columns = None if extras else _columns(node, shapes, right_index)
+    terms: list[Term] = [()] * len(node.inputs)
+    terms[0] = [*batch, *["rows", None][:: -1 if attribute(node, "transA") else 1]]
+    terms[right_index] = [*batch, *[None, columns][:: -1 if attribute(node, "transB") else 1]]
+    return parallel(node, shapes, terms, [[*batch, "rows", columns]])
+
+
+def _gemm(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    columns = _columns(node, shapes, 1)
+    left = ["rows", None][:: -1 if attribute(node, "transA") else 1]
+    right = [None, columns][:: -1 if attribute(node, "transB") else 1]
+    return parallel(node, shapes, [left, right, ["rows", columns]], [["rows", columns]])
+
+
+def _einsum(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    ranks = [len(proven_dims(node, shapes, index)) for index in range(len(node.inputs))]
+    terms, result = _einsum_terms(node, ranks)
+    return parallel(node, shapes, [list(term) for term in terms], [list(result)])
+
+
+def _flops(node: ir.Node, shapes: Shapes) -> float:
+    left = shapes.concrete(node.inputs[0]) or (1,)
+    depth = left[-2 if attribute(node, "transA") and len(left) > 1 else -1]
+    return 2.0 * element_count(shapes, node.outputs[0]) * depth
+
+
+def _einsum_scratch(call: KernelCall) -> int:
+    """Transposed operands, their product, and that again if its axes must be reordered."""
+    terms, result = _einsum_terms(call.node, [len(shape or ()) for shape in call.input_shapes])
+    is_reordered = list(result) != sorted(result, key="".join(terms).index)
+    products = (1 + is_reordered) * math.prod(call.result_shape) * call.itemsize
+    return products + sum(map(call.nbytes, range(len(terms))))
+
+
+def _packed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    return like_input(node, shapes, (*dims_of(node, shapes)[:-1], dim(attribute(node, "N"))))
+
+
+_BYTES, _SCALE = "uint8[B,H,4]", "float32=0.05 uint8=2"
+TABLE = Table()
+_add = partial(
+    TABLE.add,
+    shape=_matmul_shape,
+    factors=_matmul,
+    work=WorkKind.PRODUCT,
+    flops=_flops,
+    matrices=(1,),
+)
+_add("MatMul", examples={"[B,H,4] {[4,W]|[B,4,W]}": 3, "[B,H,8] [8,8]": 2})
+_add(contrib("FusedMatMul"), examples={"<transA=1, transB=1> [B,4,H] [B,W,4]": 3})
+_add("Gemm" + contrib("FusedGemm"), shape=_gemm_shape, factors=_gemm)
+TABLE.add(
+    "Gemm",
+    rank_inputs=(),
+    examples={"<transA=1, transB=1> [4,H] [W,4] {[H,1]|[H,W]|[W]}": 2, "[H,8] [8,8] [8]": 1},
+)
+TABLE.add(contrib("FusedGemm"), examples={'<activation="Relu"> [H,8] [8,4]': 1})
+_add(
+    "Einsum",
+    shape=_einsum_shape,
+    factors=_einsum,
+    scratch=one_scratch(_einsum_scratch),
+    examples={'<equation="{...qd,...kd->...qk|bqd,bkd->kbq}"> [B,H,4] [B,W,4]': 3},
+)
+_add(
+    contrib("MatMulNBits"),
+    Trait.HALF_KERNEL,
+    shape=_packed_shape,
+    factors=partial(first_only, whole=[-1]),
+    examples={"<K=16, N=4, bits=4, block_size=16> [B,H,16] uint8[4,1,8] [4]": 2},
+)
+
+_add = partial(_add, work=WorkKind.INTEGER_PRODUCT)
+_add("MatMulInteger", examples={f"{_BYTES} uint8[4,4] uint8=2": 2})
+_add(
+    "QLinearMatMul", matrices=(3,), examples={f"{_BYTES} {_SCALE} uint8[4,4] {_SCALE} {_SCALE}": 2}
+)
+_add(contrib("MatMulIntegerToFloat"), examples={f"{_BYTES} uint8[4,4] =0.05 =0.05": 2})
+# It quantises by the range of its whole input.
+_add(contrib("DynamicQuantizeMatMul"), factors=None, examples={"[B,H,4] uint8[4,4] =0.05": 0})
+TABLE.add(contrib("GemmFastGelu QGemm"))

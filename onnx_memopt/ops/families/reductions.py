@@ -1,0 +1,124 @@
+"""Operators that sum up, search or scan along axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.arithmetic import ARITHMETIC
+from onnx_memopt.ops.contents import array, as_size, contents_of, hinted
+from onnx_memopt.ops.dims import ONE, dim, unknown
+from onnx_memopt.ops.factors.records import (
+    WIDE_FLOATS,
+    Combiner,
+    Factor,
+    first_only,
+    labels,
+    over_axes,
+    parallel,
+    proven_dims,
+)
+from onnx_memopt.ops.facts import Contents, Fact, Shapes
+from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
+from onnx_memopt.ops.record import Table, WorkKind
+from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
+
+_COMBINERS = {
+    "GlobalAveragePool": Combiner.MEAN,
+    "GlobalMaxPool": Combiner.POOLED_MAX,
+    "ReduceL1": Combiner.SUM,
+    "ReduceL2": Combiner.NORM,
+    "ReduceLogSumExp": Combiner.LOG_SUM_EXP,
+    "ReduceMax": Combiner.MAX,
+    "ReduceMean": Combiner.MEAN,
+    "ReduceMin": Combiner.MIN,
+    "ReduceProd": Combiner.PRODUCT,
+    "ReduceSum": Combiner.SUM,
+    "ReduceSumSquare": Combiner.SUM,
+}
+
+
+def _reduced_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
+    """The axes that a reduction or a global pooling removes."""
+    if node.op_type.startswith("Global"):
+        return list(range(2, rank))
+    if node.op_type.startswith("Arg"):
+        return [attribute(node, "axis", 0) % rank]
+    if axes := integers(node, shapes, "axes", 1):
+        return sorted({axis % rank for axis in axes})
+    return [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
+
+
+def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dims = dims_of(node, shapes)
+    axes = _reduced_axes(node, shapes, len(dims))
+    if attribute(node, "keepdims", 1):
+        dims = tuple(ONE if axis in axes else size for axis, size in enumerate(dims))
+    else:
+        dims = tuple(size for axis, size in enumerate(dims) if axis not in axes)
+    is_index = node.op_type.startswith("Arg")
+    return [Fact(ir.DataType.INT64 if is_index else shapes.dtype(node.inputs[0]), dims)]
+
+
+def _top_k(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dims = list(dims_of(node, shapes))
+    stated = attribute(node, "k")
+    count = (shapes.elements(operand(node, 1)) or (unknown(),))[0]
+    dims[attribute(node, "axis", -1)] = count if stated is None else dim(stated)
+    return [*like_input(node, shapes, dims), Fact(ir.DataType.INT64, tuple(dims))]
+
+
+def _contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> Contents:
+    source = contents_of(node, shapes)
+    if math.prod(shape) != 1 or len(_reduced_axes(node, shapes, source.ndim)) != source.ndim:
+        raise NotKnownError("a partial reduction")
+    sizes = [as_size(item) for item in source.flat]
+    kind = node.op_type.removeprefix("Reduce")
+    if any(size.is_loose for size in sizes):
+        fold: Any = {"Max": max, "Min": min, "Sum": sum, "Prod": math.prod}[kind]
+        return array([hinted(lambda *numbers: fold(numbers), *sizes)], shape)
+    combine = ARITHMETIC[{"Sum": "Add", "Prod": "Mul"}.get(kind, kind)]
+    return array([functools.reduce(functools.partial(combine, shapes), sizes)], shape)
+
+
+def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    rank = len(proven_dims(node, shapes))
+    axes = _reduced_axes(node, shapes, rank)
+    term = labels(rank, axes)
+    kept = term if attribute(node, "keepdims", 1) else [a for a in term if a is not None]
+    factors = parallel(node, shapes, [term], [kept])
+    combiner = _COMBINERS.get(node.op_type)
+    if combiner is None or shapes.dtype(node.inputs[0]) not in WIDE_FLOATS:
+        return factors
+    return factors + over_axes(node, shapes, axes, combiner, is_kept=False)
+
+
+def _cumulative(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    return first_only(node, shapes, integers(node, shapes, "axis", 1) or [0])
+
+
+_AXES = "<keepdims={0|1}> [B,H,3] ={[1]|[-2]|[0]}"
+_REDUCE = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
+TABLE = Table()
+_add = partial(TABLE.add, shape=_shape, factors=_factors, work=WorkKind.REDUCTION)
+_add(f"{_REDUCE} ReduceSumSquare", examples={_AXES: 3, "[B,H,3] =[0,1]": 3})
+_add("ReduceLogSum", examples={_AXES: 2})
+_add(
+    "ArgMax ArgMin", examples={"<axis={1|-1}, keepdims={1|0}, select_last_index={0|1}> [B,H,W]": 2}
+)
+_add("GlobalAveragePool GlobalMaxPool", examples={"[B,4,H,W]": 4})
+_add("GlobalLpPool", examples={"[B,4,H,W] @18": 2})
+TABLE.add("ReduceMax ReduceMin ReduceProd ReduceSum", contents=_contents)
+TABLE.add(
+    "CumSum", shape=same_shape, factors=_cumulative, examples={"<reverse={0|1}> [B,H,W] =1": 2}
+)
+TABLE.add(
+    "TopK",
+    shape=_top_k,
+    factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),
+    examples={"[B,H,W] =[3] ->xx": 2},
+)

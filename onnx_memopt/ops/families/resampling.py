@@ -1,0 +1,298 @@
+"""Operators that pad, crop or resample along axes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.ops.contents import contents_of, numbers_of
+from onnx_memopt.ops.dims import ZERO, Dim, as_float32, ceil_div, dim, maximum, minimum, unknown
+from onnx_memopt.ops.factors.records import Factor, Gap, Window, proven_dims, sliding
+from onnx_memopt.ops.facts import Contents, Fact, Shapes
+from onnx_memopt.ops.geometry import END_OF_AXIS, slices, stated_sizes
+from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
+from onnx_memopt.ops.record import Table, Trait, WorkKind
+from onnx_memopt.ops.shaping import dims_of, like_input
+
+_SAME_RATE = Fraction(1)
+_RESIZE_REACH = {"nearest": 1, "linear": 1, "cubic": 2}
+_EXACT_HALVES = 2**23  # float32 holds i + 0.5 up to here
+# The other grids depend on the whole length.
+_SHIFTING_GRIDS = ("asymmetric", "half_pixel", "pytorch_half_pixel")
+
+
+def _paddings(node: ir.Node, shapes: Shapes, rank: int) -> dict[int, tuple[Dim, Dim]]:
+    """What Pad adds before and after each axis that it changes."""
+    pads = stated_sizes(node, shapes, "pads", 1) or ()
+    axes = integers(node, shapes, "axes", 3) or range(rank)
+    pairs = {axis % rank: (pads[i], pads[len(axes) + i]) for i, axis in enumerate(axes)}
+    return {axis: pair for axis, pair in pairs.items() if pair[0] != 0 or pair[1] != 0}
+
+
+def _resize_request(
+    node: ir.Node, shapes: Shapes, rank: int
+) -> tuple[dict[int, float], dict[int, Dim]]:
+    """The scales, or else the sizes, that Resize or Upsample asks for, by axis."""
+    axes = [axis % rank for axis in attribute(node, "axes") or range(rank)]
+    if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch" or (
+        attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    ):
+        raise NotKnownError("sizes")
+    if operand(node, 3) is not None and shapes.concrete(operand(node, 3)) != (0,):
+        return {}, dict(zip(axes, stated_sizes(node, shapes, "sizes", 3) or (), strict=True))
+    scales = attribute(node, "scales")
+    if scales is None:
+        scales = shapes.constant(operand(node, 2 if len(node.inputs) > 2 else 1))
+    if scales is None:
+        raise NotKnownError("scales")
+    return dict(zip(axes, map(float, scales), strict=True)), {}
+
+
+def _pad_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dims = list(dims_of(node, shapes))
+    for axis, (before, after) in _paddings(node, shapes, len(dims)).items():
+        dims[axis] += before + after
+    return like_input(node, shapes, dims)
+
+
+def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim | None:
+    """Where a forward slice's bound falls, if its sign is known."""
+    if bound.value is not None and abs(bound.value) >= END_OF_AXIS:
+        return length if bound.value > 0 else ZERO
+    if shapes.is_nonnegative(bound):
+        return (
+            bound if shapes.is_nonnegative(length - bound) or bound == 0 else minimum(bound, length)
+        )
+    if (-bound - 1).is_nonnegative:
+        return (
+            bound + length if shapes.is_nonnegative(bound + length) else maximum(bound + length, 0)
+        )
+    return None
+
+
+def steps(span: Dim, step: int) -> Dim:
+    """A huge step is not added to the span, which would overflow in the graph."""
+    return (
+        ceil_div(span, step)
+        if step < END_OF_AXIS
+        else minimum(span, 1) + maximum(span - 1, 0) // step
+    )
+
+
+def _sliced(shapes: Shapes, length: Dim, bounds: tuple[Dim, Dim, Dim] | None) -> Dim:
+    if bounds is None:
+        return unknown()
+    start, end, step = bounds
+    if step.value is not None and step.value > 0:
+        first, last = _clamped(shapes, start, length), _clamped(shapes, end, length)
+        if first is not None and last is not None:
+            span = last - first
+            is_ordered = first == 0 or shapes.is_nonnegative(span)
+            return steps(span if is_ordered else maximum(span, 0), step.value)
+    is_from_last = start == -1 or (start.value or 0) >= END_OF_AXIS
+    if step == -1 and is_from_last and end.value is not None and end.value <= -END_OF_AXIS:
+        return length
+    if length.hint is None or any(size.hint is None for size in bounds):
+        return unknown()
+    count = len(range(length.hint)[start.hint : end.hint : step.hint])
+    is_exact = all(size.value is not None for size in (length, *bounds)) and count > 0
+    return dim(count) if is_exact else unknown(count)
+
+
+def _slice_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    dims = list(dims_of(node, shapes))
+    for axis, bounds in slices(node, shapes, len(dims)).items():
+        dims[axis] = _sliced(shapes, dims[axis], bounds)
+    return like_input(node, shapes, dims)
+
+
+def _block_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    batch, channels, *spatial = dims_of(node, shapes)
+    block = attribute(node, "blocksize")
+    if node.op_type == "DepthToSpace":
+        return like_input(
+            node, shapes, (batch, channels // block**2, *(s * block for s in spatial))
+        )
+    return like_input(node, shapes, (batch, channels * block**2, *(s // block for s in spatial)))
+
+
+def _slice_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
+    source = contents_of(node, shapes)
+    window = [slice(None)] * source.ndim
+    for axis, bounds in slices(node, shapes, source.ndim).items():
+        if bounds is None:
+            raise NotKnownError("bounds")
+        window[axis] = slice(*numbers_of(bounds))
+    return source[tuple(window)]
+
+
+def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
+    def scaled(length: Dim, scale: float) -> Dim:
+        ratio = Fraction(scale)
+        if ratio.denominator <= 64:
+            total = length * ratio.numerator
+            is_shift = ratio.numerator.bit_count() == 1  # which float32 does not round
+            return (total if is_shift else as_float32(total)) // ratio.denominator
+        # The product is rounded as a float, which integers cannot follow.
+        if length.hint is None:
+            return unknown()
+        number = int(np.float32(scale) * np.float32(length.hint))
+        return unknown(number) if length.value is None else dim(number)
+
+    dims = dims_of(node, shapes)
+    try:
+        scales, sizes = _resize_request(node, shapes, len(dims))
+    except NotKnownError:
+        return like_input(node, shapes, [unknown() for _ in dims])
+    resized = [sizes.get(i) or scaled(size, scales.get(i, 1.0)) for i, size in enumerate(dims)]
+    return like_input(node, shapes, resized)
+
+
+def _pad(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    mode = attribute(node, "mode", "constant")
+
+    def window(before: int | None, after: int | None) -> Window | str:
+        if before is None or after is None or mode == "wrap":
+            return "in wrap mode" if mode == "wrap" else "by a computed amount"
+        return Window(_SAME_RATE, before, after, min_length=2 * (abs(before) + abs(after)) + 1)
+
+    pads = _paddings(node, shapes, len(proven_dims(node, shapes)))
+    return sliding(node, shapes, {axis: window(a.value, b.value) for axis, (a, b) in pads.items()})
+
+
+def _slice(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    windows: dict[int, Window | str] = {}
+    entries: dict[int | None, tuple[int, int]] = {}
+    named = slices(node, shapes, len(proven_dims(node, shapes)))
+    for position, (axis, bounds) in enumerate(named.items()):
+        windows[axis] = "with these bounds"
+        if bounds is None or bounds[0].value is None or bounds[2].value is None:
+            continue
+        start, end, step = bounds[0].value, bounds[1], bounds[2].value
+        is_open = end.value is not None and end.value >= END_OF_AXIS
+        is_from_end = end.value is not None and end.value < 0
+        if start == 0 and step == 1 and is_open:
+            del windows[axis]
+        elif start >= 0 and step > 0 and (is_open or is_from_end):
+            windows[axis] = Window(Fraction(1, step), -start, 0 if is_open else end.value or 0)
+        elif start >= 0 and step == 1 and _is_stated_length(node, shapes, end):
+            windows[axis], entries[axis] = Window(_SAME_RATE, -start), (2, position)
+    return [
+        dataclasses.replace(factor, length_entry=entries.get(factor.outputs[0]))
+        if isinstance(factor, Factor)
+        else factor
+        for factor in sliding(node, shapes, windows)
+    ]
+
+
+def _is_stated_length(node: ir.Node, shapes: Shapes, end: Dim) -> bool:
+    is_int64 = shapes.dtype(operand(node, 2)) == ir.DataType.INT64
+    return is_int64 and not end.is_loose and shapes.is_nonnegative(end)
+
+
+def _is_power_of_two(ratio: Fraction) -> bool:
+    return (ratio.numerator * ratio.denominator).bit_count() == 1
+
+
+def _resize_window(node: ir.Node, ratio: Fraction) -> Window | str:
+    grid = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    mode = attribute(node, "mode", "nearest")
+    if grid not in _SHIFTING_GRIDS or attribute(node, "antialias"):
+        return "with antialias" if grid in _SHIFTING_GRIDS else f"with {grid}"
+    # Coordinates are float32. At any other ratio their fractions drift along the axis.
+    if ratio <= 0 or not (
+        _is_power_of_two(ratio) or (ratio.denominator == 1 and mode == "nearest")
+    ):
+        return f"by {float(ratio):.3g} in {mode} mode"
+    rounding = attribute(node, "nearest_mode", "round_prefer_floor")
+    is_repeat = rounding == "floor" if grid == "asymmetric" else rounding.startswith("round")
+    if mode == "nearest" and is_repeat and ratio >= 1:
+        return Window(ratio)
+    reach = _RESIZE_REACH[mode]
+    return Window(ratio, reach, reach, min_length=2 * ratio.denominator + 2 * reach)
+
+
+def _resize(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    dims = proven_dims(node, shapes)
+    scales, sizes = _resize_request(node, shapes, len(dims))
+    ratios = {axis: Fraction(scale) for axis, scale in scales.items()}
+    for axis, size in sizes.items():
+        ratios[axis] = Fraction(size.hint or 0, dims[axis].hint or 1)
+    # Along a spatial axis even a ratio of one reads the neighbours, and spreads their NaNs.
+    first_blended = len(dims) if attribute(node, "mode", "nearest") == "nearest" else 2
+    moved = [axis for axis, ratio in ratios.items() if ratio != 1 or axis >= first_blended]
+    windows = {axis: _resize_window(node, ratios[axis]) for axis in moved}
+    factors = sliding(node, shapes, windows)
+    for index, factor in enumerate(factors):
+        if isinstance(factor, Gap):
+            continue
+        axis = factor.outputs[0] or 0
+        ratio, guards, entry = ratios.get(axis, _SAME_RATE), [], None
+        if ratio != 1:
+            # A rounded quotient needs one more bit to pick the same neighbour.
+            longest = _EXACT_HALVES // (1 if _is_power_of_two(ratio) else 2) // math.ceil(ratio)
+            guards.append((minimum(dims[axis], longest), dims[axis]))
+        if axis in sizes:
+            guards.append((sizes[axis] * ratio.denominator, dims[axis] * ratio.numerator))
+            entry = (3, list(sizes).index(axis))
+        factors[index] = dataclasses.replace(factor, guards=tuple(guards), length_entry=entry)
+    return factors
+
+
+def _block(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    block = Fraction(attribute(node, "blocksize"))
+    window = Window(block if node.op_type == "DepthToSpace" else 1 / block)
+    return sliding(node, shapes, {1: None, 2: window, 3: window})
+
+
+_GRID = 'coordinate_transformation_mode="{asymmetric|half_pixel|pytorch_half_pixel}"'
+_ROUNDING = 'nearest_mode="{floor|ceil|round_prefer_floor|round_prefer_ceil}"'
+_SCALED = "[B,4,H,W] _ float32=[1,1,"
+TABLE = Table()
+TABLE.add(
+    "Pad",
+    shape=_pad_shape,
+    factors=_pad,
+    work=WorkKind.COPY,
+    examples={
+        '<mode="{constant|reflect|edge}"> [B,H,W] ={[0,2,-1,0,3,2]|[0,-2,1,0,1,-3]}': 3,
+        '<mode="wrap"> [B,H,W] =[0,2,-1,0,3,2]': 1,
+    },
+)
+TABLE.add(
+    "Slice",
+    Trait.CHEAP | Trait.READS_IN_PART | Trait.HALF_KERNEL | Trait.DROPPED_IF_IDLE,
+    shape=_slice_shape,
+    contents=_slice_contents,
+    factors=_slice,
+    work=WorkKind.COPY,
+    examples={
+        "[B,H,W] =[1,2] =[{-2|2**31-1},{2**62|2**63-1}] =[1,2] =[2,1]": 3,
+        "[B,H] =[{-1|2**63-1}] =[{-2**62|-2**63}] =[1] =[-1]": 1,
+        "[B,H] =[{1|0}] =[{30|10**9|2**63-1}] =[1]": 2,
+        "[B,H] =[{0|-3}] =[2**63-1] =[1] =[{2**63-1|2}]": 1,
+    },
+)
+TABLE.add("Resize Upsample", shape=_resize_shape, work=WorkKind.RESIZE)
+TABLE.add(
+    "Resize",
+    Trait.CHEAP,
+    factors=_resize,
+    examples={
+        f"<{_GRID}, {_ROUNDING}> " + _SCALED + "{2,3|0.5,0.25|5,1}]": 4,
+        f'<mode="{{linear|cubic}}", {_GRID}> ' + _SCALED + "{2,4|0.5,0.25|1,2}]": 4,
+        '<mode="{linear|cubic}"> ' + _SCALED + "2,3]": 3,
+        '<mode="{nearest|linear|cubic}", coordinate_transformation_mode="align_corners"> '
+        + _SCALED
+        + "{2,3|0.5,0.25}]": 2,
+        '<mode="{nearest|linear}"> [B,4,H,W] _ _ shape[B,4,2*H,4*W]': 4,
+    },
+)
+_add = partial(TABLE.add, shape=_block_shape, factors=_block, work=WorkKind.SHUFFLE)
+_add("DepthToSpace", examples={'<blocksize=2, mode="{DCR|CRD}"> [B,4,H,W]': 3})
+_add("SpaceToDepth", examples={"<blocksize=2> [B,4,2*H,2*W]": 3})
