@@ -16,10 +16,21 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.ops.record import Trait
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _CASTS = ("Cast", "CastLike")
+
+
+def is_requantised(value: ir.Value | None) -> bool:
+    """Whether the runtime adds quantisers after it, and aborts if a subgraph captures it."""
+    result = value
+    while value is not None and (maker := value.producer()) is not None:
+        if not has_trait(maker, Trait.PASSES_QUANTISATION | Trait.DROPPED_IF_IDLE):
+            return is_dequantiser(maker) and value is not result
+        value = maker.inputs[0]
+    return False
 
 
 class Edges:
@@ -75,6 +86,8 @@ class Edges:
 
     def _view(self, value: ir.Value) -> ir.Value:
         """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
+        if is_requantised(value) and self._dtype(value) in (_HALF, _SINGLE):
+            return self._outer.op("Sum", value)
         maker, dims = value.producer(), self._shapes.dims(value)
         if maker is None or dims is None or not has_trait(maker, Trait.DROPPED_IF_IDLE):
             return value

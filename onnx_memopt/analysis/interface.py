@@ -12,6 +12,9 @@ from enum import Enum
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.record import Trait
+
 _LEAST_POSITION_TABLE = 16
 _KEEPS_INDICES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
                   "Expand", "Slice", "Tile", "Concat", "Pad", "Where", "Split"}  # fmt: skip
@@ -80,7 +83,7 @@ def likely_dims(value: ir.Value) -> list[int | str | None]:
             rank, axis, size = 2, -1, weight[-2]
         elif node.op_type == "Gemm" and not node.attributes.get_int("transA", 0):
             rank, axis, size = 2, 1, weight[node.attributes.get_int("transB", 0)]
-        elif node.op_type in ("LSTM", "GRU", "RNN"):
+        elif has_trait(node, Trait.RECURRENT):
             rank, axis, size = 3, 2, weight[-1]
         else:
             continue
@@ -180,7 +183,7 @@ def holds_lengths(value: ir.Value) -> bool:
     """Whether an input gives the used length of each row of another."""
     if value.dtype is None or not value.dtype.is_integer():
         return False
-    recurrent = any(node.op_type in ("LSTM", "GRU", "RNN") and i == 4 for node, i in value.uses())
+    recurrent = any(has_trait(node, Trait.RECURRENT) and i == 4 for node, i in value.uses())
     return (
         recurrent or re.search(r"len(s|gths?)?($|[^a-z])", (value.name or "").lower()) is not None
     )

@@ -43,6 +43,8 @@ class Trait(enum.Flag):
     """The CPU has a float16 kernel for it, and runs other operators in float32."""
     DROPPED_IF_IDLE = enum.auto()
     """The runtime removes the node where it changes nothing."""
+    PASSES_QUANTISATION = enum.auto()
+    """The runtime repeats after it the quantisation that its input had."""
     COPIES_LENGTHS = enum.auto()
     """It broadcasts nothing into its outputs, so the lengths that a library copies are proven."""
 

@@ -19,6 +19,7 @@ from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
+from onnx_memopt.passes.edges import is_requantised
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _PACKED = "com.microsoft.Attention"
@@ -56,6 +57,8 @@ def can_spell_out(node: ir.Node, shapes: Shapes) -> bool:
     if shapes.dtype(node.inputs[0]) == ir.DataType.FLOAT16:
         # The kernel fills in float32, and the CPU holds so what would cross the If's edge.
         return not guards and not _fills_collide(node)
+    if guards and any(map(is_requantised, node.inputs)):
+        return False
     return all(a.hint == b.hint for a, b in guards)
 
 

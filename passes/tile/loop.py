@@ -11,7 +11,7 @@ from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
-from onnx_memopt.passes.edges import Edges
+from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
 from onnx_memopt.passes.tile.region import Stage
@@ -118,7 +118,11 @@ class Loop:
         producer = value.producer()
         if producer is not None and (
             is_dequantiser(producer)
-            or (value not in self.shapes.fixed and is_folded_transpose(producer))
+            or (
+                is_requantised(value)
+                if value in self.shapes.fixed
+                else is_folded_transpose(producer)
+            )
         ):
             # The runtime fuses these into their reader, but only within one graph.
             inputs = [source and self._whole(producer, source) for source in producer.inputs]

@@ -271,3 +271,4 @@ TABLE.add(
     "AveragePool",
     examples=_POOLED | {_CEIL + ", ceil_mode={1|0}, count_include_pad=1> [B,4,H,W]": 3},
 )
+TABLE.add("MaxPool", Trait.PASSES_QUANTISATION)

@@ -186,6 +186,7 @@ TABLE.add(
     factors=_squeeze,
     examples={"<axes=[0,-1]> [B,H] @11": 2, "[B,H,W] =[1]": 3},
 )
+TABLE.add("Reshape Squeeze Transpose Unsqueeze", Trait.PASSES_QUANTISATION)
 TABLE.add("Concat Split Transpose", Trait.HALF_KERNEL, work=WorkKind.COPY)
 TABLE.add(
     "Concat",

@@ -45,7 +45,11 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
 
 TABLE = Table()
 TABLE.add("DequantizeLinear QuantizeLinear", Trait.HALF_KERNEL, factors=_factors)
-TABLE.add("DequantizeLinear", shape=_dequantised, examples={"uint8[B,H] =0.05 uint8=2": 2})
+TABLE.add(
+    "DequantizeLinear",
+    shape=_dequantised,
+    examples={"uint8[B,H] =0.05 uint8=2": 2, "uint8[B,{H,W|4,H}] =0.05{ uint8=2|}": 3},
+)
 TABLE.add("QuantizeLinear", shape=_quantised, examples={"<axis=1> [B,4,H,W] =[0.1,0.2,0.3,0.4]": 3})
 TABLE.add(
     "DynamicQuantizeLinear", shape=_dynamic_shape, factors=_dynamic, examples={"[B,H] ->xxx": 2}

@@ -278,6 +278,7 @@ TABLE.add(
         "[B,H] =[{0|-3}] =[2**63-1] =[1] =[{2**63-1|2}]": 1,
     },
 )
+TABLE.add("Slice", Trait.PASSES_QUANTISATION)
 TABLE.add("Resize Upsample", shape=_resize_shape, work=WorkKind.RESIZE)
 TABLE.add(
     "Resize",

@@ -196,3 +196,15 @@ def test_a_body_holds_no_weight_that_it_does_not_read():
     text = "g (float[1, 2, T] x) => (float[1, 2, T] y) { y = InstanceNormalization(x, g, b) }"
     (tiled,) = checked_tilings(parse(text, {"g": (2,), "b": (2,)}), [{"x": signal(1, 2, 9)}], 1)
     assert all(v.uses() for graph in tiled.graphs() for v in graph.initializers.values())
+
+
+@pytest.mark.parametrize("source", ["k", "w"], ids=["input", "weight"])
+def test_no_loop_captures_what_the_runtime_quantises_again(source):
+    text = f"""g (uint8[N, 4] x, uint8[3, 4] k) => (float[N, 3] y) {{
+        a = DequantizeLinear(x, s, z) rows = Reshape(a, same)
+        b = DequantizeLinear({source}, s, z) right = Reshape(b, tall) y = MatMul(rows, right) }}"""
+    levels = np.arange(36, dtype=np.uint8).reshape(9, 4)
+    weights = {"s": np.array(0.1, np.float32), "z": np.array(2, np.uint8), "w": levels[:3]}
+    model = parse(text, weights | {"same": np.array([-1, 4]), "tall": np.array([4, 3])})
+    last = range(4, 5)
+    checked_tilings(model, [{"x": levels, "k": levels[:3]}], 1, span=last)
