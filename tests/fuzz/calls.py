@@ -68,6 +68,8 @@ class Call:
         attributes, operands, outputs, opset = _CALL.fullmatch(text).groups()
         self.operator, self.text, self.opset = operator, text, int(opset or DEFAULT_OPSET)
         self.inputs, self.weights, self.lines = {}, {}, []
+        self.drawn = []
+        """The weights that hold random floats, and no setting."""
         self._real, self._names = np.dtype(real), (f"{stem}_{n}" for n in itertools.count())
         names = [self._operand(spec, i == 0) for i, spec in enumerate(operands.split())]
         results = [next(self._names) if mark == "x" else '""' for mark in outputs or "x"]
@@ -89,7 +91,8 @@ class Call:
         if is_first or letters(spec):
             return self._input(made)
         if made.dtype.kind == "f" and fill is None:
-            return self._weight(weight(spec, made.shape({})).astype(made.dtype))
+            self.drawn.append(self._weight(weight(spec, made.shape({})).astype(made.dtype)))
+            return self.drawn[-1]
         return self._weight(made.array(made.shape({}), {}, len(self.weights)))
 
     def _length(self, text):

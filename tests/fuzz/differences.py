@@ -1,6 +1,7 @@
 """Rewriting one drawn graph by force, and holding the result against the original."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -35,7 +36,7 @@ class Outcome:
     """The kinds that were applied: `tile`, `spell_out` and `wrap`."""
     comparisons: int = 0
     excused: int = 0
-    """Comparisons that differ only where the original does when its inputs are nudged."""
+    """Comparisons that differ only where the original does when its floats are nudged."""
     fault: str | None = None
     """A difference, with the graph that shows it."""
 
@@ -164,7 +165,7 @@ def _nudged(feed, seed, step):
     }
 
 
-def _compare(original, result, feed, is_half):
+def _compare(chain, original, result, feed, is_half):
     """Returns whether a difference was excused, as where a threshold magnifies rounding."""
     where, is_excused = sizes_of(feed).shapes, False
     share, step = (2e-3, 1e-3) if is_half else (1e-4, 4e-6)
@@ -182,9 +183,9 @@ def _compare(original, result, feed, is_half):
         for seed in range(_NUDGES):
             if wrong.any():
                 is_excused = True
-                wrong &= ~_apart(
-                    wanted, _run(original, _nudged(feed, seed, step))[index], share / 2
-                )
+                nudge = functools.partial(_nudged, seed=seed, step=step)
+                moved = _run(session(chain.model(nudge)), nudge(feed))[index]
+                wrong &= ~_apart(wanted, moved, share / 2)
         assert not wrong.any(), (
             f"output {index} has {got[wrong][:3]} for {wanted[wrong][:3]} "
             f"in {wrong.sum()} of {wrong.size} places, at {where}"
@@ -224,7 +225,7 @@ def examine(seed, on_rewriting=lambda: None):
                 running, new_warnings = load(result)
                 assert warnings or not new_warnings, new_warnings
                 for feed in feeds:
-                    outcome.excused += _compare(original, _run(running, feed), feed, is_half)
+                    outcome.excused += _compare(chain, original, _run(running, feed), feed, is_half)
                     outcome.comparisons += 1
     except Exception as error:
         graph = "\n  ".join([f"opset {chain.opset}, {np.dtype(chain.real)}", *chain.lines])

@@ -64,7 +64,7 @@ class Chain:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
         self.real, self.trials = rng.choice(_REALS), _trials(rng)
-        self.inputs, self.weights, self.lines = {}, {}, []
+        self.inputs, self.weights, self.lines, self.drawn = {}, {}, [], []
         self.operators, self.outputs, self.last = [], [], None
         # Every operator has its turn at the start, where nothing constrains its operands.
         name = OPERATORS[seed // 2 % len(OPERATORS)]
@@ -112,6 +112,7 @@ class Chain:
         self.inputs |= call.inputs
         self.weights |= call.weights
         self.lines += lines
+        self.drawn += call.drawn
         self.operators.append(call.operator)
         self.outputs += call.outputs[1:]
         self._branch(call.outputs[0])
@@ -183,9 +184,11 @@ class Chain:
             with np.errstate(all="ignore"):
                 trial.values[name] = np.asarray(compute(trial.values))
 
-    def model(self):
+    def model(self, change=dict):
+        """`change` maps the random weights to others."""
+        weights = self.weights | change({name: self.weights[name] for name in self.drawn})
         outputs = [self.last, *self.outputs]
-        model = assembled(self.inputs, outputs, self.lines, self.weights, self.opset)
+        model = assembled(self.inputs, outputs, self.lines, weights, self.opset)
         return with_output_types(model, [self.trials[0].values[name] for name in outputs])
 
 
@@ -206,6 +209,7 @@ def is_defined(operator, arrays):
     if all(array.size for array in arrays):
         return True
     if operator == "Concat":
-        others = {(a.shape[0], *a.shape[2:]) for a in arrays if a.shape[1]}
-        return len(others) <= 1
+        model = next((array for array in arrays if array.size), arrays[0])
+        others = {(a.shape[0], *a.shape[2:]) for a in arrays if a.shape[1] or a is model}
+        return len(others) == 1  # or else some of the result is never written
     return not _DIES_IF_EMPTY.search(operator)
