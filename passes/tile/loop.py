@@ -14,8 +14,10 @@ from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
+from onnx_memopt.passes.tile.joins import join
 from onnx_memopt.passes.tile.region import Stage
-from onnx_memopt.passes.tile.tiles import Tiles
+from onnx_memopt.passes.tile.segments import Stream
+from onnx_memopt.passes.tile.tiles import Tiles, Window
 from onnx_memopt.target.fusion import is_folded_transpose
 
 _FARTHEST_DIAGONAL = 2**62  # outside any tensor, and with room to move in 64 bits
@@ -36,15 +38,24 @@ class Loop:
         self.edges = edges
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
+        self.enter(Window(tiles.start, tiles.dropped))
+
+    def enter(self, window: Window) -> None:
+        """Run the nodes that follow on this window."""
+        self.window, self._dropped = window, window.dropped
         self._tile_of: dict[tuple[ir.Value, Cut], ir.Value] = {}
         self._dim_names: dict[object, str] = {}
-        self._dropped = tiles.dropped
 
-    def build(self) -> Mapping[ir.Value, ir.Value]:
+    def run_nodes(self, stream: Stream | None) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
+        """Returns the loop's states: each before the first trip, in a trip, and after it."""
+        for node, placement in self.stage.placements.items():
+            self.run(node, placement)
+        return []
+
+    def build(self, stream: Stream | None = None) -> Mapping[ir.Value, ir.Value]:
         """Returns what stands for each whole value that the loop makes."""
         stage, tiles, body = self.stage, self.tiles, self.body
-        for node, placement in stage.placements.items():
-            self._run(node, placement)
+        states = self.run_nodes(stream)
         results = [self._piece(value) for value in stage.exports]
         parts: dict[ir.Node, slice] = {}
         for node, placement in stage.reducers.items():
@@ -52,19 +63,26 @@ class Loop:
             parts[node] = slice(len(results), len(results) + len(partial))
             results += partial
         body.without_memory_pattern()
-        indices, graph = tiles.indices(), body.graph([tiles.index_input], results)
-        stacked = self.outer.ops("Scan", [indices], len(results), body=graph, num_scan_inputs=1)
+        first, current, following = ([state[index] for state in states] for index in range(3))
+        # What makes the states stays last in the file.
+        body.nodes.sort(key=lambda node: not {*following}.isdisjoint(node.outputs))
+        graph = body.graph([*current, tiles.index_input], [*following, *results])
+        stacked = self.outer.ops(
+            "Scan", [*first, tiles.indices()], len(graph.outputs), body=graph, num_scan_inputs=1
+        )[len(states) :]
 
         wholes = {
-            value: self.edges.leave(value, tiles.join(pieces, value, stage.made[value]))
+            value: self.edges.leave(value, join(tiles, pieces, value, stage.made[value]))
             for value, pieces in zip(stage.exports, stacked, strict=False)
         }
         for node, placement in stage.reducers.items():
             combiner = placement.factor.combiner
             assert combiner is not None
-            found = reductions.combined(
-                self.outer, self.shapes, node, combiner, stacked[parts[node]]
-            )
+            partial = list(stacked[parts[node]])
+            if tiles.idle_trips != 0:
+                bounds = tiles.idle_trips, tiles.idle_trips + tiles.trips
+                partial = [self.outer.slice(each, 0, *bounds) for each in partial]
+            found = reductions.combined(self.outer, self.shapes, node, combiner, partial)
             self.statistics[node] = found
             uncut = [
                 v for v, cut in zip(node.outputs, placement.outputs, strict=True) if cut is None
@@ -91,7 +109,7 @@ class Loop:
             self.body, self.shapes, node, combiner, [part, *rest], cut.axis, neighbours
         )
 
-    def _run(self, node: ir.Node, placement: Placement) -> None:
+    def run(self, node: ir.Node, placement: Placement) -> None:
         inputs, factor = self._inputs(node, placement), placement.factor
         self._restate_lengths(node, placement, inputs)
         if factor.combiner is None:
@@ -110,7 +128,7 @@ class Loop:
             if value is None
             else self._whole(node, value)
             if cut is None
-            else self._tile(node, value, cut)
+            else self.tile(node, value, cut)
             for value, cut in zip(node.inputs, placement.inputs, strict=True)
         ]
 
@@ -132,12 +150,11 @@ class Loop:
         whole = self.edges.narrowed(self.body, value, self.edges.crossing(value))
         return self.edges.handed(self.body, value, whole, reader)
 
-    def _tile(self, reader: ir.Node, value: ir.Value, cut: Cut) -> ir.Value:
+    def tile(self, reader: ir.Node | None, value: ir.Value, cut: Cut) -> ir.Value:
         if cut.matches(made := self.stage.made.get(value)) and (value, made) in self._tile_of:
             return self._tile_of[value, self.stage.made[value]]
         if (value, cut) not in self._tile_of:
-            tile = self.tiles.tile_of(self.edges.crossing(value), value, cut)
-            tile = self.edges.narrowed(self.body, value, tile)
+            tile = self.edges.narrowed(self.body, value, self.cut_from_whole(value, cut))
             self._declare(tile, value, cut)
             if (
                 self._dropped is self.tiles.dropped
@@ -146,7 +163,12 @@ class Loop:
             ):
                 # Read from a tile, the lengths stay simple enough to tile this body again.
                 self._dropped = self.tiles.extent(value, cut) - self.body.length(tile, cut.axis)
-        return self.edges.handed(self.body, value, self._tile_of[value, cut], reader)
+        return self.edges.handed(
+            self.body, value, self._tile_of[value, cut], *filter(None, [reader])
+        )
+
+    def cut_from_whole(self, value: ir.Value, cut: Cut) -> ir.Value:
+        return self.tiles.tile_of(self.edges.crossing(value), value, cut, self.window)
 
     def _restate_lengths(
         self, node: ir.Node, placement: Placement, inputs: list[ir.Value | None]
@@ -158,10 +180,10 @@ class Loop:
         if factor.length_entry is not None:
             index, position = factor.length_entry
             change: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[index]) or (1,))[0]
-            change[position] = self._dropped * cut.step * cut.runs
+            change[position] = self.window.rows(self._dropped, cut) * cut.runs
             inputs[index] = body.op("Sub", inputs[index], body.vector(change))
         if factor.diagonal_shift:
-            shift = body.scalar(self.tiles.start * cut.step * factor.diagonal_shift)
+            shift = body.scalar(self.window.rows(self.window.start, cut) * factor.diagonal_shift)
             if len(inputs) > 1 and inputs[1] is not None:
                 limits = (body.constant(sign * _FARTHEST_DIAGONAL) for sign in (-1, 1))
                 shift = body.op("Add", body.op("Clip", inputs[1], *limits), shift)
@@ -174,7 +196,9 @@ class Loop:
         for axis, size in enumerate(self.shapes.dims(value) or ()):
             key = (size, cut.step, cut.runs) if axis == cut.axis else size
             known = (
-                size - self.tiles.dropped * cut.step * cut.runs if axis == cut.axis else size
+                size - self.window.rows(self.window.dropped, cut) * cut.runs
+                if axis == cut.axis
+                else size
             ).value
             if known is None and key not in self._dim_names:
                 self._dim_names[key] = self.body.name("size").replace("/", "_")

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 
 import onnx_ir as ir
 
@@ -22,6 +21,7 @@ from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
+from onnx_memopt.passes.tile.halos import Halos
 
 _MOST_STAGES = 3
 
@@ -286,27 +286,8 @@ def _reach(
     """How far a tile's false edges spoil its results, and the least tile, both in units."""
     if all(placement.factor.window is None for placement in cone.values()):
         return (0, 0), 1
-    spoiled: dict[ir.Value | None, tuple[Fraction, Fraction]] = {}
-    least = 1
-
-    def widest(values: Iterable[ir.Value | None]) -> tuple[Fraction, Fraction]:
-        margins = [spoiled[v] for v in values if v in spoiled] or [(Fraction(0), Fraction(0))]
-        return max(m[0] for m in margins), max(m[1] for m in margins)
-
+    halos = Halos()
     for node, placement in cone.items():
-        start, end = widest(v for v, cut in zip(node.inputs, placement.inputs, strict=True) if cut)
-        window = placement.factor.window
-        for value, cut in zip(node.outputs, placement.outputs, strict=True):
-            if cut is None:
-                continue
-            # Part of an element cannot be spoiled alone, so round up to whole ones.
-            grain = math.gcd(*cut.step.terms.values())
-            if window is None:
-                elements = math.ceil(start * grain), math.ceil(end * grain)
-            else:
-                step_in = grain / window.ratio
-                elements = window.spoiled(math.ceil(start * step_in), math.ceil(end * step_in))
-                least = max(least, math.ceil(window.min_length / step_in))
-            spoiled[value] = Fraction(elements[0], grain), Fraction(elements[1], grain)
-    start, end = widest([*exports, *(node.inputs[0] for node in reducers)])
-    return (math.ceil(start), math.ceil(end)), least
+        halos.add(node, placement)
+    start, end = halos.widest([*exports, *(node.inputs[0] for node in reducers)])
+    return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
@@ -13,8 +15,11 @@ from onnx_memopt.ops.dims import product
 from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
+from onnx_memopt.passes.tile.segments import Stream
+from onnx_memopt.passes.tile.streaming import StreamingLoop
 from onnx_memopt.passes.tile.tiles import Tiles
 from onnx_memopt.target.timeline import Timeline
 
@@ -28,6 +33,7 @@ def apply_region(
     *,
     moves_filters: bool,
     device: str = "cpu",
+    streams: Sequence[Stream | None] = (),
 ) -> None:
     """Leaves the graph unsorted."""
     outer = Builder(model)
@@ -38,10 +44,14 @@ def apply_region(
         if is_used(node.outputs[0])
     }
     statistics: dict[ir.Node, list[ir.Value]] = {}
-    for stage, units in zip(region.stages, tile_units, strict=True):
-        tiles = Tiles(outer, shapes, stage, units)
+    for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
+        if stream is None:
+            kind, tiles = Loop, Tiles(outer, shapes, stage, units)
+        else:
+            results = dataclasses.replace(stage, halo=(0, 0))
+            kind, tiles = StreamingLoop, Tiles(outer, shapes, results, units, stream.lead_units)
         weights = LocalWeights(tiles.body, shapes, moves_filters=moves_filters)
-        replacements.update(Loop(tiles, stage, weights, edges, statistics).build())
+        replacements.update(kind(tiles, stage, weights, edges, statistics).build(stream))
 
     last = next(node for node in reversed(region.placements) if node.graph is not None)
     timeline.graph.insert_after(last, outer.nodes)
@@ -49,7 +59,9 @@ def apply_region(
         shapes.record(new, shapes.fact(old))
         replace_value(old, new)
     readers = _shape_readers(timeline, shapes, region)
+    sources = [value for node in region.placements for value in node.inputs]
     remove_unused([*outer.nodes, *region.placements, *readers])
+    read_from_stacks(model, [*sources, *replacements.values()])
 
 
 def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterable[ir.Node]:

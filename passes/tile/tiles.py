@@ -7,6 +7,8 @@ an empty input and a small input all end up.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
@@ -44,13 +46,29 @@ def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int
     return maximum(planned_bits // maximum(*unit_bits.values()), least)
 
 
+@dataclass(frozen=True)
+class Window:
+    """What a trip computes of some nodes, counted in `parts` of a unit."""
+
+    start: Dim
+    dropped: Dim
+    """How much of the whole lies outside it, at both ends together."""
+    parts: int = 1
+
+    def rows(self, count: Dim, cut: Cut) -> Dim:
+        return count * (cut.step // self.parts)
+
+
 class Tiles:
     """Equal tiles. The last is moved back to end where the whole does."""
 
-    def __init__(self, outer: Builder, shapes: Shapes, stage: Stage, planned_units: int) -> None:
+    def __init__(
+        self, outer: Builder, shapes: Shapes, stage: Stage, planned_units: int, lead_units: int = 0
+    ) -> None:
+        """`lead_units` is how far some nodes run ahead, which takes trips before the first."""
         self.outer, self.body, self.shapes = outer, outer.nested(), shapes
         named = outer.named
-        units = named(stage.units)
+        units = self.units = named(stage.units)
         gaps = [named(maximum(a - b, b - a)) for a, b in stage.guards]
         largest = named(_tile_units(outer, shapes, stage, planned_units))
         if gaps:
@@ -63,8 +81,16 @@ class Tiles:
         """The units that a tile does not compute."""
         self.has_halo = any(stage.halo)
 
+        self.idle_trips = ZERO
         self.index_input = self.body.input("tile", ir.DataType.INT64, [1])
-        self.index = self.body.named(self.index_input)
+        self.index = self.trips_before = self.body.named(self.index_input)
+        if lead_units:
+            lead = lead_units * minimum(self.beside_core, 1)
+            self.idle_trips = named(ceil_div(lead, maximum(self.core, 1)))
+            # The index is negative in those trips, which no size may be.
+            shifted = self.body.op("Add", self.index_input, outer.dim(self.idle_trips))
+            self.trips_before = self.body.named(shifted)
+            self.index = self.body.named(maximum(self.trips_before - self.idle_trips, 0))
         self.core_start = self.body.named(minimum(self.index * self.core, self.beside_core))
         self.start = self.core_start
         if self.has_halo:
@@ -72,7 +98,7 @@ class Tiles:
             self.start = self.body.named(start)
 
     def indices(self) -> ir.Value:
-        return self.outer.unsqueeze(self.outer.range(0, self.trips), [1])
+        return self.outer.unsqueeze(self.outer.range(-self.idle_trips, self.trips), [1])
 
     def runs(self, cut: Cut) -> Dim:
         """With one trip the guards may have failed, and the axis is taken as one run."""
@@ -100,7 +126,7 @@ class Tiles:
             axis += 1
         return self.body.slice(tensor, axis, start, start + length)
 
-    def _merged(
+    def merged(
         self, builder: Builder, tensor: ir.Value, value: ir.Value, axis: int, length: Dim
     ) -> ir.Value:
         """Make `axis` and the next into one. Keeping the rank at first makes zeros copy right."""
@@ -108,14 +134,15 @@ class Tiles:
         merged = builder.reshape(tensor, (*dims[:axis], 1, length, *dims[axis + 1 :]))
         return builder.squeeze(merged, [axis])
 
-    def tile_of(self, whole: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
+    def tile_of(self, whole: ir.Value, value: ir.Value, cut: Cut, window: Window) -> ir.Value:
         """This trip's tile of `whole`, which has the shape of `value`."""
         extent = self.extent(value, cut)
-        length = self.outer.named(extent - self.dropped * cut.step)
-        tile = self._take(whole, value, cut, self.start * cut.step, length, extent)
+        builder = self.outer if window.dropped is self.dropped else self.body
+        length = builder.named(extent - window.rows(window.dropped, cut))
+        tile = self._take(whole, value, cut, window.rows(window.start, cut), length, extent)
         if cut.runs == 1:
             return tile
-        return self._merged(self.body, tile, value, cut.axis, self.runs(cut) * length)
+        return self.merged(self.body, tile, value, cut.axis, self.runs(cut) * length)
 
     def piece_of(self, tile: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
         """The part of a tile that goes into the result."""
@@ -136,36 +163,4 @@ class Tiles:
         if cut.runs == 1:
             return part
         merged_length = self.runs(cut) * self.body.length(part, cut.axis + 1)
-        return self._merged(self.body, part, value, cut.axis, merged_length)
-
-    def join(self, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
-        """The whole of `value` from its stacked pieces, without their overlaps."""
-        outer, dims, extent = self.outer, list(self._dims(value)), self.extent(value, cut)
-        axis = cut.axis
-        if cut.runs != 1:
-            dims[axis : axis + 1] = [self.runs(cut), extent]
-            axis += 1
-        piece = outer.named(extent - self.beside_core * cut.step)
-        total = outer.named(self.trips * piece)
-        if any(size != 1 for size in dims[:axis]):
-            order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims) + 1)]
-            stacked = outer.op("Transpose", stacked, perm=order)
-        whole = outer.squeeze(
-            outer.reshape(stacked, (*dims[:axis], 1, total, *dims[axis + 1 :])), [axis]
-        )
-        if total != dims[axis]:
-            rows = self._rows(self.core * cut.step, piece, total, extent)
-            whole = outer.op("Gather", whole, outer.reshape(rows, [dims[axis]]), axis=axis)
-        if cut.runs == 1:
-            return whole
-        return self._merged(outer, whole, value, cut.axis, self._dims(value)[cut.axis])
-
-    def _rows(self, stride: Dim, piece: Dim, total: Dim, extent: Dim) -> ir.Value:
-        """For each position of the whole, where it lies among the pieces."""
-        outer = self.outer
-        head = outer.named((self.trips - 1) * stride)
-        rows = outer.range(0, head)
-        if piece != stride:
-            tile = outer.op("Div", rows, outer.dim(maximum(stride, 1)))
-            rows = outer.op("Add", rows, outer.op("Mul", tile, outer.dim(piece - stride)))
-        return outer.op("Concat", rows, outer.range(total - extent + head, total), axis=0)
+        return self.merged(self.body, part, value, cut.axis, merged_length)

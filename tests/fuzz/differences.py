@@ -23,6 +23,7 @@ from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.target.timeline import build_timeline
 from tests.fuzz.graphs import Chain
 from tests.helpers import session
+from tests.tiling import random_stream
 
 _REWRITES = 2
 _NUDGES = 6
@@ -95,7 +96,10 @@ def _tiled(model, sizes, rng):
                     rng.randint(1, 4) * 2 ** (s.least_units > 1) * s.least_units
                     for s in region.stages
                 ]
-                apply_region(model, timeline, shapes, region, units, moves_filters=True)
+                streams = [random_stream(stage, rng) for stage in region.stages]
+                apply_region(
+                    model, timeline, shapes, region, units, moves_filters=True, streams=streams
+                )
                 model.graph.sort()
                 return True
     return False

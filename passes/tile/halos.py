@@ -1,0 +1,41 @@
+"""How far the false edges of a tile spoil what is computed from it, in units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.factors.cuts import Placement
+
+_NONE = Fraction(0), Fraction(0)
+
+
+class Halos:
+    def __init__(self) -> None:
+        self.spoiled: dict[ir.Value | None, tuple[Fraction, Fraction]] = {}
+        """At the start and at the end of each value that was added."""
+        self.least = Fraction(0)
+        """The shortest tile that every operator treats like a long one."""
+
+    def widest(self, values: Iterable[ir.Value | None]) -> tuple[Fraction, Fraction]:
+        margins = {self.spoiled.get(value, _NONE) for value in values} or {_NONE}
+        return max(start for start, _ in margins), max(end for _, end in margins)
+
+    def add(self, node: ir.Node, placement: Placement) -> None:
+        start, end = self.widest(v for v, c in zip(node.inputs, placement.inputs, strict=True) if c)
+        window = placement.factor.window
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            if cut is None:
+                continue
+            # Part of an element cannot be spoiled alone, so round up to whole ones.
+            grain = math.gcd(*cut.step.terms.values())
+            if window is None:
+                elements = math.ceil(start * grain), math.ceil(end * grain)
+            else:
+                step_in = grain / window.ratio
+                elements = window.spoiled(math.ceil(start * step_in), math.ceil(end * step_in))
+                self.least = max(self.least, window.min_length / step_in)
+            self.spoiled[value] = Fraction(elements[0], grain), Fraction(elements[1], grain)

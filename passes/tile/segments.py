@@ -1,0 +1,152 @@
+"""A deep stage as a row of short segments, which hand rows on so that few are computed twice.
+
+Each segment runs its nodes unchanged on a window with a halo of its own, ahead of those that read
+it. The last rows of what it hands on are carried to the next trip. Positions are in the stage's
+units, as fractions; a segment whose tensors are all large moves in parts of a unit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.passes.tile.halos import Halos
+from onnx_memopt.passes.tile.region import Stage
+
+_MOST_WINDOWS_IN_A_SEGMENT = 6
+
+
+@dataclass(frozen=True)
+class Segment:
+    nodes: tuple[ir.Node, ...]
+    taken: tuple[ir.Value, ...]
+    """What it reads of earlier segments."""
+    parts: int
+    """Of a unit."""
+    halo: tuple[int, int]
+    least: int
+    """Both in parts."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    segments: Sequence[Segment]
+    leads: Sequence[int]
+    """For each segment: the parts by which it runs ahead of the loop's results."""
+    carried: dict[tuple[int, ir.Value], int]
+    """For each segment and value that it hands on: the rows that are kept for later segments."""
+
+    @property
+    def lead_units(self) -> int:
+        return max(-(-lead // s.parts) for s, lead in zip(self.segments, self.leads, strict=True))
+
+
+def results_of(stage: Stage) -> list[ir.Value]:
+    """What the loop stacks or reduces, of the values that it makes."""
+    reduced = (node.inputs[0] for node in stage.reducers)
+    return list(dict.fromkeys([*stage.exports, *(v for v in reduced if v and v in stage.made)]))
+
+
+def can_stream(stage: Stage) -> bool:
+    """Dequantisers must stay with their readers, and every value must be cut in one way."""
+    cuts = [*stage.made.values(), *(cut for _, cut in stage.sliced)]
+    return (
+        any(stage.halo)
+        and all(cut.runs == 1 and cut.step.value for cut in cuts)
+        and not any(value in stage.made for value, _ in stage.sliced)
+        and not any(map(is_dequantiser, stage.placements))
+    )
+
+
+def segments_from(stage: Stage, nodes: Sequence[ir.Node]) -> Iterator[Segment]:
+    """One for each prefix of the nodes."""
+    halos, parts = Halos(), 0
+    taken: dict[ir.Value, None] = {}
+    for count, node in enumerate(nodes, 1):
+        placement = stage.placements[node]
+        for value, cut in zip(node.inputs, placement.inputs, strict=True):
+            if value is not None and cut and value in stage.made and value not in halos.spoiled:
+                taken[value] = None
+        halos.add(node, placement)
+        cuts = filter(None, placement.inputs + placement.outputs)
+        parts = math.gcd(parts, *(cut.step.value or 1 for cut in cuts))
+        before, after = (math.ceil(parts * side) for side in halos.widest(halos.spoiled))
+        least = math.ceil(parts * halos.least) or 1
+        yield Segment(tuple(nodes[:count]), tuple(taken), parts, (before, after), least)
+
+
+class Partitions:
+    """The ways to part a stage's nodes, before any of those in `starts`."""
+
+    def __init__(self, stage: Stage, starts: set[ir.Node]) -> None:
+        nodes = list(stage.placements)
+        edges = [0, *(i for i, node in enumerate(nodes) if i and node in starts), len(nodes)]
+        self.options: list[tuple[int, int, Segment]] = []
+        for first, start in enumerate(edges[:-1]):
+            last, windows = first + 1, 0
+            for segment in segments_from(stage, nodes[start:]):
+                windows += stage.placements[segment.nodes[-1]].factor.window is not None
+                if start + len(segment.nodes) == edges[last]:
+                    self.options.append((first, last, segment))
+                    last += 1
+                    if windows >= _MOST_WINDOWS_IN_A_SEGMENT:
+                        break
+
+    def cheapest(self, cost_of: Callable[[int], float]) -> list[Segment]:
+        """The shortest path, given the cost of each option by its index."""
+        paths: dict[int, tuple[float, list[Segment]]] = {0: (0, [])}
+        for index, (first, last, segment) in enumerate(self.options):
+            cost = paths[first][0] + cost_of(index)
+            if last not in paths or cost < paths[last][0]:
+                paths[last] = cost, [*paths[first][1], segment]
+        return paths[max(paths)][1]
+
+
+def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
+    """A segment reads each value from the latest before it that makes it."""
+    needs: dict[ir.Value, list[tuple[Fraction, Fraction, Fraction]]] = {}
+    """For each later reader: how far ahead it reads, how far back, and its shortest window."""
+    needs.update({value: [(Fraction(0),) * 3] for value in results_of(stage)})
+    leads, carried = [0] * len(segments), {}
+    for index, segment in reversed(list(enumerate(segments))):
+        made = {v: needs.pop(v) for node in segment.nodes for v in node.outputs if v in needs}
+        ahead = max((need[0] for found in made.values() for need in found), default=0)
+        lead = leads[index] = math.ceil(ahead * segment.parts)
+        for value, found in made.items():
+            units = max(
+                max(Fraction(lead, segment.parts) - back, least) for _, back, least in found
+            )
+            carried[index, value] = math.ceil(units * (stage.made[value].step.value or 1))
+        (before, after), least = segment.halo, segment.least
+        reach = lead + max(after, least), lead - before - least, before + after + least
+        for value in segment.taken:
+            needs.setdefault(value, []).append(tuple(Fraction(n, segment.parts) for n in reach))  # type: ignore[arg-type]
+    return Stream(segments, leads, dict(reversed(carried.items())))
+
+
+def with_longest_wait_remade(
+    stage: Stage, stream: Stream, row_bytes: Callable[[ir.Value], float]
+) -> Stream | None:
+    """What is carried in most bytes, such as a skip connection, made again for its last reader."""
+    _, value = max(stream.carried, key=lambda key: stream.carried[key] * row_bytes(key[1]))
+    readers = [index for index, segment in enumerate(stream.segments) if value in segment.taken]
+    wanted, cone = {value}, []
+    for node in reversed(stage.placements):
+        if not wanted.isdisjoint(node.outputs):
+            cone.append(node)
+            wanted.update(
+                v
+                for v, cut in zip(node.inputs, stage.placements[node].inputs, strict=True)
+                if v and cut
+            )
+    if len(readers) < 2 or 2 * len(cone) > len(stage.placements):
+        return None
+    *_, remade = segments_from(stage, cone[::-1])
+    segments = list(stream.segments)
+    segments.insert(readers[-1], remade)
+    return stream_of(stage, segments)
