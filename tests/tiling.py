@@ -51,9 +51,8 @@ def random_stream(stage, rng):
     """Most stages with a halo, parted anywhere, and at times with a skip that is made again."""
     if not can_stream(stage) or rng.random() < 0.3:
         return None
-    stream = stream_of(
-        stage, Partitions(stage, set(stage.placements)).cheapest(lambda _: rng.random() - 0.3)
-    )
+    partitions = Partitions(stage, set(stage.placements))
+    stream = stream_of(stage, partitions.cheapest(rng.random() - 0.3 for _ in partitions.options))
     return (rng.random() < 0.5 and with_longest_wait_remade(stage, stream, lambda _: 1)) or stream
 
 

@@ -28,6 +28,14 @@ def trip_count(node: ir.Node, shapes: Shapes) -> int:
     return 1 if node.op_type == "If" else _UNKNOWN_TRIPS
 
 
+def busy_trip_count(node: ir.Node, shapes: Shapes) -> int:
+    """A Scan that counts up from below zero fills a pipeline, each part of which idles so long."""
+    maker = node.inputs[-1].producer() if node.op_type == "Scan" and node.inputs[-1] else None
+    counter = maker.inputs[0].producer() if maker and maker.inputs and maker.inputs[0] else None
+    start = shapes.elements(counter.inputs[0]) if counter and counter.op_type == "Range" else None
+    return trip_count(node, shapes) + (min(start[0].hint or 0, 0) if start else 0)
+
+
 def held_bytes(node: ir.Node, shapes: Shapes) -> list[int]:
     """The buffers that a loop holds beside its outputs for as long as it runs."""
     carried, sizes = carried_count(node), [shapes.nbytes(value) or 0 for value in node.outputs]

@@ -30,6 +30,10 @@ class Work(NamedTuple):
     matrix_bytes: float = 0
     """Of the matrices or filters, which a call reads whole however few rows it has."""
 
+    @property
+    def is_blocked(self) -> bool:
+        return self.kind.startswith("blocked")
+
 
 def copying(nbytes: float) -> Work:
     return Work(WorkKind.COPY.value, 0, 2 * nbytes)

@@ -14,6 +14,7 @@ from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
 from onnx_memopt.passes.tile.region import Region, build_region
 from onnx_memopt.passes.tile.rewrite import apply_region
+from onnx_memopt.passes.tile.segments import moved_to
 from onnx_memopt.passes.tile.shared import shared_families
 from onnx_memopt.passes.tile.spans import Terrain
 from onnx_memopt.solvers.planner import Offer
@@ -21,6 +22,7 @@ from onnx_memopt.target.prices import PRICES
 
 _WORTH_A_FIXED_AXIS = 1.3
 _BITS_THAT_TELL_LAYERS_APART = 16
+_NODES_TO_STREAM = 3  # times those of the growth
 
 
 @dataclass(frozen=True)
@@ -104,18 +106,30 @@ class Surveyor:
 
     def _quoted(self, growth: Growth, floor_bytes: int) -> Iterator[tuple[range, _Quote]]:
         refused: list[range] = []
+        looks: dict[range, Hashable] = {}
         for span in self._terrain.spans(growth, floor_bytes):
             # More nodes never make for fewer loops.
             if any(span.start <= other.start and other.stop <= span.stop for other in refused):
                 continue
             look = self._look(growth, span)
-            if look not in self._quotes:
-                self._quotes[look] = list(self._quote(growth, span))
-            if not self._quotes[look]:
-                refused.append(span)
-            elif (span.start, look) not in self._offered:
+            if (span.start, look) not in self._offered:
                 self._offered.add((span.start, look))
-                yield from ((span, quote) for quote in self._quotes[look] if quote.prices)
+                if look in self._quotes or any(
+                    self._region(growth, span, g) for g in (True, False)
+                ):
+                    looks[span] = look
+                else:
+                    refused.append(span)
+        # Carried rows take long to price, and serve long regions between low valleys.
+        carried, room = self._timeline.carried_bytes, _NODES_TO_STREAM * len(growth.placements)
+        for span in sorted(looks, key=lambda s: (carried[s.start] + carried[s.stop]) / len(s) ** 2):
+            if (look := looks[span]) not in self._quotes:
+                self._quotes[look] = list(self._quote(growth, span, streams=room > 0))
+                room -= sum(
+                    node in growth.placements
+                    for node in self._timeline.order[span.start : span.stop]
+                )
+            yield from ((span, quote) for quote in self._quotes[look] if quote.prices)
 
     def _look(self, growth: Growth, span: range) -> Hashable:
         timeline = self._timeline
@@ -129,7 +143,7 @@ class Surveyor:
             for cut in [growth.placements.get(node)]
         )
 
-    def _quote(self, growth: Growth, span: range) -> Iterator[_Quote]:
+    def _quote(self, growth: Growth, span: range, streams: bool) -> Iterator[_Quote]:
         for generates in (True, False):
             if (region := self._region(growth, span, generates)) is None:
                 continue
@@ -137,11 +151,14 @@ class Surveyor:
                 index for index, each in enumerate(self._families) if each.is_replaced_by(region)
             )
             is_growing = any(stage.units.value is None for stage in region.stages)
-            yield _Quote(generates, replaces, is_growing, self._pricer.prices(region))
+            yield _Quote(
+                generates, replaces, is_growing, self._pricer.prices(region, growth, streams)
+            )
             if not region.generated:
                 return
 
     def _region(self, growth: Growth, span: range, generates: bool) -> Region | None:
+        generates = generates and bool(self._families)
         if (growth, span, generates) not in self._regions:
             timeline, shapes = self._timeline, self._site.shapes
             nodes = (n for n in timeline.order[span.start : span.stop] if n in growth.placements)
@@ -154,19 +171,27 @@ class Surveyor:
 
     def _edit(self, growth: Growth, span: range, generates: bool, price: Price) -> Edit | None:
         site, region = self._site, self._region(growth, span, generates)
-        if region is None or len(region.stages) != len(price.tile_units):
+        if region is None or len(region.stages) != len(price.tilings):
             return None
         loops = "a loop" if len(region.stages) == 1 else f"{len(region.stages)} loops"
-        overlap = " overlapping" if any(any(stage.halo) for stage in region.stages) else ""
+        # What was priced for a layer that is alike holds that layer's nodes.
+        streams = [
+            t.stream and moved_to(s, t.stream)
+            for s, t in zip(region.stages, price.tilings, strict=True)
+        ]
+        trips = max(tiling.trips for tiling in price.tilings)
+        kind = "overlapping tiles" if any(any(stage.halo) for stage in region.stages) else "tiles"
+        kind = "tiles that carry rows" if any(streams) else kind
         apply = functools.partial(
             apply_region,
             site.model,
             site.timeline,
             site.shapes,
             region,
-            price.tile_units,
+            [tiling.units for tiling in price.tilings],
+            streams=streams,
             moves_filters=price.moves_filters,
             device=site.goal.device,
         )
-        summary = f"{len(region.placements)} nodes into {loops} of {price.trips}{overlap} tiles"
+        summary = f"{len(region.placements)} nodes into {loops} of {trips} {kind}"
         return Edit(summary, apply, region.generated)

@@ -7,43 +7,30 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.graph.dependencies import reads
-from onnx_memopt.ops.cost import node_matrices
-from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.growth import Growth
+from onnx_memopt.passes.tile.joins import joins_in_one_copy
+from onnx_memopt.passes.tile.ladders import Ladders, Tiling
 from onnx_memopt.passes.tile.region import Region, Stage
 from onnx_memopt.passes.tile.shared import Family
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.prices import PRICES
-from onnx_memopt.target.work import Work, copying, kernel_work, reordering
-
-_NODES_PER_TRIP = 12  # the loop's own arithmetic
-_LADDER = 1.4
+from onnx_memopt.target.timeline import Buffer
+from onnx_memopt.target.work import Work, copying
 
 
 @dataclass(frozen=True)
 class Price:
-    tile_units: tuple[int, ...]
+    tilings: Sequence[Tiling]
     """For each stage."""
-    trips: int
     moves_filters: bool
     peak_bytes: int
     added_seconds: float
     doubtful_seconds: float
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    units: int
-    trips: int
-    nbytes: int
-    seconds: float
-    uncached_seconds: float
-    """If a small tile were no more in the cache than the whole."""
 
 
 class Pricer:
@@ -57,43 +44,31 @@ class Pricer:
             sum(family.shared.step_bytes[step] for family in families)
             for step in range(len(site.timeline.order))
         ]
-        kernels = {n: site.timeline.kernels_of.get(n, ()) for n in site.timeline.order}
-        self._works = {node: [w for k in found for w in k.work] for node, found in kernels.items()}
-        self._seconds = {node: self._prices.seconds(works) for node, works in self._works.items()}
-        tensors = [t for found in kernels.values() for kernel in found for t in kernel.outputs]
-        self._blocked = {tensor.value for tensor in tensors if tensor.is_blocked}
-        self._plain = {tensor.value for tensor in tensors if not tensor.is_blocked}
-        self._born_at = {
-            step: list(buffers)
-            for step, buffers in itertools.groupby(
-                sorted(site.timeline.buffers, key=lambda b: b.first_step), lambda b: b.first_step
-            )
-        }
+        self._ladders = Ladders(site)
+        self._seconds = {n: self._prices.seconds(works) for n, works in self._ladders.works.items()}
+        self._born_at: dict[int, list[Buffer]] = {}
+        for buffer in site.timeline.buffers:
+            self._born_at.setdefault(buffer.first_step, []).append(buffer)
 
-    def prices(self, region: Region) -> list[Price]:
-        """From the largest tiles to the smallest."""
-        held, inside = self._memory(region)
+    def prices(self, region: Region, growth: Growth, streams: bool) -> list[Price]:
+        """Those that no other beats in both bytes and time, the leanest last."""
+        held, inside = self._memory(region, growth)
         held += len(region.stages) * self._prices.bytes_per_subgraph
         saved = sum(self._seconds[n] for n in region.placements if n not in region.generated)
-        joins = self._prices.seconds(work for stage in region.stages for work in self._joins(stage))
+        saved -= self._prices.seconds(w for s in region.stages for w in self._joins(s, growth))
         found = []
         for moves_filters, more_bytes in self._homes_of_filters(region):
-            ladders = [self._ladder(stage, inside, moves_filters) for stage in region.stages]
+            ladders = [
+                self._ladders.ladder(s, inside, moves_filters, streams) for s in region.stages
+            ]
             for most_bytes in {tiling.nbytes for ladder in ladders for tiling in ladder}:
-                picks = [
-                    next((t for t in each if t.nbytes <= most_bytes), None) for each in ladders
-                ]
-                if len(tilings := list(filter(None, picks))) == len(ladders):
-                    found.append(
-                        Price(
-                            tuple(tiling.units for tiling in tilings),
-                            max(tiling.trips for tiling in tilings),
-                            moves_filters,
-                            held + more_bytes + most_bytes,
-                            sum(tiling.seconds for tiling in tilings) + joins - saved,
-                            sum(tiling.uncached_seconds - tiling.seconds for tiling in tilings),
-                        )
-                    )
+                fitting = [[t for t in each if t.nbytes <= most_bytes] for each in ladders]
+                if all(fitting):
+                    picks = [min(each, key=lambda t: t.uncached_seconds) for each in fitting]
+                    seconds = sum(pick.seconds for pick in picks)
+                    doubtful = sum(pick.uncached_seconds for pick in picks) - seconds
+                    nbytes = held + more_bytes + most_bytes
+                    found.append(Price(picks, moves_filters, nbytes, seconds - saved, doubtful))
         return undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
 
     def _bytes(self, value: ir.Value | None) -> int:
@@ -105,13 +80,13 @@ class Pricer:
             work.matrix_bytes
             for stage in region.stages
             for node in stage.placements
-            for work in self._works[node]
-            if work.kind.startswith("blocked")
+            for work in self._ladders.works[node]
+            if work.is_blocked
         )
         copies = 0 if self._goal.external_data else int(COPIES_OF_EMBEDDED_FILTERS * nbytes)
         return [(nbytes > 0, copies), *[(False, 0)] * (copies > self._floor_bytes)]
 
-    def _memory(self, region: Region) -> tuple[int, int]:
+    def _memory(self, region: Region, growth: Growth) -> tuple[int, int]:
         """The most that is alive beside the tiles, and the most of the region's own, whole.
 
         The two add up even at the joins: the arena cannot put a large tensor where tiles were.
@@ -147,64 +122,26 @@ class Pricer:
             passing = timeline.live_bytes[step] - self.shared_bytes[step] - own_bytes
             around, inside = max(around, passing + kept_bytes), max(inside, own_bytes)
         passing -= sum(buffer.nbytes for buffer in inputs if buffer.last_step == span[-1])
-        exports = [self._bytes(value) for stage in region.stages for value in stage.exports]
-        held = sum(exports) + max(around, passing + max(exports, default=0))
+        exports = [(stage, value) for stage in region.stages for value in stage.exports]
+        joined = [self._bytes(v) for stage, v in exports if self._copies(stage, v, growth)]
+        held = max(around, passing + max(joined, default=0))
+        held += sum(self._bytes(value) for _, value in exports)
         inside += sum(sorted(self._bytes(node.outputs[0]) for node in region.generated)[-2:])
         inside += max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
         return held, inside
 
-    def _joins(self, stage: Stage) -> Iterator[Work]:
-        for value in stage.exports:
-            cut, shape = stage.made[value], self._shapes.concrete(value) or ()
-            is_interleaved = math.prod(shape[: cut.axis]) * (cut.runs.hint or 1) > 1
-            copies = 1 + is_interleaved + value.is_graph_output()
-            yield from [copying(self._bytes(value))] * copies
-
-    def _trip(self, stage: Stage, moves_filters: bool) -> Iterator[tuple[Work, bool]]:
-        """The work of one trip if a tile were the whole, and whether its matrices are cut too."""
-        for node, placement in (*stage.placements.items(), *stage.reducers.items()):
-            works = self._works[node]
-            if not moves_filters and any(work.kind.startswith("blocked") for work in works):
-                works = list(kernel_work(node, self._shapes))
-            cuts_matrix = any(work.matrix_bytes for work in works) and _cuts_matrix(node, placement)
-            yield from ((work, cuts_matrix) for work in works)
-        crossing: list[tuple[ir.Value, Cut | None]] = [*stage.sliced]
-        crossing += [(value, stage.made[value]) for value in stage.exports]
-        for index, (value, cut) in enumerate(crossing):
-            if index < len(stage.sliced) or any(stage.halo) or (cut and cut.runs != 1):
-                yield copying(self._bytes(value)), False
-            if moves_filters and value in self._blocked and value not in self._plain:
-                yield reordering(self._bytes(value)), False
-        yield from [(Work("arithmetic", 0, 0), False)] * _NODES_PER_TRIP
-
-    def _ladder(self, stage: Stage, inside_bytes: int, moves_filters: bool) -> list[_Tiling]:
-        """Tiles from the least up to half of the whole, the largest first."""
-        units = stage.units.hint or 0
-        value, cut = max(
-            [*stage.made.items(), *stage.sliced], key=lambda item: self._bytes(item[0])
+    def _copies(self, stage: Stage, value: ir.Value, growth: Growth) -> int:
+        """How often a result is copied to join it. Not at all, if a later loop can take it."""
+        cut, shape = stage.made[value], self._shapes.concrete(value) or ()
+        if not joins_in_one_copy(self._shapes, value, cut):
+            return 1 + (math.prod(shape[: cut.axis]) * (cut.runs.hint or 1) > 1)
+        readers = [(growth.placements.get(use.node), use) for use in value.uses()]
+        return value.is_graph_output() or not all(
+            cut.runs == 1 and each and each.inputs[use.idx]
+            for each, use in readers
+            if reads_bytes(use.node)
         )
-        length = (self._shapes.concrete(value) or ())[cut.axis] / (cut.runs.hint or 1)
-        least = 1 if stage.least_units == 1 else 2 * stage.least_units
-        counts, tile = set(), least
-        while tile < units:
-            counts.add(math.ceil(units / tile))
-            tile = max(tile + 1, int(tile * _LADDER))
-        trips = np.array(sorted(counts), int)
-        cores = -(-units // trips)
-        dropped = np.maximum(units - cores - sum(stage.halo), 0)
-        shares = 1 - dropped * (cut.step.hint or 1) / length
-        trip = list(self._trip(stage, moves_filters))
-        once = self._prices.seconds_of_shares(trip, np.r_[0, 1, shares])
-        once += self._prices.seconds_per_trip
-        uncached = trips * (once[0] + shares * (once[1] - once[0]))
-        rungs = zip(cores.tolist(), trips.tolist(), shares, trips * once[2:], uncached, strict=True)
-        return [
-            _Tiling(max(core, least), count, int(share * inside_bytes), seconds, max(seconds, more))
-            for core, count, share, seconds, more in rungs
-        ]
 
-
-def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:
-    matrices = node_matrices(node)
-    pairs = zip(node.inputs[1:], placement.inputs[1:], strict=True)
-    return any(cut is not None and value in matrices for value, cut in pairs)
+    def _joins(self, stage: Stage, growth: Growth) -> Iterator[Work]:
+        for value in stage.exports:
+            yield from [copying(self._bytes(value))] * max(self._copies(stage, value, growth), 1)

@@ -8,9 +8,10 @@ units, as fractions; a segment whose tensors are all large moves in parts of a u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -40,10 +41,20 @@ class Stream:
     """For each segment: the parts by which it runs ahead of the loop's results."""
     carried: dict[tuple[int, ir.Value], int]
     """For each segment and value that it hands on: the rows that are kept for later segments."""
+    nodes: Sequence[ir.Node]
+    """All of its stage."""
 
     @property
     def lead_units(self) -> int:
         return max(-(-lead // s.parts) for s, lead in zip(self.segments, self.leads, strict=True))
+
+
+class _Need(NamedTuple):
+    """Where a reader's window ends and begins, ahead of the results; and its least length."""
+
+    ahead: Fraction
+    back: Fraction
+    least: Fraction
 
 
 def results_of(stage: Stage) -> list[ir.Value]:
@@ -97,11 +108,11 @@ class Partitions:
                     if windows >= _MOST_WINDOWS_IN_A_SEGMENT:
                         break
 
-    def cheapest(self, cost_of: Callable[[int], float]) -> list[Segment]:
-        """The shortest path, given the cost of each option by its index."""
+    def cheapest(self, costs: Iterable[float]) -> list[Segment]:
+        """The shortest path, given the cost of each option."""
         paths: dict[int, tuple[float, list[Segment]]] = {0: (0, [])}
-        for index, (first, last, segment) in enumerate(self.options):
-            cost = paths[first][0] + cost_of(index)
+        for (first, last, segment), own in zip(self.options, costs, strict=True):
+            cost = paths[first][0] + own
             if last not in paths or cost < paths[last][0]:
                 paths[last] = cost, [*paths[first][1], segment]
         return paths[max(paths)][1]
@@ -109,13 +120,11 @@ class Partitions:
 
 def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
     """A segment reads each value from the latest before it that makes it."""
-    needs: dict[ir.Value, list[tuple[Fraction, Fraction, Fraction]]] = {}
-    """For each later reader: how far ahead it reads, how far back, and its shortest window."""
-    needs.update({value: [(Fraction(0),) * 3] for value in results_of(stage)})
+    needs = {value: [_Need(Fraction(0), Fraction(0), Fraction(0))] for value in results_of(stage)}
     leads, carried = [0] * len(segments), {}
     for index, segment in reversed(list(enumerate(segments))):
         made = {v: needs.pop(v) for node in segment.nodes for v in node.outputs if v in needs}
-        ahead = max((need[0] for found in made.values() for need in found), default=0)
+        ahead = max((need.ahead for found in made.values() for need in found), default=0)
         lead = leads[index] = math.ceil(ahead * segment.parts)
         for value, found in made.items():
             units = max(
@@ -125,8 +134,17 @@ def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
         (before, after), least = segment.halo, segment.least
         reach = lead + max(after, least), lead - before - least, before + after + least
         for value in segment.taken:
-            needs.setdefault(value, []).append(tuple(Fraction(n, segment.parts) for n in reach))  # type: ignore[arg-type]
-    return Stream(segments, leads, dict(reversed(carried.items())))
+            needs.setdefault(value, []).append(_Need(*(Fraction(n, segment.parts) for n in reach)))
+    return Stream(segments, leads, dict(reversed(carried.items())), list(stage.placements))
+
+
+def moved_to(stage: Stage, stream: Stream) -> Stream | None:
+    """The same segments, of a stage that is built alike."""
+    if len(stream.nodes) != len(stage.placements) or not can_stream(stage):
+        return None
+    twin = dict(zip(stream.nodes, stage.placements, strict=True))
+    groups = ([twin[node] for node in segment.nodes] for segment in stream.segments)
+    return stream_of(stage, [list(segments_from(stage, nodes))[-1] for nodes in groups])
 
 
 def with_longest_wait_remade(

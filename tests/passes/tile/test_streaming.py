@@ -44,4 +44,4 @@ def test_carried_rows_keep_the_values(nodes):
         for tiled, _ in forced_tilings(model, FEEDS[0], units=rng.choice([1, 2, 7]), rng=rng):
             assert_same_outputs(model, tiled, FEEDS, share=1e-5)
             states += states_of(tiled)
-    assert states or ("Pad" not in nodes and SAME not in nodes)
+    assert bool(states) == ("pads" in nodes)

@@ -1,0 +1,199 @@
+"""What one loop holds and takes, for each size of tile, with halos or with carried rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_memopt.ops.cost import node_matrices
+from onnx_memopt.ops.factors.cuts import Placement
+from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.growth import cut_operands
+from onnx_memopt.passes.tile.region import Stage
+from onnx_memopt.passes.tile.segments import (
+    Partitions,
+    Segment,
+    Stream,
+    can_stream,
+    results_of,
+    stream_of,
+    with_longest_wait_remade,
+)
+from onnx_memopt.target.groups import fusion_groups
+from onnx_memopt.target.prices import PRICES, Floats
+from onnx_memopt.target.work import Work, copying, kernel_work, reordering
+
+_NODES_PER_WINDOW = 12  # its arithmetic
+_RUNG = 1.4
+_LEAST_WINDOWS_TO_STREAM = 4
+_LEAST_REPEATED_SHARE = 0.1
+_COPIES_OF_A_STATE = 4  # the first, the last, and the two that a Scan takes turns with
+
+_Trip = list[tuple[Work, bool]]
+"""The work of a trip if its tile were the whole, each with whether its matrices are cut too."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    units: int
+    trips: int
+    nbytes: int
+    seconds: float
+    uncached_seconds: float
+    """If a small tile were no more in the cache than the whole."""
+    stream: Stream | None = None
+
+
+class Ladders:
+    """For the loops of one scope."""
+
+    def __init__(self, site: Site) -> None:
+        self._shapes, self._prices = site.shapes, PRICES[site.goal.device]
+        self._floor_bytes = site.floor_bytes
+        kernels = {n: site.timeline.kernels_of.get(n, ()) for n in site.timeline.order}
+        self.works: Mapping[ir.Node, list[Work]] = {
+            node: [work for kernel in found for work in kernel.work]
+            for node, found in kernels.items()
+        }
+        tensors = [t for found in kernels.values() for kernel in found for t in kernel.outputs]
+        self._only_blocked = {tensor.value for tensor in tensors if tensor.is_blocked}
+        self._only_blocked -= {tensor.value for tensor in tensors if not tensor.is_blocked}
+
+    def _bytes(self, value: ir.Value) -> int:
+        return self._shapes.nbytes(value) or 0
+
+    def ladder(
+        self, stage: Stage, inside_bytes: int, moves_filters: bool, streams: bool
+    ) -> list[Tiling]:
+        """`inside_bytes` is the most of the stage's own that would be alive without tiles."""
+        units = stage.units.hint or 0
+        value, cut = max(
+            [*stage.made.items(), *stage.sliced], key=lambda item: self._bytes(item[0])
+        )
+        length = (self._shapes.concrete(value) or ())[cut.axis]
+        unit_share = (cut.step.hint or 1) * (cut.runs.hint or 1) / length
+        least = 1 if stage.least_units == 1 else 2 * stage.least_units
+        counts, tile = (
+            set(),
+            max(least, int(self._floor_bytes / _RUNG / (unit_share * inside_bytes + 1))),
+        )
+        while tile < units:
+            counts.add(math.ceil(units / tile))
+            tile = max(tile + 1, int(tile * _RUNG))
+        trips = np.array(sorted(counts), int)
+        cores = -(-units // trips)
+        shares = 1 - np.maximum(units - cores - sum(stage.halo), 0) * unit_share
+        trip = self._work(stage, [*stage.placements, *stage.reducers], moves_filters)
+        trip += self._crossing((value for value, _ in stage.sliced), 1, moves_filters)
+        is_cropped = any(stage.halo) or cut.runs != 1
+        trip += self._crossing(stage.exports, is_cropped, moves_filters)
+        rungs = zip(
+            cores.tolist(), trips.tolist(), shares, *self._seconds(trip, shares), strict=True
+        )
+        tilings = [
+            Tiling(max(core, least), count, int(share * inside_bytes), count * once, count * most)
+            for core, count, share, once, most in rungs
+        ]
+        wasteful = [
+            each for each in tilings if sum(stage.halo) > _LEAST_REPEATED_SHARE * each.units
+        ]
+        windows = sum(each.factor.window is not None for each in stage.placements.values())
+        if streams and wasteful and windows >= _LEAST_WINDOWS_TO_STREAM and can_stream(stage):
+            tilings += self._streamed(stage, wasteful[::-2], unit_share, moves_filters)
+        return tilings
+
+    def _seconds(self, trip: _Trip, shares: Floats) -> tuple[Floats, Floats]:
+        """Of one trip at each share: as priced, and without any help from the cache."""
+        once = self._prices.seconds_of_shares(trip, np.r_[0, 1, shares])
+        once += self._prices.seconds_per_trip
+        return once[2:], np.maximum(once[2:], once[0] + shares * (once[1] - once[0]))
+
+    def _work(self, stage: Stage, nodes: Iterable[ir.Node], moves_filters: bool) -> _Trip:
+        trip = [(Work("arithmetic", 0, 0), False)] * _NODES_PER_WINDOW
+        for node in nodes:
+            works = self.works[node]
+            if not moves_filters and any(work.is_blocked for work in works):
+                works = list(kernel_work(node, self._shapes))
+            placement = stage.placements.get(node) or stage.reducers[node]
+            trip += [(w, bool(w.matrix_bytes) and _cuts_matrix(node, placement)) for w in works]
+        return trip
+
+    def _crossing(self, values: Iterable[ir.Value], copies: int, moves_filters: bool) -> _Trip:
+        """An edge copies, and takes a tensor out of the blocked layout or into it."""
+        trip: _Trip = []
+        for value in values:
+            trip += [(copying(self._bytes(value)), False)] * copies
+            if moves_filters and value in self._only_blocked:
+                trip.append((reordering(self._bytes(value)), False))
+        return trip
+
+    def _streamed(
+        self, stage: Stage, rungs: Sequence[Tiling], unit_share: float, moves_filters: bool
+    ) -> Iterator[Tiling]:
+        groups = fusion_groups(list(stage.placements), self._shapes.fixed)
+        partitions = Partitions(stage, {group[0] for group in groups})
+        busy = {node: self._prices.seconds(self.works[node]) for node in stage.placements}
+        costs = [
+            (
+                sum(map(busy.__getitem__, segment.nodes)) * sum(segment.halo) / segment.parts,
+                self._prices.seconds(w for w, _ in self._taking(segment, moves_filters)),
+            )
+            for _, _, segment in partitions.options
+        ]
+        for rung in rungs:
+            segments = partitions.cheapest([halo / rung.units + edge for halo, edge in costs])
+            stream = stream_of(stage, segments) if len(segments) > 1 else None
+            for _ in range(2):
+                if stream is not None:
+                    yield self._priced(stage, stream, rung, unit_share, moves_filters)
+                    stream = with_longest_wait_remade(
+                        stage, stream, lambda v: self._row_bytes(stage, v)
+                    )
+
+    def _taking(self, segment: Segment, moves_filters: bool) -> _Trip:
+        """Out of the blocked layout, a Slice, a Concat, and in again."""
+        return self._crossing(segment.taken, 1, moves_filters) * 2
+
+    def _row_bytes(self, stage: Stage, value: ir.Value) -> float:
+        return self._bytes(value) / (self._shapes.concrete(value) or ())[stage.made[value].axis]
+
+    def _priced(
+        self, stage: Stage, stream: Stream, rung: Tiling, unit_share: float, moves_filters: bool
+    ) -> Tiling:
+        core_share = 1 - ((stage.units.hint or 0) - rung.units) * unit_share
+        state_bytes = sum(n * self._row_bytes(stage, v) for (_, v), n in stream.carried.items())
+        state_bytes += core_share * sum(map(self._bytes, results_of(stage)))
+        last_reader = {v: index for index, s in enumerate(stream.segments) for v in s.taken}
+        ends = self._work(stage, stage.reducers, moves_filters)
+        ends += self._crossing(results_of(stage), 2, moves_filters)
+        ends += self._crossing((value for value, _ in stage.sliced), 1, moves_filters)
+        seconds = np.array(self._seconds(ends, np.array([core_share])))
+        most_bytes = 0.0
+        for index, segment in enumerate(stream.segments):
+            share = min(core_share + sum(segment.halo) / segment.parts * unit_share, 1)
+            trip = self._work(stage, segment.nodes, moves_filters)
+            trip += self._taking(segment, moves_filters)
+            trip += [(Work("arithmetic", 0, 0), False)] * _NODES_PER_WINDOW * len(segment.taken)
+            seconds += self._seconds(trip, np.array([share]))
+            waiting = (v for maker, v in stream.carried if maker < index <= last_reader.get(v, 0))
+            operands = (cut_operands(node, stage.placements[node]) for node in segment.nodes)
+            own = max(sum(self._bytes(value) for value, _ in each) for each in operands)
+            most_bytes = max(most_bytes, share * (own + sum(map(self._bytes, waiting))))
+        keeping = (
+            (rung.trips + stream.lead_units / rung.units)
+            * 2
+            * self._prices.copy_seconds(state_bytes)
+        )
+        once, most = rung.trips * seconds[:, 0] + keeping
+        nbytes = int(most_bytes + _COPIES_OF_A_STATE * state_bytes)
+        return Tiling(rung.units, rung.trips, nbytes, once, most, stream)
+
+
+def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:
+    matrices = node_matrices(node)
+    pairs = zip(node.inputs[1:], placement.inputs[1:], strict=True)
+    return any(cut is not None and value in matrices for value, cut in pairs)
