@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -14,6 +16,7 @@ from onnx_memopt.graph.editing import (
     remove_unused_weights,
     weight_of,
 )
+from onnx_memopt.ops.dims import dim, minimum, product
 from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
@@ -24,6 +27,7 @@ from onnx_memopt.units import MIB, format_bytes
 _LEAST_GAIN_BYTES = 4 * MIB
 _LEAST_GAIN_SHARE = 0.04
 _SHARE_WORTH_UNPACKING = 0.3
+_LEAST_SHARE_OF_INPUT = 0.75
 
 
 class NoPatternPass(MemoryPass):
@@ -45,22 +49,25 @@ class NoPatternPass(MemoryPass):
         if not is_worth_wrapping(before, goal):
             self.notes = ["the second run adds little"]
             return False
-        if not wrap(model, shapes, moves_filters=goal.device == "cpu"):
+        reserved_bytes = before.wrapped.reserved_bytes
+        if not wrap(
+            model, shapes, moves_filters=goal.device == "cpu", reserved_bytes=reserved_bytes
+        ):
             self.notes = ["an output is not a tensor"]
             return False
-        gain = before.peak_bytes - before.wrapped_peak_bytes
+        gain = before.peak_bytes - before.wrapped.peak_bytes
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
         return True
 
 
 def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
     """Whether it saves a greater share of memory than it adds of time, or helps a missed budget."""
-    share = max(_LEAST_GAIN_SHARE, estimate.wrapped_seconds / (estimate.seconds or 1) - 1)
+    share = max(_LEAST_GAIN_SHARE, estimate.wrapped.seconds / (estimate.seconds or 1) - 1)
     if _unpacks_recurrent_weights(estimate.program.graph):
         share = _SHARE_WORTH_UNPACKING
     if estimate.peak_bytes > (goal.budget_bytes or estimate.peak_bytes):
         share = 0
-    gain = estimate.peak_bytes - estimate.wrapped_peak_bytes
+    gain = estimate.peak_bytes - estimate.wrapped.peak_bytes
     return gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
@@ -76,7 +83,7 @@ def _can_return(shapes: Shapes, value: ir.Value) -> bool:
     return value.producer() is None or is_plain
 
 
-def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> bool:
+def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes: int = 0) -> bool:
     """False, with nothing changed, if an output cannot leave a branch."""
     if not all(_can_return(shapes, value) for value in model.graph.outputs):
         return False
@@ -95,6 +102,8 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> bool:
     is_empty = outer.op(
         "Equal", outer.op("SequenceLength", outer.empty_sequence()), outer.constant(0)
     )
+    if reserved_bytes:
+        is_empty = _after_reserving(outer, shapes, graph.inputs, reserved_bytes, is_empty)
     outputs = [
         ir.Value(name=v.name, type=v.type, shape=v.shape, doc_string=v.doc_string) for v in results
     ]
@@ -114,6 +123,24 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool) -> bool:
     graph.extend(outer.nodes)
     remove_unused_weights(value for value in sources if value in shapes.fixed)
     return True
+
+
+def _after_reserving(
+    outer: Builder, shapes: Shapes, inputs: Iterable[ir.Value], nbytes: int, true: ir.Value
+) -> ir.Value:
+    """`true`, once a branch of its own has made a tensor and freed it. Small inputs skip that."""
+    floats, branch, unused = dim(nbytes // 4), outer.nested(), outer.nested()
+    largest = max(inputs, key=lambda value: shapes.nbytes(value) or 0, default=None)
+    if (dims := shapes.dims(largest)) is not None and (elements := product(dims).hint):
+        floats *= minimum(product(dims) // max(int(_LEAST_SHARE_OF_INPUT * elements), 1), 1)
+    # A sum with this zero is no constant, which the runtime would make into a weight.
+    count = branch.op("Add", branch.dim(floats), branch.without_memory_pattern())
+    size = branch.op("Size", branch.op("ConstantOfShape", count))
+    results = branch.op("Greater", size, branch.constant(-1)), unused.op("Identity", true)
+    for value in results:
+        value.dtype = ir.DataType.BOOL
+    then, otherwise = branch.graph([], results[:1]), unused.graph([], results[1:])
+    return outer.op("If", true, then_branch=then, else_branch=otherwise)
 
 
 def _blank(builder: Builder, shapes: Shapes, value: ir.Value) -> ir.Value:

@@ -133,7 +133,7 @@ class Search:
         """With `no-pattern`, if that pass is going to act."""
         peak_bytes, seconds = estimate.peak_bytes, estimate.seconds
         if is_worth_wrapping(estimate, self._goal):
-            peak_bytes, seconds = estimate.wrapped_peak_bytes, estimate.wrapped_seconds
+            peak_bytes, seconds = estimate.wrapped.peak_bytes, estimate.wrapped.seconds
         return Point(plan, peak_bytes, seconds / self._seconds, summaries)
 
     def made(self, plan: Plan) -> Point:

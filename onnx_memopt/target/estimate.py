@@ -25,14 +25,26 @@ from onnx_memopt.units import MIB
 
 _KERNEL_CODE_BYTES = 3 * MIB
 """The code and thread stacks that the first run touches."""
+_FLOAT_BYTES = 4
+_ROOM_IN_A_REGION = 1.5
+_SLACK_WORTH_RESERVING = 0.1
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """The model once `no-pattern` has moved its graph into a branch."""
+
+    peak_bytes: int
+    seconds: float
+    reserved_bytes: int
+    """Taken and freed as a run begins, so that large and small tensors share one region."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     peak_bytes: int
     """The whole process, over loading and several runs."""
-    wrapped_peak_bytes: int
-    """The same once `no-pattern` has moved the graph into a branch."""
+    wrapped: Wrap
     load_peak_bytes: int
     weight_bytes: int
     """Resident during a run, in the forms that the kernels use."""
@@ -49,7 +61,6 @@ class Estimate:
     output_bytes: int
     seconds: float
     """Of a warm run, on the machine that the prices come from."""
-    wrapped_seconds: float
     program: Program = field(repr=False, compare=False)
     profile: Profile = field(repr=False, compare=False)
     unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
@@ -70,27 +81,34 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
 
     on_cpu = goal.device == "cpu"
 
-    def held_after_each_run(program: Program) -> list[int]:
+    def held_after_each_run(program: Program, reserved_bytes: int = 0) -> list[int]:
         replay, found = Replay(shapes), []
         for _ in range(2):
-            replay.run(program)
+            replay.run(program, reserved_bytes)
             held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
             found.append(max(held, activations + scratch))
         return found
 
-    after_run = held_after_each_run(program)
-    prices = PRICES[goal.device]
-    handles = prices.bytes_per_subgraph * len(list(model.graph.subgraphs()))
-    running = _KERNEL_CODE_BYTES * on_cpu + handles
+    prices, after_run = PRICES[goal.device], held_after_each_run(program)
+    running = _KERNEL_CODE_BYTES * on_cpu
+    running += prices.bytes_per_subgraph * len(list(model.graph.subgraphs()))
     runtime = loading.other_bytes + running
+
     wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
-    running += 2 * prices.bytes_per_subgraph
-    running += held_after_each_run(replace(program, has_pattern=False))[1]
+    running += wrapped.other_bytes + wrapped.weight_bytes + 2 * prices.bytes_per_subgraph
+    seconds, wraps = _seconds(program, shapes, prices, depth=1), []
+    # Just above a power of two, a request makes the arena take a region of twice its size. One
+    # that is nearly filled would spill at the least error of the replay.
+    region_bytes = 1 << int(_ROOM_IN_A_REGION * (activations + scratch)).bit_length()
+    for reserved in (0, *[region_bytes // 2 + _FLOAT_BYTES] * on_cpu):
+        held = held_after_each_run(replace(program, has_pattern=False), reserved)[1]
+        filling = prices.copy_seconds(reserved / 2) if reserved else 0
+        wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds + filling, reserved))
+        if wraps[0].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
+            break
     return Estimate(
         peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
-        wrapped_peak_bytes=max(
-            wrapped.peak_bytes, wrapped.other_bytes + wrapped.weight_bytes + running
-        ),
+        wrapped=min(wraps, key=lambda wrap: wrap.peak_bytes * wrap.seconds),
         load_peak_bytes=loading.peak_bytes,
         weight_bytes=loading.weight_bytes,
         activation_bytes=activations,
@@ -100,7 +118,6 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         runtime_bytes=runtime,
         output_bytes=sum(tensor.nbytes for tensor in program.outputs),
         seconds=_seconds(program, shapes, prices),
-        wrapped_seconds=_seconds(program, shapes, prices, depth=1),
         program=program,
         profile=profile,
         unsized=tuple(lowered.unsized),

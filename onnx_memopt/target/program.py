@@ -62,7 +62,7 @@ class Program:
     outputs: list[Tensor]
     has_pattern: bool
     order: list[ir.Node]
-    """Every node, in the order that the runtime would take if it fused and folded none."""
+    """Every node, with those that are fused or folded, in the order that the runtime takes."""
 
     def largest_tensor_bytes(self) -> int:
         sizes = [tensor.nbytes for kernel in self.kernels for tensor in kernel.outputs]
@@ -129,8 +129,9 @@ class _Lowering:
         layout = choose_layout(fused, local) if self.device == "cpu" else Layout()
         self.found.blocked |= layout.writes_blocked
         emitter = _Emitter(self, layout)
+        order = _fused_order(order, operations := fused.operations())
         step_of = {node: step for step, node in enumerate(order)}
-        for operation in fused.operations():
+        for operation in operations:
             emitter.emit(operation, max(step_of[n] for n in (operation.node, *operation.fused)))
         results = [emitter.result(value) for value in outputs]
         return Program(graph, emitter.kernels, results, has_pattern, order)
@@ -185,6 +186,17 @@ class _Lowering:
             neutral = node.op_type in ("Mul", "Div")
             return operand is not None and operand.size == 1 and operand.item() == neutral
         return node.op_type in ("Identity", "Dropout")
+
+
+def _fused_order(order: list[ir.Node], operations: Sequence[Operation]) -> list[ir.Node]:
+    """The nodes of one kernel move to where the last of them ran."""
+    place = {node: step for step, node in enumerate(order)}
+    for members in ((op.node, *op.fused) for op in operations if op.fused):
+        place.update(dict.fromkeys(members, max(map(place.__getitem__, members))))
+    for node in order:  # Nodes that do nothing may stand between them.
+        for maker in node.predecessors():
+            place[node] = max(place[node], place.get(maker, 0))
+    return sorted(order, key=place.__getitem__)
 
 
 def _hashable(attribute: ir.Attr) -> Hashable:

@@ -44,8 +44,10 @@ class Replay:
         self._shapes = shapes
         self._schedules: dict[Program, _Schedule] = {}
 
-    def run(self, program: Program) -> None:
+    def run(self, program: Program, reserved_bytes: int = 0) -> None:
         """One call of `run`, whose results the caller then drops."""
+        if reserved_bytes:
+            self.arena.free(self._take(reserved_bytes))
         for address in self._execute(program, {}):
             self.arena.free(address)
 

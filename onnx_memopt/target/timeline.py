@@ -6,6 +6,7 @@ waste: `estimate` adds those.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.cost import WorkKind, work_kind
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.scratch import saved_scratch
 from onnx_memopt.target.buffers import lifetimes
@@ -49,6 +51,24 @@ class Timeline:
     """For each step, and for the end: what it takes over from the steps before."""
     body_of: dict[ir.Node, Timeline]
     peak_bytes: int
+
+    @functools.cached_property
+    def only_blocked(self) -> set[ir.Value]:
+        """The values that exist only in the blocked layout of convolutions."""
+        tensors = [t for kernels in self.kernels_of.values() for k in kernels for t in k.outputs]
+        return {t.value for t in tensors} - {t.value for t in tensors if not t.is_blocked}
+
+    @functools.cached_property
+    def blocked_followers(self) -> set[ir.Node]:
+        """Nodes that work in that layout and hand it on, but only if their inputs come in it."""
+        return {
+            node
+            for kernels in self.kernels_of.values()
+            for kernel in kernels
+            if kernel.outputs and kernel.outputs[0].value in self.only_blocked
+            for node in (kernel.node, *kernel.fused)
+            if work_kind(node) not in (WorkKind.CONVOLUTION, WorkKind.POOL)
+        }
 
 
 def build_timeline(graph: ir.Graph, shapes: Shapes, device: str = "cpu") -> Timeline:

@@ -39,6 +39,10 @@ def copying(nbytes: float) -> Work:
     return Work(WorkKind.COPY.value, 0, 2 * nbytes)
 
 
+def shuffling(nbytes: float) -> Work:
+    return Work(WorkKind.SHUFFLE.value, 0, 2 * nbytes)
+
+
 def reordering(nbytes: int) -> Work:
     """A copy into the blocked layout of convolutions, or out of it."""
     return Work("reordering", 0, 2 * nbytes)

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.factors import Window
 from onnx_memopt.ops.factors.cuts import Placement
 
 _NONE = Fraction(0), Fraction(0)
@@ -24,9 +25,8 @@ class Halos:
         margins = {self.spoiled.get(value, _NONE) for value in values} or {_NONE}
         return max(start for start, _ in margins), max(end for _, end in margins)
 
-    def add(self, node: ir.Node, placement: Placement) -> None:
+    def add(self, node: ir.Node, placement: Placement, window: Window | None) -> None:
         start, end = self.widest(v for v, c in zip(node.inputs, placement.inputs, strict=True) if c)
-        window = placement.factor.window
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is None:
                 continue

@@ -28,6 +28,7 @@ from onnx_memopt.target.prices import PRICES, Floats
 from onnx_memopt.target.work import Work, copying, kernel_work, reordering
 
 _NODES_PER_WINDOW = 12  # its arithmetic
+_ELEMENTS_THAT_A_ROW_COSTS = 4
 _RUNG = 1.4
 _LEAST_WINDOWS_TO_STREAM = 4
 _LEAST_REPEATED_SHARE = 0.1
@@ -59,9 +60,10 @@ class Ladders:
             node: [work for kernel in found for work in kernel.work]
             for node, found in kernels.items()
         }
-        tensors = [t for found in kernels.values() for kernel in found for t in kernel.outputs]
-        self._only_blocked = {tensor.value for tensor in tensors if tensor.is_blocked}
-        self._only_blocked -= {tensor.value for tensor in tensors if not tensor.is_blocked}
+        self._only_blocked, self._followers = (
+            site.timeline.only_blocked,
+            site.timeline.blocked_followers,
+        )
 
     def _bytes(self, value: ir.Value) -> int:
         return self._shapes.nbytes(value) or 0
@@ -77,14 +79,9 @@ class Ladders:
         length = (self._shapes.concrete(value) or ())[cut.axis]
         unit_share = (cut.step.hint or 1) * (cut.runs.hint or 1) / length
         least = 1 if stage.least_units == 1 else 2 * stage.least_units
-        counts, tile = (
-            set(),
-            max(least, int(self._floor_bytes / _RUNG / (unit_share * inside_bytes + 1))),
-        )
-        while tile < units:
-            counts.add(math.ceil(units / tile))
-            tile = max(tile + 1, int(tile * _RUNG))
-        trips = np.array(sorted(counts), int)
+        useful = int(self._floor_bytes / _RUNG / (unit_share * inside_bytes + 1))
+        counts = _trip_counts(units, max(least, useful), _RUNG)
+        trips = np.array(counts, int)
         cores = -(-units // trips)
         shares = 1 - np.maximum(units - cores - sum(stage.halo), 0) * unit_share
         trip = self._work(stage, [*stage.placements, *stage.reducers], moves_filters)
@@ -92,19 +89,31 @@ class Ladders:
         is_cropped = any(stage.halo) or cut.runs != 1
         trip += self._crossing(stage.exports, is_cropped, moves_filters)
         rungs = zip(
-            cores.tolist(), trips.tolist(), shares, *self._seconds(trip, shares), strict=True
+            cores.tolist(),
+            trips.tolist(),
+            shares,
+            *self._seconds(trip, shares + self._row_share(stage)),
+            strict=True,
         )
         tilings = [
             Tiling(max(core, least), count, int(share * inside_bytes), count * once, count * most)
             for core, count, share, once, most in rungs
         ]
-        wasteful = [
-            each for each in tilings if sum(stage.halo) > _LEAST_REPEATED_SHARE * each.units
-        ]
         windows = sum(each.factor.window is not None for each in stage.placements.values())
-        if streams and wasteful and windows >= _LEAST_WINDOWS_TO_STREAM and can_stream(stage):
-            tilings += self._streamed(stage, wasteful[::-2], unit_share, moves_filters)
+        if streams and windows >= _LEAST_WINDOWS_TO_STREAM and can_stream(stage):
+            counts = _trip_counts(units, max(1, useful), _RUNG**2)
+            wasteful = [n for n in counts if n * sum(stage.halo) > _LEAST_REPEATED_SHARE * units]
+            tilings += self._streamed(stage, wasteful, unit_share, moves_filters)
         return tilings
+
+    def _row_share(self, stage: Stage) -> float:
+        """A cut of the last axis makes each row short, and every kernel pays for each row."""
+        lengths = (
+            shape[-1]
+            for value, cut in stage.made.items()
+            if cut.axis == len(shape := self._shapes.concrete(value) or ()) - 1
+        )
+        return _ELEMENTS_THAT_A_ROW_COSTS / min(lengths, default=math.inf)
 
     def _seconds(self, trip: _Trip, shares: Floats) -> tuple[Floats, Floats]:
         """Of one trip at each share: as priced, and without any help from the cache."""
@@ -132,8 +141,10 @@ class Ladders:
         return trip
 
     def _streamed(
-        self, stage: Stage, rungs: Sequence[Tiling], unit_share: float, moves_filters: bool
+        self, stage: Stage, trip_counts: Sequence[int], unit_share: float, moves_filters: bool
     ) -> Iterator[Tiling]:
+        if not trip_counts:
+            return
         groups = fusion_groups(list(stage.placements), self._shapes.fixed)
         partitions = Partitions(stage, {group[0] for group in groups})
         busy = {node: self._prices.seconds(self.works[node]) for node in stage.placements}
@@ -144,7 +155,8 @@ class Ladders:
             )
             for _, _, segment in partitions.options
         ]
-        for rung in rungs:
+        for trips in trip_counts:
+            rung = Tiling(math.ceil((stage.units.hint or 0) / trips), trips, 0, 0, 0)
             segments = partitions.cheapest([halo / rung.units + edge for halo, edge in costs])
             stream = stream_of(stage, segments) if len(segments) > 1 else None
             for _ in range(2):
@@ -156,7 +168,11 @@ class Ladders:
 
     def _taking(self, segment: Segment, moves_filters: bool) -> _Trip:
         """Out of the blocked layout, a Slice, a Concat, and in again."""
-        return self._crossing(segment.taken, 1, moves_filters) * 2
+        pooled = {v for node in self._followers.intersection(segment.nodes) for v in node.inputs}
+        trip = self._crossing(segment.taken, 1, moves_filters) * 2
+        return trip + self._crossing(
+            (v for v in segment.taken if v in pooled), moves_filters, False
+        )
 
     def _row_bytes(self, stage: Stage, value: ir.Value) -> float:
         return self._bytes(value) / (self._shapes.concrete(value) or ())[stage.made[value].axis]
@@ -172,13 +188,13 @@ class Ladders:
         ends += self._crossing(results_of(stage), 2, moves_filters)
         ends += self._crossing((value for value, _ in stage.sliced), 1, moves_filters)
         seconds = np.array(self._seconds(ends, np.array([core_share])))
-        most_bytes = 0.0
+        most_bytes, row_share = 0.0, self._row_share(stage)
         for index, segment in enumerate(stream.segments):
             share = min(core_share + sum(segment.halo) / segment.parts * unit_share, 1)
             trip = self._work(stage, segment.nodes, moves_filters)
             trip += self._taking(segment, moves_filters)
             trip += [(Work("arithmetic", 0, 0), False)] * _NODES_PER_WINDOW * len(segment.taken)
-            seconds += self._seconds(trip, np.array([share]))
+            seconds += self._seconds(trip, np.array([share + row_share]))
             waiting = (v for maker, v in stream.carried if maker < index <= last_reader.get(v, 0))
             operands = (cut_operands(node, stage.placements[node]) for node in segment.nodes)
             own = max(sum(self._bytes(value) for value, _ in each) for each in operands)
@@ -191,6 +207,14 @@ class Ladders:
         once, most = rung.trips * seconds[:, 0] + keeping
         nbytes = int(most_bytes + _COPIES_OF_A_STATE * state_bytes)
         return Tiling(rung.units, rung.trips, nbytes, once, most, stream)
+
+
+def _trip_counts(units: int, tile: int, rung: float) -> list[int]:
+    counts = set()
+    while tile < units:
+        counts.add(math.ceil(units / tile))
+        tile = max(tile + 1, int(tile * rung))
+    return sorted(counts)
 
 
 def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import onnx_ir as ir
 
@@ -33,9 +33,10 @@ class Loop:
         weights: LocalWeights,
         edges: Edges,
         statistics: dict[ir.Node, list[ir.Value]],
+        followers: Container[ir.Node],
     ) -> None:
         self.tiles, self.stage, self.weights, self.statistics = tiles, stage, weights, statistics
-        self.edges = edges
+        self.edges, self._followers = edges, followers
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
         self.enter(Window(tiles.start, tiles.dropped))
@@ -44,6 +45,7 @@ class Loop:
         """Run the nodes that follow on this window."""
         self.window, self._dropped = window, window.dropped
         self._tile_of: dict[tuple[ir.Value, Cut], ir.Value] = {}
+        self._made: set[ir.Value] = set()
         self._dim_names: dict[object, str] = {}
 
     def run_nodes(self, stream: Stream | None) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
@@ -121,6 +123,7 @@ class Loop:
         for value, cut, tile in zip(node.outputs, placement.outputs, outputs, strict=False):
             if cut is not None:
                 self._declare(tile, value, cut)
+                self._made.add(value)
 
     def _inputs(self, node: ir.Node, placement: Placement) -> list[ir.Value | None]:
         return [
@@ -151,7 +154,7 @@ class Loop:
         return self.edges.handed(self.body, value, whole, reader)
 
     def tile(self, reader: ir.Node | None, value: ir.Value, cut: Cut) -> ir.Value:
-        if cut.matches(made := self.stage.made.get(value)) and (value, made) in self._tile_of:
+        if value in self._made and cut.matches(self.stage.made[value]):
             return self._tile_of[value, self.stage.made[value]]
         if (value, cut) not in self._tile_of:
             tile = self.edges.narrowed(self.body, value, self.cut_from_whole(value, cut))
@@ -163,9 +166,17 @@ class Loop:
             ):
                 # Read from a tile, the lengths stay simple enough to tile this body again.
                 self._dropped = self.tiles.extent(value, cut) - self.body.length(tile, cut.axis)
-        return self.edges.handed(
+        tile = self.edges.handed(
             self.body, value, self._tile_of[value, cut], *filter(None, [reader])
         )
+        if (
+            reader in self._followers
+            and tile.dtype == ir.DataType.FLOAT
+            and len(tile.shape or ()) == 4
+        ):
+            # A pool of one element changes nothing, and brings the tile into the blocked layout.
+            tile = self.body.op("AveragePool", tile, kernel_shape=[1, 1])
+        return tile
 
     def cut_from_whole(self, value: ir.Value, cut: Cut) -> ir.Value:
         return self.tiles.tile_of(self.edges.crossing(value), value, cut, self.window)

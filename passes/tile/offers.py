@@ -193,5 +193,6 @@ class Surveyor:
             moves_filters=price.moves_filters,
             device=site.goal.device,
         )
-        summary = f"{len(region.placements)} nodes into {loops} of {trips} {kind}"
+        nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
+        summary = f"{nodes} into {loops} of {trips} {kind}"
         return Edit(summary, apply, region.generated)

@@ -20,7 +20,7 @@ from onnx_memopt.passes.tile.shared import Family
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Buffer
-from onnx_memopt.target.work import Work, copying
+from onnx_memopt.target.work import Work, copying, shuffling
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,16 @@ class Pricer:
         self._ladders = Ladders(site)
         self._seconds = {n: self._prices.seconds(works) for n, works in self._ladders.works.items()}
         self._born_at: dict[int, list[Buffer]] = {}
+        self._layouts: dict[ir.Value, list[Buffer]] = {}
         for buffer in site.timeline.buffers:
             self._born_at.setdefault(buffer.first_step, []).append(buffer)
+            for value in buffer.values[:1]:
+                self._layouts.setdefault(value, []).append(buffer)
 
     def prices(self, region: Region, growth: Growth, streams: bool) -> list[Price]:
         """Those that no other beats in both bytes and time, the leanest last."""
-        held, inside = self._memory(region, growth)
-        held += len(region.stages) * self._prices.bytes_per_subgraph
+        held, joining, inside = self._memory(region, growth)
+        handles = len(region.stages) * self._prices.bytes_per_subgraph
         saved = sum(self._seconds[n] for n in region.placements if n not in region.generated)
         saved -= self._prices.seconds(w for s in region.stages for w in self._joins(s, growth))
         found = []
@@ -67,7 +70,10 @@ class Pricer:
                     picks = [min(each, key=lambda t: t.uncached_seconds) for each in fitting]
                     seconds = sum(pick.seconds for pick in picks)
                     doubtful = sum(pick.uncached_seconds for pick in picks) - seconds
-                    nbytes = held + more_bytes + most_bytes
+                    # The arena can seldom put a large tensor just where tiles were.
+                    nbytes = (
+                        max(held + most_bytes, joining + most_bytes // 2) + more_bytes + handles
+                    )
                     found.append(Price(picks, moves_filters, nbytes, seconds - saved, doubtful))
         return undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
 
@@ -86,11 +92,8 @@ class Pricer:
         copies = 0 if self._goal.external_data else int(COPIES_OF_EMBEDDED_FILTERS * nbytes)
         return [(nbytes > 0, copies), *[(False, 0)] * (copies > self._floor_bytes)]
 
-    def _memory(self, region: Region, growth: Growth) -> tuple[int, int]:
-        """The most that is alive beside the tiles, and the most of the region's own, whole.
-
-        The two add up even at the joins: the arena cannot put a large tensor where tiles were.
-        """
+    def _memory(self, region: Region, growth: Growth) -> tuple[int, int, int]:
+        """The most that is alive beside the tiles, at the joins, and of the region's own, whole."""
         timeline, span = self._timeline, region.span
         own = {
             buffer
@@ -112,6 +115,9 @@ class Pricer:
             own_change[min(buffer.last_step + 1 - span.start, len(span))] -= buffer.nbytes
         for buffer in inputs:  # A loop holds its inputs to its end.
             kept_change[min(max(buffer.last_step + 1 - span.start, 0), len(span))] += buffer.nbytes
+        # Between loops a tensor exists in one layout only.
+        layouts = {twin for buffer in inputs for twin in self._layouts[buffer.values[0]]}
+        twins = [twin for twin in layouts - inputs - self._shared if twin.first_step < span.start]
         around = inside = passing = 0
         steps = zip(
             span, itertools.accumulate(own_change), itertools.accumulate(kept_change), strict=False
@@ -120,15 +126,15 @@ class Pricer:
             if timeline.order[step] in region.placements:
                 own_bytes += timeline.scratch_bytes[step]
             passing = timeline.live_bytes[step] - self.shared_bytes[step] - own_bytes
+            passing -= sum(twin.nbytes for twin in twins if step <= twin.last_step)
             around, inside = max(around, passing + kept_bytes), max(inside, own_bytes)
         passing -= sum(buffer.nbytes for buffer in inputs if buffer.last_step == span[-1])
         exports = [(stage, value) for stage in region.stages for value in stage.exports]
         joined = [self._bytes(v) for stage, v in exports if self._copies(stage, v, growth)]
-        held = max(around, passing + max(joined, default=0))
-        held += sum(self._bytes(value) for _, value in exports)
+        results = sum(self._bytes(value) for _, value in exports)
         inside += sum(sorted(self._bytes(node.outputs[0]) for node in region.generated)[-2:])
         inside += max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
-        return held, inside
+        return around + results, passing + results + max(joined, default=0), inside
 
     def _copies(self, stage: Stage, value: ir.Value, growth: Growth) -> int:
         """How often a result is copied to join it. Not at all, if a later loop can take it."""
@@ -145,3 +151,5 @@ class Pricer:
     def _joins(self, stage: Stage, growth: Growth) -> Iterator[Work]:
         for value in stage.exports:
             yield from [copying(self._bytes(value))] * max(self._copies(stage, value, growth), 1)
+            if math.prod((self._shapes.concrete(value) or ())[stage.made[value].axis + 1 :]) == 1:
+                yield shuffling(self._bytes(value))

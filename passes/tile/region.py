@@ -109,6 +109,16 @@ def _component(
         node = pending.pop()
         uses = [use for value in node.outputs for use in value.uses() if use.node in placements]
         readers = [use.node for use in uses if _source(placements, use.node, use.idx) is node]
+        # A convolution left outside would need the same input again, in its own layout.
+        inputs = (
+            v for v, cut in zip(node.inputs, placements[node].inputs, strict=True) if v and cut
+        )
+        readers += [
+            n
+            for v in inputs
+            for n in v.consumers()
+            if n in placements and placements[n].factor.window
+        ]
         for other in (*_sources(placements, node), *readers):
             if other is not None and other not in found and is_allowed(other):
                 found[other] = placements[other]
@@ -288,6 +298,6 @@ def _reach(
         return (0, 0), 1
     halos = Halos()
     for node, placement in cone.items():
-        halos.add(node, placement)
+        halos.add(node, placement, placement.factor.window)
     start, end = halos.widest([*exports, *(node.inputs[0] for node in reducers)])
     return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1

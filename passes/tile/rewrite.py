@@ -43,15 +43,16 @@ def apply_region(
         for node in _shape_readers(timeline, shapes, region)
         if is_used(node.outputs[0])
     }
+    followers = timeline.blocked_followers if moves_filters else set()
     statistics: dict[ir.Node, list[ir.Value]] = {}
     for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
         if stream is None:
             kind, tiles = Loop, Tiles(outer, shapes, stage, units)
         else:
-            results = dataclasses.replace(stage, halo=(0, 0))
+            results = dataclasses.replace(stage, halo=(0, 0), least_units=1)
             kind, tiles = StreamingLoop, Tiles(outer, shapes, results, units, stream.lead_units)
         weights = LocalWeights(tiles.body, shapes, moves_filters=moves_filters)
-        replacements.update(kind(tiles, stage, weights, edges, statistics).build(stream))
+        replacements.update(kind(tiles, stage, weights, edges, statistics, followers).build(stream))
 
     last = next(node for node in reversed(region.placements) if node.graph is not None)
     timeline.graph.insert_after(last, outer.nodes)

@@ -8,13 +8,14 @@ units, as fractions; a segment whose tensors are all large moves in parts of a u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.factors import Window
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.tile.halos import Halos
 from onnx_memopt.passes.tile.region import Stage
@@ -32,6 +33,8 @@ class Segment:
     halo: tuple[int, int]
     least: int
     """Both in parts."""
+    unpadded: Mapping[ir.Node, tuple[int, int]]
+    """Convolutions that read rows of an earlier segment in place of padding, and how many."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +81,24 @@ def segments_from(stage: Stage, nodes: Sequence[ir.Node]) -> Iterator[Segment]:
     """One for each prefix of the nodes."""
     halos, parts = Halos(), 0
     taken: dict[ir.Value, None] = {}
+    unpadded: dict[ir.Node, tuple[int, int]] = {}
     for count, node in enumerate(nodes, 1):
         placement = stage.placements[node]
         for value, cut in zip(node.inputs, placement.inputs, strict=True):
             if value is not None and cut and value in stage.made and value not in halos.spoiled:
                 taken[value] = None
-        halos.add(node, placement)
+        window = placement.factor.window
+        if window and window.pads_with_zeros and node.inputs[0] in taken:
+            unpadded[node] = int(window.before), int(window.after)
+            window = Window(window.ratio)
+        halos.add(node, placement, window)
         cuts = filter(None, placement.inputs + placement.outputs)
         parts = math.gcd(parts, *(cut.step.value or 1 for cut in cuts))
         before, after = (math.ceil(parts * side) for side in halos.widest(halos.spoiled))
         least = math.ceil(parts * halos.least) or 1
-        yield Segment(tuple(nodes[:count]), tuple(taken), parts, (before, after), least)
+        yield Segment(
+            tuple(nodes[:count]), tuple(taken), parts, (before, after), least, dict(unpadded)
+        )
 
 
 class Partitions:
@@ -132,9 +142,16 @@ def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
             )
             carried[index, value] = math.ceil(units * (stage.made[value].step.value or 1))
         (before, after), least = segment.halo, segment.least
-        reach = lead + max(after, least), lead - before - least, before + after + least
+        reach = lead + max(after, least - 1), lead - before - least, before + after + least
+        need = _Need(*(Fraction(count, segment.parts) for count in reach))
         for value in segment.taken:
-            needs.setdefault(value, []).append(_Need(*(Fraction(n, segment.parts) for n in reach)))
+            pads = [rows for node, rows in segment.unpadded.items() if node.inputs[0] is value]
+            step = stage.made[value].step.value or 1
+            needs.setdefault(value, []).extend(
+                _Need(need.ahead + down, need.back - up, need.least + up + down)
+                for rows in pads or [(0, 0)]
+                for up, down in [(Fraction(rows[0], step), Fraction(rows[1], step))]
+            )
     return Stream(segments, leads, dict(reversed(carried.items())), list(stage.placements))
 
 
@@ -164,7 +181,8 @@ def with_longest_wait_remade(
             )
     if len(readers) < 2 or 2 * len(cone) > len(stage.placements):
         return None
-    *_, remade = segments_from(stage, cone[::-1])
+    # In the reader's own segment, it stays in the layout that the reader needs.
     segments = list(stream.segments)
-    segments.insert(readers[-1], remade)
+    nodes = {*cone, *segments[readers[-1]].nodes}
+    *_, segments[readers[-1]] = segments_from(stage, [n for n in stage.placements if n in nodes])
     return stream_of(stage, segments)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, dim, maximum, minimum
-from onnx_memopt.ops.factors.cuts import Cut
+from onnx_memopt.ops.dims import ZERO, Dim, dim, maximum, minimum
+from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.segments import Segment, Stream, results_of
 from onnx_memopt.passes.tile.tiles import Window
@@ -18,6 +19,8 @@ from onnx_memopt.passes.tile.tiles import Window
 class _Rows:
     """The rows of one value that are at hand in a trip: those carried, then those just made."""
 
+    blank: ir.Value
+    """The state before the first trip: zeros, as the padding before the first row is."""
     state: ir.Value
     tile: ir.Value
     cut: Cut
@@ -38,6 +41,8 @@ class StreamingLoop(Loop):
     def run_nodes(self, stream: Stream | None) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
         assert stream is not None
         self._at_hand: dict[ir.Value, _Rows] = {}
+        self._blanks: dict[object, ir.Value] = {}
+        self._unpadded: Mapping[ir.Node, tuple[int, int]] = {}
         results, kept = self.window, []
         for index, (segment, lead) in enumerate(zip(stream.segments, stream.leads, strict=True)):
             begin, finish = self._enter(segment, lead)
@@ -45,15 +50,16 @@ class StreamingLoop(Loop):
                 self.run(node, self.stage.placements[node])
             for (maker, value), count in stream.carried.items():
                 if maker == index:
-                    self._at_hand[value] = rows = self._keep(value, count, begin, finish)
-                    kept.append((self._blank(value, rows), rows))
+                    self._at_hand[value] = self._keep(value, count, begin, finish)
+                    kept.append(self._at_hand[value])
         self.enter(results)
+        self._unpadded = {}
         for value in self.stage.exports:
             self.tile(None, value, self.stage.made[value])
         # The runtime works back from the end of the file, so each state is made before it goes on.
         states = [
-            (blank, rows.state, self._read(rows, rows.fresh, rows.carried))
-            for blank, rows in reversed(kept)
+            (rows.blank, rows.state, self._read(rows, rows.fresh, rows.carried))
+            for rows in reversed(kept)
         ]
         for _, state, following in states:
             following.type, following.shape = state.type, state.shape
@@ -68,8 +74,9 @@ class StreamingLoop(Loop):
             named(minimum(maximum(trips * core + ahead - tiles.idle_trips * core, 0), count))
             for trips in (tiles.trips_before, tiles.trips_before + 1)
         )
-        start = named(maximum(minimum(begin, count - segment.least) - segment.halo[0], 0))
-        stop = named(minimum(maximum(finish + segment.halo[1], start + segment.least), count))
+        stop = named(minimum(maximum(finish + segment.halo[1], segment.least), count))
+        start = named(maximum(minimum(begin, stop - segment.least) - segment.halo[0], 0))
+        self._unpadded = segment.unpadded
         self.enter(Window(start, named(count - stop + start), parts))
         return begin, finish
 
@@ -81,11 +88,17 @@ class StreamingLoop(Loop):
             carried = self.outer.named(
                 carried + tiles.core * cut.step * minimum(tiles.beside_core, 1)
             )
-        shape = [size.value for size in self.shapes.dims(value) or ()]
-        shape[cut.axis] = None
+        dims = list(self.shapes.dims(value) or ())
+        dims[cut.axis] = carried
         assert tile.dtype is not None
+        zero = ir.tensor(np.zeros(1, tile.dtype.numpy()))
+        if (key := (tile.dtype, *dims)) not in self._blanks:
+            self._blanks[key] = self.outer.op(
+                "ConstantOfShape", self.outer.vector(dims), value=zero
+            )
         return _Rows(
-            self.body.input("carried", tile.dtype, shape),
+            self._blanks[key],
+            self.body.input("carried", tile.dtype, [size.value for size in dims]),
             tile,
             cut,
             carried,
@@ -95,25 +108,41 @@ class StreamingLoop(Loop):
             self.outer.named(tiles.extent(value, cut) - tiles.units * cut.step),
         )
 
-    def _blank(self, value: ir.Value, rows: _Rows) -> ir.Value:
-        dims = list(self.shapes.dims(value) or ())
-        dims[rows.cut.axis] = rows.carried
-        assert rows.state.dtype is not None
-        zero = ir.tensor(np.zeros(1, rows.state.dtype.numpy()))
-        return self.outer.op("ConstantOfShape", self.outer.vector(dims), value=zero)
+    def run(self, node: ir.Node, placement: Placement) -> None:
+        super().run(node, placement)
+        if node in self._unpadded and (cut := placement.inputs[0]):
+            copy, pads = self.body.nodes[-1], list(node.attributes.get_ints("pads", ()))
+            pads[cut.axis - 2] = pads[cut.axis - 2 + len(pads) // 2] = 0
+            copy.attributes["pads"] = ir.AttrInt64s("pads", pads)
+
+    def tile(self, reader: ir.Node | None, value: ir.Value, cut: Cut) -> ir.Value:
+        if reader is None or reader not in self._unpadded or value is not reader.inputs[0]:
+            return super().tile(reader, value, cut)
+        tile = self.edges.narrowed(self.body, value, self._window(value, *self._unpadded[reader]))
+        lengths = enumerate(self.shapes.dims(value) or ())
+        tile.dtype = self.shapes.dtype(value) or ir.DataType.UNDEFINED
+        tile.shape = ir.Shape(None if axis == cut.axis else size.value for axis, size in lengths)
+        return self.edges.handed(self.body, value, tile, reader)
 
     def cut_from_whole(self, value: ir.Value, cut: Cut) -> ir.Value:
-        if (rows := self._at_hand.get(value)) is None:
-            return super().cut_from_whole(value, cut)
-        length = self.tiles.extent(value, cut) - self.window.rows(self.window.dropped, cut)
-        offset = self.window.rows(self.window.start, cut) - rows.begin + rows.carried
-        # A segment that has nothing to do yet reads any rows, as long as there are enough.
-        offset = minimum(offset, rows.carried + rows.fresh + rows.tail - length)
-        return self._read(rows, self.body.named(offset), length)
+        return self._window(value) if value in self._at_hand else super().cut_from_whole(value, cut)
 
-    def _read(self, rows: _Rows, offset: Dim, length: Dim) -> ir.Value:
+    def _window(self, value: ir.Value, before: int = 0, after: int = 0) -> ir.Value:
+        """With so many more rows at each end, which are zeros beyond the whole."""
+        rows, window, named = self._at_hand[value], self.window, self.body.named
+        start, dropped = (window.rows(count, rows.cut) for count in (window.start, window.dropped))
+        zeros = named(maximum(after + start - dropped, 0)) if after else ZERO
+        length = named(self.tiles.extent(value, rows.cut) - dropped + before + after - zeros)
+        # A segment that has nothing to do yet reads any rows, as long as there are enough.
+        offset = rows.carried + minimum(
+            start - before - rows.begin, rows.fresh + rows.tail - length
+        )
+        return self._read(rows, named(offset), length, zeros)
+
+    def _read(self, rows: _Rows, offset: Dim, length: Dim, zeros: Dim = ZERO) -> ir.Value:
         body, axis = self.body, rows.cut.axis
         end = body.named(offset + length)
         bounds = (rows.skipped + maximum(bound - rows.carried, 0) for bound in (offset, end))
-        parts = body.slice(rows.state, axis, offset, end), body.slice(rows.tile, axis, *bounds)
+        parts = [body.slice(rows.state, axis, offset, end), body.slice(rows.tile, axis, *bounds)]
+        parts += [body.slice(rows.blank, axis, 0, zeros)] if zeros != 0 else []
         return body.op("Concat", *parts, axis=axis)

@@ -105,8 +105,9 @@ def _tiled(model, sizes, rng):
     return False
 
 
-def _wrapped(model, sizes):
-    return wrap(model, infer_shapes(model, sizes), moves_filters=True)
+def _wrapped(model, sizes, reserved_bytes):
+    shapes = infer_shapes(model, sizes)
+    return wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
 
 
 def _rewritten(model, sizes, rng):
@@ -115,7 +116,7 @@ def _rewritten(model, sizes, rng):
         "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
         "tile": _tiled(result, sizes, rng),
         "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng),
-        "wrap": rng.random() < 0.2 and _wrapped(result, sizes),
+        "wrap": rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])),
     }
     return result, [kind for kind, is_applied in applied.items() if is_applied]
 

@@ -55,6 +55,8 @@ class Window:
     """How far beyond each end it reaches, in input elements."""
     min_length: int = 1
     """The shortest input that it treats like a long one."""
+    pads_with_zeros: bool = False
+    """Whether `before` and `after` stand in its `pads`, and could be zeros of the input instead."""
 
     def spoiled(self, at_start: int, at_end: int) -> tuple[int, int]:
         """The wrong outputs at each end, given the wrong inputs."""

@@ -129,14 +129,15 @@ def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, (batch, channels, *spatial))
 
 
-def _kernel_window(kernel: Kernel, is_ceil: bool) -> Window | str:
+def _kernel_window(kernel: Kernel, is_ceil: bool, has_zeros: bool) -> Window | str:
     before, after = kernel.pad_before, kernel.pad_after
     if kernel.is_same:
         before = after = kernel.span // 2
         if kernel.span < kernel.stride:  # the padding is then negative, and kernels disagree
             return "with SAME padding and gaps between its windows"
     after += kernel.stride - 1 if is_ceil else 0
-    return Window(Fraction(1, kernel.stride), before, after)
+    has_zeros = has_zeros and not kernel.is_same and before + after > 0
+    return Window(Fraction(1, kernel.stride), before, after, pads_with_zeros=has_zeros)
 
 
 def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
@@ -144,7 +145,8 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     if has_residual or any(map(is_used, node.outputs[1:])):  # pool indices count from the start
         raise NoRuleError("with a residual or indices")
     is_ceil = bool(attribute(node, "ceil_mode"))
-    windows = [_kernel_window(kernel, is_ceil) for kernel in _kernels(node, shapes)]
+    has_zeros = node.op_type in ("Conv", "FusedConv")
+    windows = [_kernel_window(kernel, is_ceil, has_zeros) for kernel in _kernels(node, shapes)]
     return sliding(node, shapes, {1: None, **dict(enumerate(windows, 2))})
 
 

@@ -214,7 +214,7 @@ def _resize_window(node: ir.Node, ratio: Fraction) -> Window | str:
     if mode == "nearest" and is_repeat and ratio >= 1:
         return Window(ratio)
     reach = _RESIZE_REACH[mode]
-    return Window(ratio, reach, reach, min_length=2 * ratio.denominator + 2 * reach)
+    return Window(ratio, reach, reach, min_length=2 * ratio.denominator)
 
 
 def _resize(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
