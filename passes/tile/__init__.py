@@ -11,6 +11,7 @@ from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
+from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
 
 __all__ = ["TilePass"]
 
@@ -32,7 +33,14 @@ class TilePass(SearchPass):
         ]
         for node in nodes:
             spell_out(site.model, site.shapes, node)
-        return [f"{node.op_type} into a form with separate query rows" for node in nodes]
+        shapes, order = site.shapes, site.timeline.order
+        large = [
+            n for n in order if max(shapes.nbytes(v) or 0 for v in n.outputs) > site.floor_bytes
+        ]
+        resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
+        for node in resizes:
+            gather_rows(site.model, shapes, node, site.goal.device)
+        return [f"{node.op_type} into a form with separate rows" for node in nodes + resizes]
 
     def propose(self, site: Site) -> Proposal:
         return Surveyor(site).proposal()

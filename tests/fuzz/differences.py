@@ -19,6 +19,7 @@ from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.region import build_region
+from onnx_memopt.passes.tile.resizing import can_gather, gather_rows
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.target.timeline import build_timeline
 from tests.fuzz.graphs import Chain
@@ -34,7 +35,7 @@ class Outcome:
     seed: int
     operators: list[str] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
-    """The kinds that were applied: `tile`, `spell_out` and `wrap`."""
+    """The kinds that were applied: `tile`, `spell_out`, `gather` and `wrap`."""
     comparisons: int = 0
     excused: int = 0
     """Comparisons that differ only where the original does when its floats are nudged."""
@@ -78,6 +79,14 @@ def _spelled_out(model, sizes):
     return bool(nodes)
 
 
+def _gathered(model, sizes):
+    shapes = infer_shapes(model, sizes)
+    nodes = [node for node in model.graph if can_gather(node, shapes)]
+    for node in nodes:
+        gather_rows(model, shapes, node)
+    return bool(nodes)
+
+
 def _tiled(model, sizes, rng):
     """Around any node of any scope, along any axis, with ends and tiles of any size."""
     shapes = infer_shapes(model, sizes)
@@ -114,6 +123,9 @@ def _rewritten(model, sizes, rng):
     result = model.clone()
     applied = {
         "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
+        "gather": any(n.op_type == "Resize" for n in result.graph)
+        and rng.random() < 0.7
+        and _gathered(result, sizes),
         "tile": _tiled(result, sizes, rng),
         "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng),
         "wrap": rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])),

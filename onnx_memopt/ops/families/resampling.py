@@ -7,7 +7,6 @@ import math
 from fractions import Fraction
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.ops.contents import contents_of, numbers_of
@@ -34,7 +33,7 @@ def _paddings(node: ir.Node, shapes: Shapes, rank: int) -> dict[int, tuple[Dim, 
     return {axis: pair for axis, pair in pairs.items() if pair[0] != 0 or pair[1] != 0}
 
 
-def _resize_request(
+def resize_request(
     node: ir.Node, shapes: Shapes, rank: int
 ) -> tuple[dict[int, float], dict[int, Dim]]:
     """The scales, or else the sizes, that Resize or Upsample asks for, by axis."""
@@ -134,19 +133,13 @@ def _slice_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
 def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     def scaled(length: Dim, scale: float) -> Dim:
         ratio = Fraction(scale)
-        if ratio.denominator <= 64:
-            total = length * ratio.numerator
-            is_shift = ratio.numerator.bit_count() == 1  # which float32 does not round
-            return (total if is_shift else as_float32(total)) // ratio.denominator
-        # The product is rounded as a float, which integers cannot follow.
-        if length.hint is None:
-            return unknown()
-        number = int(np.float32(scale) * np.float32(length.hint))
-        return unknown(number) if length.value is None else dim(number)
+        if ratio.numerator.bit_count() == 1:  # a shift, which float32 does not round
+            return length * ratio.numerator // ratio.denominator
+        return as_float32(as_float32(length) * ratio.numerator) // ratio.denominator
 
     dims = dims_of(node, shapes)
     try:
-        scales, sizes = _resize_request(node, shapes, len(dims))
+        scales, sizes = resize_request(node, shapes, len(dims))
     except NotKnownError:
         return like_input(node, shapes, [unknown() for _ in dims])
     resized = [sizes.get(i) or scaled(size, scales.get(i, 1.0)) for i, size in enumerate(dims)]
@@ -219,7 +212,7 @@ def _resize_window(node: ir.Node, ratio: Fraction) -> Window | str:
 
 def _resize(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     dims = proven_dims(node, shapes)
-    scales, sizes = _resize_request(node, shapes, len(dims))
+    scales, sizes = resize_request(node, shapes, len(dims))
     ratios = {axis: Fraction(scale) for axis, scale in scales.items()}
     for axis, size in sizes.items():
         ratios[axis] = Fraction(size.hint or 0, dims[axis].hint or 1)
