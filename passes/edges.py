@@ -84,6 +84,10 @@ class Edges:
         )
         return builder.op("Sum", part) if is_needed else part
 
+    def runs_wide(self, node: ir.Node) -> bool:
+        """Whether the runtime computes a float16 node in float32."""
+        return self._lacks_kernel(node) or self._is_isolated(node)
+
     def _view(self, value: ir.Value) -> ir.Value:
         """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
         if is_requantised(value) and self._dtype(value) in (_HALF, _SINGLE):
@@ -141,11 +145,10 @@ class Edges:
         if maker is None or not self._is_half(value) or value in self._shapes.fixed:
             return False
         readers = self._readers(value)
-        is_read_wide = any(self._lacks_kernel(n) or self._is_isolated(n) for n in readers)
+        is_read_wide = any(map(self.runs_wide, readers))
         if maker.op_type in _CASTS:
             return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
-        is_made_wide = self._lacks_kernel(maker) or self._is_isolated(maker)
-        return is_made_wide and (is_read_wide or any(n.op_type in _CASTS for n in readers))
+        return self.runs_wide(maker) and (is_read_wide or any(n.op_type in _CASTS for n in readers))
 
 
 def _cast(builder: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import weight_of
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.editing import copy_node, is_no_op, weight_of
 from onnx_memopt.ops.nodes import is_dequantiser
 
 COPIES_OF_EMBEDDED_FILTERS = 1.2
@@ -27,21 +28,36 @@ class LocalWeights:
 
     def local(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         """What `reader` should read for `value` inside the subgraph."""
-        source = value
-        while (
-            value in self._shapes.fixed
-            and (maker := source.producer())
-            and maker.op_type == "Identity"
-        ):
-            source = maker.inputs[0] or source
-        tensor = weight_of(source) if value in self._shapes.fixed else None
-        if tensor is None or not self._shapes.nbytes(value):
-            return value
+        nbytes = self._shapes.nbytes(value) if value in self._shapes.fixed else None
         is_filter = self._moves_filters and reader.op_type in ("Conv", "BatchNormalization")
         # The runtime fails to load a quantised matrix that lies outside the graph that fuses it.
-        is_quantised_matrix = is_dequantiser(reader) and len(tensor.shape) <= 2
-        if not (is_filter or is_quantised_matrix) and tensor.nbytes > _SMALL_BYTES:
+        is_quantised_matrix = is_dequantiser(reader) and len(self._shapes.dims(value) or ()) <= 2
+        if not nbytes or not (is_filter or is_quantised_matrix or nbytes <= _SMALL_BYTES):
             return value
-        if value not in self._local:
-            self._local[value] = self._body.weight(tensor, value.name)
-        return self._local[value]
+        source = value
+        while (maker := source.producer()) and is_no_op(maker, self._shapes):
+            source = maker.inputs[0] or source
+        if source not in self._local:
+            dtype = self._shapes.dtype(source)
+            if (tensor := weight_of(source)) is not None:
+                self._local[source] = self._body.weight(tensor, value.name)
+            elif dtype and dtype.is_floating_point() and self._folds(source):
+                return self._computed(source)
+        return self._local.get(source, value)
+
+    def _folds(self, value: ir.Value) -> bool:
+        maker = value.producer()
+        if maker is None or weight_of(value) is not None:
+            return True
+        if maker.graph is None or is_dequantiser(maker) or any(subgraphs(maker)):
+            return False  # one without a graph is moving in already
+        return value in self._shapes.fixed and all(map(self._folds, filter(None, maker.inputs)))
+
+    def _computed(self, value: ir.Value) -> ir.Value:
+        """The runtime folds it into a constant of the subgraph, even from weights outside."""
+        maker = value.producer()
+        if value not in self._local and maker is not None and weight_of(value) is None:
+            inputs = [source and self._computed(source) for source in maker.inputs]
+            copy = copy_node(self._body, maker, inputs)
+            self._local.update(zip(maker.outputs, copy.outputs, strict=True))
+        return self._local.get(value, value)

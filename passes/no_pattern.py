@@ -21,6 +21,7 @@ from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.widening import widen_convolutions
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
@@ -88,6 +89,8 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes
     if not all(_can_return(shapes, value) for value in model.graph.outputs):
         return False
     drop_unproven_sizes(model.graph, shapes)
+    if moves_filters:
+        widen_convolutions(model, model.graph, shapes)
     graph, outer = model.graph, Builder(model)
     branch, unused = outer.nested(), outer.nested()
     weights = LocalWeights(branch, shapes, moves_filters=moves_filters)

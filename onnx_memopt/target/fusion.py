@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.nodes import attribute, is_dequantiser
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
+
+_ON_INTEGERS = (
+    "Add AveragePool Concat Conv Flatten Gather Gemm GlobalAveragePool LeakyRelu MatMul MaxPool "
+    "Mul Reshape Sigmoid Slice Softmax Squeeze Transpose Unsqueeze"
+)
+_QUANTISED = frozenset(_ON_INTEGERS.split())
+"""Between quantisers, these run on the integers."""
 
 # Each is a path from consumer to consumer that reads one tensor and constants, and nothing else.
 _SPELLED_OUT = [
@@ -76,6 +84,17 @@ class OperationGraph:
         readers = self._readers[value]
         return next(iter(readers)) if len(readers) == 1 and value not in self.outputs else None
 
+    def maker(self, value: ir.Value) -> Operation | None:
+        return self._makers.get(value)
+
+    def repeated(self, maker: Operation, reader: Operation) -> Operation:
+        """A maker that serves this reader alone, and is to be merged into it."""
+        if self.sole_reader(maker.outputs[0]) is reader:
+            return maker
+        copy = replace(maker)
+        self._steps[copy] = self._steps[maker]
+        return copy
+
     def private_maker(self, value: ir.Value) -> Operation | None:
         """The operation that makes a value which only one other sees."""
         return self._makers.get(value) if self.sole_reader(value) else None
@@ -114,6 +133,33 @@ def fuse(graph: OperationGraph) -> None:
         for operation in graph.operations():
             if operation in graph:
                 rule(graph, operation)
+
+
+def fuse_quantised(graph: OperationGraph) -> None:
+    """A dequantiser with several readers is repeated for each, and so may vanish into all."""
+    for operation in graph.operations():
+        reader = graph.sole_reader(operation.outputs[0]) if operation.kind in _QUANTISED else None
+        if reader is None or reader.kind != "QuantizeLinear":
+            continue
+        makers = {value: graph.maker(value) for value in operation.inputs}
+        sources = {v: maker for v, maker in makers.items() if maker and is_dequantiser(maker.node)}
+        others = (graph.shapes.dtype(value) for value in makers.keys() - sources.keys())
+        if not sources or any(dtype and dtype.is_floating_point() for dtype in others):
+            continue
+        copies = [graph.repeated(source, operation) for source in sources.values()]
+        graph.merge(operation, [*copies, reader])
+        operation.kind = f"QLinear{operation.kind}"
+        if operation.node.op_type == "Conv":
+            operation.scratch_bytes = _integer_scratch_bytes(operation.node, graph.shapes)
+
+
+def _integer_scratch_bytes(conv: ir.Node, shapes: Shapes) -> int:
+    """For one image: pointers to its patches, or else the patches and their sums in 32 bits."""
+    filters, result = (shapes.concrete(v) or (1, 1) for v in (conv.inputs[1], conv.outputs[0]))
+    pixels, taps = math.prod(result[2:]), math.prod(filters[2:])
+    if filters[1] % 4 == 0 or (filters[1] == 1 and attribute(conv, "group", 1) > 1):
+        return 8 * pixels * taps * (taps > 1)
+    return pixels * (filters[1] * taps + 4 * filters[0])
 
 
 def absorb_next(

@@ -22,6 +22,7 @@ CHANNEL_BLOCK = 16
 _CHANNEL_ALIGNMENT = 4
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"})
 _FOLLOWERS = ACTIVATIONS - {"LeakyRelu", "Clip"} | {"Resize", "Upsample", "BatchNormalization"}
+BLOCKED_OPERATORS = _POOLS | _FOLLOWERS | {"Conv", "Concat"}
 
 
 @dataclass
@@ -32,7 +33,9 @@ class Layout:
     """For a convolution fused with an Add: the summand, which it may add to in place."""
 
 
-def choose_layout(graph: OperationGraph, local_constants: set[ir.Value]) -> Layout:
+def choose_layout(
+    graph: OperationGraph, local_constants: set[ir.Value], *, is_main: bool
+) -> Layout:
     """Only a convolution whose weights are in its own graph can have them reordered."""
     layout, blocked = Layout(), set[ir.Value]()
     for operation in graph.operations():
@@ -40,7 +43,9 @@ def choose_layout(graph: OperationGraph, local_constants: set[ir.Value]) -> Layo
         shape = graph.shapes.concrete(variables[0]) if variables else None
         if operation not in graph or shape is None or len(shape) != 4:
             continue
-        if graph.shapes.dtype(variables[0]) != ir.DataType.FLOAT:
+        dtype = graph.shapes.dtype(variables[0])
+        # Only in the main graph are float16 filters cast while the model loads.
+        if dtype != ir.DataType.FLOAT and not (is_main and dtype == ir.DataType.FLOAT16):
             continue
         is_aligned = shape[1] % CHANNEL_BLOCK == 0
         if operation.kind == "Conv":

@@ -14,7 +14,7 @@ from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.scratch import scratch_requests
-from onnx_memopt.target.fusion import Operation, OperationGraph, fuse
+from onnx_memopt.target.fusion import Operation, OperationGraph, fuse, fuse_quantised
 from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
 from onnx_memopt.target.work import Work, kernel_work, reordering
@@ -125,8 +125,12 @@ class _Lowering:
         operations = list(self._simplified(order, local))
         outputs = [self.replaced.get(value, value) for value in graph.outputs]
         fused = OperationGraph(operations, outputs, self.constants, self.shapes)
+        if self.device == "cpu":
+            fuse_quantised(fused)
         fuse(fused)
-        layout = choose_layout(fused, local) if self.device == "cpu" else Layout()
+        layout = Layout()
+        if self.device == "cpu":
+            layout = choose_layout(fused, local, is_main=holder is None)
         self.found.blocked |= layout.writes_blocked
         emitter = _Emitter(self, layout)
         order = _fused_order(order, operations := fused.operations())

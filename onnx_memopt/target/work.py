@@ -64,6 +64,9 @@ def kernel_work(
     kind = _KINDS_OF_FUSIONS.get(fused_as) or work_kind(node)
     flops, traffic = node_flops(node, shapes), node_traffic_bytes(node, shapes)
     matrix = sum(shapes.nbytes(value) or 0 for value in node_matrices(node))
+    if fused_as.startswith("QLinear"):  # on bytes, where the node has floats
+        traffic, matrix = traffic // 4, matrix // 4
+        kind = WorkKind.INTEGER_PRODUCT if matrix else kind
     if kind is WorkKind.CONVOLUTION:
         return _convolution(node, shapes, Work("", flops, traffic - matrix, matrix), is_blocked)
     if kind is WorkKind.COPY and _moves_last_axis(node, shapes):

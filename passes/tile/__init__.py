@@ -12,6 +12,7 @@ from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
 from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
+from onnx_memopt.passes.widening import widen_convolutions
 
 __all__ = ["TilePass"]
 
@@ -33,14 +34,18 @@ class TilePass(SearchPass):
         ]
         for node in nodes:
             spell_out(site.model, site.shapes, node)
-        shapes, order = site.shapes, site.timeline.order
+        shapes, graph, notes = site.shapes, site.timeline.graph, []
+        if site.goal.device == "cpu" and widen_convolutions(site.model, graph, shapes):
+            notes = ["float16 convolutions into the float32 that they run in"]
         large = [
-            n for n in order if max(shapes.nbytes(v) or 0 for v in n.outputs) > site.floor_bytes
+            n for n in graph if max(shapes.nbytes(v) or 0 for v in n.outputs) > site.floor_bytes
         ]
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
             gather_rows(site.model, shapes, node, site.goal.device)
-        return [f"{node.op_type} into a form with separate rows" for node in nodes + resizes]
+        return notes + [
+            f"{node.op_type} into a form with separate rows" for node in nodes + resizes
+        ]
 
     def propose(self, site: Site) -> Proposal:
         return Surveyor(site).proposal()
