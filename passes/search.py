@@ -24,8 +24,6 @@ from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB
 
-_TRUST_IN_PRICES = 0.8
-"""The share of the allowed time that is planned. The rest is for errors in the prices."""
 _LEAST_GAIN_BYTES = 4 * MIB
 _MOST_PLANS_MADE = 3
 _MOST_ROUNDS = 3
@@ -148,7 +146,7 @@ class Search:
         Without a budget, no point is taken that adds a greater share of time than it saves of
         memory.
         """
-        limit, budget_bytes = _planned_ratio(goal), goal.budget_bytes
+        limit, budget_bytes = goal.max_slowdown, goal.budget_bytes
         if budget_bytes is None:
             points = self._lean_points(limit)
             worthwhile = self.untouched.peak_bytes - _LEAST_GAIN_BYTES
@@ -158,7 +156,9 @@ class Search:
             return self.untouched
         points = [self.untouched, *self._lean_points(limit)]
         points += self._fitting_points(limit, budget_bytes, points[-1])
-        return min(points, key=lambda p: (max(p.peak_bytes, budget_bytes), p.time_ratio))
+        best = min(points, key=lambda p: (max(p.peak_bytes, budget_bytes), p.time_ratio))
+        as_fast = (p for p in points if p.time_ratio <= (1 + RESOLUTION) * best.time_ratio)
+        return min(as_fast, key=lambda point: point.peak_bytes)
 
     def _lean_points(self, limit: float) -> list[Point]:
         """The likeliest plans within the limit. Each one corrects the time of the next."""
@@ -213,7 +213,7 @@ class Search:
 
     def other_point(self, goal: Goal, known: Sequence[Point]) -> Point | None:
         """The pick for another goal, unless the planner shows that it is much like a known one."""
-        timely = [plan for plan in self._plans if self._ratio(plan) <= _planned_ratio(goal)]
+        timely = [plan for plan in self._plans if self._ratio(plan) <= goal.max_slowdown]
         best = min(timely, key=self._merit, default=None)
         is_new = best is not None and all(self._is_apart(best, point) for point in known)
         return self.pick(goal) if is_new else None
@@ -253,7 +253,3 @@ class Search:
 
 def _merit(point: Point) -> float:
     return point.peak_bytes * point.time_ratio
-
-
-def _planned_ratio(goal: Goal) -> float:
-    return 1 + _TRUST_IN_PRICES * (goal.max_slowdown - 1)

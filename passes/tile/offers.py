@@ -48,11 +48,15 @@ class Surveyor:
         self._quotes: dict[Hashable, list[_Quote]] = {}
         self._offered: set[tuple[int, Hashable]] = set()
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
-        self._lowest_bytes = [
-            nbytes - shared
-            for nbytes, shared in zip(
-                site.timeline.live_bytes, self._pricer.shared_bytes, strict=True
+        pairs = zip(site.timeline.live_bytes, self._pricer.shared_bytes, strict=True)
+        self._lowest_bytes = [nbytes - shared for nbytes, shared in pairs]
+        marks: dict[Hashable, int] = {}
+        self._marks = [
+            marks.setdefault(
+                (node.op_type, nbytes >> _BITS_THAT_TELL_LAYERS_APART, *read), len(marks)
             )
+            for node, nbytes in zip(site.timeline.order, site.timeline.live_bytes, strict=True)
+            for read in [[not each.values.isdisjoint(node.inputs) for each in self._families]]
         ]
 
     def proposal(self) -> Proposal:
@@ -132,16 +136,8 @@ class Surveyor:
             yield from ((span, quote) for quote in self._quotes[look] if quote.prices)
 
     def _look(self, growth: Growth, span: range) -> Hashable:
-        timeline = self._timeline
-        return tuple(
-            (node.op_type, nbytes >> _BITS_THAT_TELL_LAYERS_APART, cut and cut.factor.outputs)
-            for node, nbytes in zip(
-                timeline.order[span.start : span.stop],
-                timeline.live_bytes[span.start : span.stop],
-                strict=True,
-            )
-            for cut in [growth.placements.get(node)]
-        )
+        placements = map(growth.placements.get, self._timeline.order[span.start : span.stop])
+        return (*self._marks[span.start : span.stop], *(p and p.factor.outputs for p in placements))
 
     def _quote(self, growth: Growth, span: range, streams: bool) -> Iterator[_Quote]:
         for generates in (True, False):

@@ -141,12 +141,21 @@ class Pricer:
         cut, shape = stage.made[value], self._shapes.concrete(value) or ()
         if not joins_in_one_copy(self._shapes, value, cut):
             return 1 + (math.prod(shape[: cut.axis]) * (cut.runs.hint or 1) > 1)
-        readers = [(growth.placements.get(use.node), use) for use in value.uses()]
+        # A reader that is left outside any loop must hold no less than the join would.
         return value.is_graph_output() or not all(
-            cut.runs == 1 and each and each.inputs[use.idx]
-            for each, use in readers
-            if reads_bytes(use.node)
+            cut.runs == 1
+            and (placement := growth.placements.get(node))
+            and placement.inputs[index]
+            and self._reading_bytes(node) >= 2 * self._bytes(value)
+            for node, index in value.uses()
+            if reads_bytes(node)
         )
+
+    def _reading_bytes(self, node: ir.Node) -> int:
+        """What is alive at the first step from the node on that takes new memory."""
+        live, carried = self._timeline.live_bytes, self._timeline.carried_bytes
+        steps = range(self._timeline.step_of[node], len(live))
+        return next((live[step] for step in steps if live[step] > carried[step]), 0)
 
     def _joins(self, stage: Stage, growth: Growth) -> Iterator[Work]:
         for value in stage.exports:
