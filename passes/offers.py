@@ -29,9 +29,9 @@ class Site:
 class Edit:
     summary: str
     apply: Callable[[], None]
-    """Must still work after edits of other steps. The search then sorts the graph."""
+    """Must still work after edits of later steps. The search then sorts the graph."""
     copied: Collection[ir.Node] = ()
-    """Nodes that it copies from outside its steps. It lapses if another edit removes one."""
+    """It lapses if an edit of later steps has left one of these nodes without use."""
 
 
 @dataclass

@@ -43,12 +43,13 @@ class Plan:
     def applied(self) -> Iterator[tuple[ir.Model, Summaries]]:
         """The round's model as the plan makes it, for as long as the block lasts."""
         model, summaries = self.round.model, list(self.round.summaries)
-        edits = [self.round.edit(index) for index in self.offers]
+        # The last first, since an edit may copy earlier nodes that another one replaces.
+        edits = [self.round.edit(index) for index in reversed(self.offers)]
         with undone_afterwards(model):
             for name, edit in edits:
                 if edit and all(node.graph is not None for node in edit.copied):
                     edit.apply()
-                    summaries.append((name, edit.summary))
+                    summaries.insert(len(self.round.summaries), (name, edit.summary))
             model.graph.sort()
             yield model, tuple(summaries)
 

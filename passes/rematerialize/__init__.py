@@ -28,9 +28,11 @@ class RematerializePass(SearchPass):
         timeline, proposal = site.timeline, Proposal()
         if idle_bytes(timeline) > max(site.floor_bytes, _LEAST_IDLE_SHARE * timeline.peak_bytes):
             options = Options(timeline, site.shapes, site.goal.device)
+            # An order knows nothing of the copies that changes of layout make.
+            unseen_bytes = timeline.peak_bytes - options.scope.present_bytes
             for option in options.ladder(options.scope.present_bytes - site.floor_bytes):
                 steps = range(len(timeline.order))
-                offer = Offer(steps, option.peak_bytes, option.played.added_seconds)
+                offer = Offer(steps, option.peak_bytes + unseen_bytes, option.played.added_seconds)
                 proposal.add(offer, partial(_edit, site, options.scope, option))
         return proposal
 

@@ -18,17 +18,26 @@ class Halos:
     def __init__(self) -> None:
         self.spoiled: dict[ir.Value | None, tuple[Fraction, Fraction]] = {}
         """At the start and at the end of each value that was added."""
+        self.most = _NONE
+        """The widest of them all."""
         self.least = Fraction(0)
         """The shortest tile that every operator treats like a long one."""
 
     def widest(self, values: Iterable[ir.Value | None]) -> tuple[Fraction, Fraction]:
-        margins = {self.spoiled.get(value, _NONE) for value in values} or {_NONE}
+        margins = [self.spoiled.get(value, _NONE) for value in values] or [_NONE]
+        if all(margin is margins[0] for margin in margins):
+            return margins[0]
         return max(start for start, _ in margins), max(end for _, end in margins)
 
     def add(self, node: ir.Node, placement: Placement, window: Window | None) -> None:
-        start, end = self.widest(v for v, c in zip(node.inputs, placement.inputs, strict=True) if c)
+        start, end = margin = self.widest(
+            v for v, c in zip(node.inputs, placement.inputs, strict=True) if c
+        )
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is None:
+                continue
+            if window is None and (margin is _NONE or cut in placement.inputs):
+                self.spoiled[value] = margin
                 continue
             # Part of an element cannot be spoiled alone, so round up to whole ones.
             grain = math.gcd(*cut.step.terms.values())
@@ -39,3 +48,7 @@ class Halos:
                 elements = window.spoiled(math.ceil(start * step_in), math.ceil(end * step_in))
                 self.least = max(self.least, window.min_length / step_in)
             self.spoiled[value] = Fraction(elements[0], grain), Fraction(elements[1], grain)
+            self.most = (
+                max(self.most[0], self.spoiled[value][0]),
+                max(self.most[1], self.spoiled[value][1]),
+            )

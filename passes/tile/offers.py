@@ -22,7 +22,7 @@ from onnx_memopt.target.prices import PRICES
 
 _WORTH_A_FIXED_AXIS = 1.3
 _BITS_THAT_TELL_LAYERS_APART = 16
-_NODES_TO_STREAM = 3  # times those of the growth
+_NODES_TO_STREAM = 2  # times those of the growth
 
 
 @dataclass(frozen=True)
@@ -191,4 +191,4 @@ class Surveyor:
         )
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
         summary = f"{nodes} into {loops} of {trips} {kind}"
-        return Edit(summary, apply, region.generated)
+        return Edit(summary, apply, region.placements)

@@ -38,9 +38,10 @@ def apply_region(
     """Leaves the graph unsorted."""
     outer = Builder(model)
     edges = Edges(outer, shapes, device)
+    readers = _shape_readers(timeline, shapes, region)
     replacements = {
         node.outputs[0]: _rebuilt(outer, shapes, node)
-        for node in _shape_readers(timeline, shapes, region)
+        for node in readers
         if is_used(node.outputs[0])
     }
     followers = timeline.blocked_followers if moves_filters else set()
@@ -59,7 +60,6 @@ def apply_region(
     for old, new in replacements.items():
         shapes.record(new, shapes.fact(old))
         replace_value(old, new)
-    readers = _shape_readers(timeline, shapes, region)
     sources = [value for node in region.placements for value in node.inputs]
     remove_unused([*outer.nodes, *region.placements, *readers])
     read_from_stacks(model, [*sources, *replacements.values()])

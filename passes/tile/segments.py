@@ -20,7 +20,8 @@ from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.tile.halos import Halos
 from onnx_memopt.passes.tile.region import Stage
 
-_MOST_WINDOWS_IN_A_SEGMENT = 6
+_MOST_WINDOWS_IN_A_SEGMENT = 4
+_MOST_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def segments_from(stage: Stage, nodes: Sequence[ir.Node]) -> Iterator[Segment]:
         halos.add(node, placement, window)
         cuts = filter(None, placement.inputs + placement.outputs)
         parts = math.gcd(parts, *(cut.step.value or 1 for cut in cuts))
-        before, after = (math.ceil(parts * side) for side in halos.widest(halos.spoiled))
+        before, after = (math.ceil(parts * side) for side in halos.most)
         least = math.ceil(parts * halos.least) or 1
         yield Segment(
             tuple(nodes[:count]), tuple(taken), parts, (before, after), least, dict(unpadded)
@@ -115,7 +116,9 @@ class Partitions:
                 if start + len(segment.nodes) == edges[last]:
                     self.options.append((first, last, segment))
                     last += 1
-                    if windows >= _MOST_WINDOWS_IN_A_SEGMENT:
+                    if windows >= _MOST_WINDOWS_IN_A_SEGMENT or (
+                        windows and last > first + _MOST_GROUPS
+                    ):
                         break
 
     def cheapest(self, costs: Iterable[float]) -> list[Segment]:
