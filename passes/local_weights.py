@@ -30,9 +30,10 @@ class LocalWeights:
         """What `reader` should read for `value` inside the subgraph."""
         nbytes = self._shapes.nbytes(value) if value in self._shapes.fixed else None
         is_filter = self._moves_filters and reader.op_type in ("Conv", "BatchNormalization")
-        # The runtime fails to load a quantised matrix that lies outside the graph that fuses it.
-        is_quantised_matrix = is_dequantiser(reader) and len(self._shapes.dims(value) or ()) <= 2
-        if not nbytes or not (is_filter or is_quantised_matrix or nbytes <= _SMALL_BYTES):
+        # The runtime fails to load a quantised matrix that lies outside the graph that fuses it,
+        # and packs integer filters only from nearby.
+        is_quantised = is_dequantiser(reader) or reader.op_type == "QLinearConv"
+        if not nbytes or not (is_filter or is_quantised or nbytes <= _SMALL_BYTES):
             return value
         source = value
         while (maker := source.producer()) and is_no_op(maker, self._shapes):

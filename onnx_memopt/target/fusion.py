@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute, is_dequantiser
+from onnx_memopt.target.work import Work, copying
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
 
@@ -20,6 +21,8 @@ _ON_INTEGERS = (
 )
 _QUANTISED = frozenset(_ON_INTEGERS.split())
 """Between quantisers, these run on the integers."""
+
+_FIRST_OPSET_AS_WHERE = {"LeakyRelu": 16, "PRelu": 16, "Elu": 18, "Selu": 18}
 
 # Each is a path from consumer to consumer that reads one tensor and constants, and nothing else.
 _SPELLED_OUT = [
@@ -45,8 +48,9 @@ class Operation:
     kind: str
     inputs: list[ir.Value]
     outputs: list[ir.Value]
-    scratch_bytes: int = 0
+    scratch_bytes: Sequence[int] = ()
     """Beyond what `node` asks for."""
+    more_work: Sequence[Work] = ()
     has_activation: bool = False
     fused: list[ir.Node] = field(default_factory=list)
 
@@ -128,8 +132,18 @@ def is_folded_transpose(node: ir.Node) -> bool:
     return [use.node.op_type for use in node.outputs[0].uses()] == ["MatMul"]
 
 
-def fuse(graph: OperationGraph) -> None:
-    for rule in (_fuse_spelled_out, _fuse_integer_matmul, _fuse_neighbours):
+def fuse(graph: OperationGraph, is_static: Callable[[ir.Value], bool]) -> None:
+    """`is_static` says whether the runtime knows every length of a value when it loads."""
+
+    def fuse_bias(graph: OperationGraph, matmul: Operation) -> None:
+        """Between two Reshapes, it becomes a Gemm."""
+        if matmul.kind != "MatMul" or not is_static(matmul.inputs[0]):
+            return
+        left, right = (len(graph.shapes.concrete(value) or ()) for value in matmul.inputs)
+        if left > right == 2:
+            absorb_next(graph, matmul, lambda reader: _applies_constant(graph, reader, "Add"))
+
+    for rule in (_fuse_spelled_out, _fuse_integer_matmul, fuse_bias, _fuse_neighbours):
         for operation in graph.operations():
             if operation in graph:
                 rule(graph, operation)
@@ -151,15 +165,26 @@ def fuse_quantised(graph: OperationGraph) -> None:
         operation.kind = f"QLinear{operation.kind}"
         if operation.node.op_type == "Conv":
             operation.scratch_bytes = _integer_scratch_bytes(operation.node, graph.shapes)
+            operation.more_work = list(map(copying, operation.scratch_bytes))
 
 
-def _integer_scratch_bytes(conv: ir.Node, shapes: Shapes) -> int:
+def expand_half_activations(graph: OperationGraph) -> None:
+    """Without a float16 kernel, one that is defined as a selection runs as that, in float32."""
+    for operation in graph.operations():
+        is_half = graph.shapes.dtype(operation.outputs[0]) == ir.DataType.FLOAT16
+        if is_half and graph.shapes.opset >= _FIRST_OPSET_AS_WHERE.get(operation.kind, math.inf):
+            nbytes = 2 * (graph.shapes.nbytes(operation.outputs[0]) or 0)
+            operation.kind, operation.scratch_bytes = "Where", [nbytes] * 3
+            operation.more_work = [copying(nbytes), Work("selection", 0, 3 * nbytes)]
+
+
+def _integer_scratch_bytes(conv: ir.Node, shapes: Shapes) -> list[int]:
     """For one image: pointers to its patches, or else the patches and their sums in 32 bits."""
     filters, result = (shapes.concrete(v) or (1, 1) for v in (conv.inputs[1], conv.outputs[0]))
     pixels, taps = math.prod(result[2:]), math.prod(filters[2:])
     if filters[1] % 4 == 0 or (filters[1] == 1 and attribute(conv, "group", 1) > 1):
-        return 8 * pixels * taps * (taps > 1)
-    return pixels * (filters[1] * taps + 4 * filters[0])
+        return [8 * pixels * taps * (taps > 1)]
+    return [4 * pixels * filters[0], pixels * filters[1] * taps]
 
 
 def absorb_next(
@@ -230,7 +255,7 @@ def _fuse_neighbours(graph: OperationGraph, operation: Operation) -> None:
         bias = graph.private_maker(operation.inputs[0])
         if bias is not None and _applies_constant(graph, bias, "Add"):
             graph.merge(operation, [bias])
-            operation.scratch_bytes = graph.shapes.nbytes(operation.outputs[0]) or 0
+            operation.scratch_bytes = [graph.shapes.nbytes(operation.outputs[0]) or 0]
 
 
 def _fuse_into_matmul(graph: OperationGraph, matmul: Operation) -> None:

@@ -14,7 +14,13 @@ from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.scratch import scratch_requests
-from onnx_memopt.target.fusion import Operation, OperationGraph, fuse, fuse_quantised
+from onnx_memopt.target.fusion import (
+    Operation,
+    OperationGraph,
+    expand_half_activations,
+    fuse,
+    fuse_quantised,
+)
 from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
 from onnx_memopt.target.work import Work, kernel_work, reordering
@@ -127,7 +133,8 @@ class _Lowering:
         fused = OperationGraph(operations, outputs, self.constants, self.shapes)
         if self.device == "cpu":
             fuse_quantised(fused)
-        fuse(fused)
+            expand_half_activations(fused)
+        fuse(fused, self.known.is_static)
         layout = Layout()
         if self.device == "cpu":
             layout = choose_layout(fused, local, is_main=holder is None)
@@ -233,7 +240,7 @@ class _Emitter:
         requests = [request.nbytes for request in scratch_requests(node, self._shapes)]
         if self._lowering.device != "cpu" and node.op_type == "Where":
             requests = []  # Only the CPU's kernel selects in two steps.
-        scratch = [nbytes for nbytes in (*requests, operation.scratch_bytes) if nbytes]
+        scratch = [nbytes for nbytes in (*requests, *operation.scratch_bytes) if nbytes]
         kernel = Kernel(node, list(found.values()), outputs, scratch, step=step)
         kernel.body, kernel.fused = self._lowering.body_of.get(node), operation.fused
         kernel.work = kernel_work(
@@ -243,9 +250,15 @@ class _Emitter:
             is_blocked=is_blocked,
             is_packed=self._has_packed_matrix(node),
         )
+        kernel.work = [*kernel.work, *operation.more_work]
         if summand is not None:
             kernel.source = found.get(summand)
-        elif operation.inputs and not operation.fused and (reuse := runtime_reuse(node)):
+        elif (
+            operation.inputs
+            and operation.kind == node.op_type
+            and not operation.fused
+            and (reuse := runtime_reuse(node))
+        ):
             kernel.is_view, kernel.source = reuse == "view", found.get(operation.inputs[0])
         self.kernels.append(kernel)
 

@@ -78,6 +78,9 @@ def test_a_body_keeps_the_convolutions_of_the_original(name, rewrite, tmp_path):
     before, after = (saved_kernels(each, tmp_path / "saved.onnx") for each in (model, result))
     assert convolutions(after) == convolutions(before)
     assert not any("Reorder" in op_type for _, op_type in after - before)
+    for node in result.graph.all_nodes():  # further out, integer filters would not be packed
+        if node.op_type == "DequantizeLinear" and node.inputs[0].is_initializer():
+            assert node.inputs[0].graph is node.graph
     feeds = [{"x": feed["x"][:, :, :331, :97]}]
     assert_same_outputs(model, result, feeds, share=2e-3 if dtype is np.float16 else 1e-4)
 

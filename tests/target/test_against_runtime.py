@@ -19,6 +19,7 @@ from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings
 from tests.helpers import parse, session
+from tests.profiling import profile
 
 on_x86 = pytest.mark.skipif(
     platform.machine() not in ("x86_64", "AMD64"), reason="only x86 has the blocked layout"
@@ -167,6 +168,19 @@ def test_as_many_kernels_are_left_as_in_the_runtime(shape, nodes, weights, tmp_p
     theirs = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx").graph.node]
     ours = lower(model.graph, infer_shapes(model, Sizes({"x": shape})), "cpu")[0].kernels
     assert len(ours) == len(theirs), theirs
+
+
+def test_a_bias_joins_a_product_whose_shape_follows_from_a_root():
+    text = """g(float[2, 36, 8] x) => (float[] y) {
+        root = Pow(area, half)  side = Cast<to=7>(root)  to = Concat<axis=0>(rest, side, side, w8)
+        grid = Reshape(x, to)  p = MatMul(grid, w)  r = Add(p, b)  y = Sin(r) }"""
+    numbers = {"area": np.float32([36]), "half": np.float32([0.5])}
+    numbers |= {"rest": np.array([2]), "w8": np.array([8])}
+    model = parse(text, numbers | {"w": (8, 8), "b": (8,)})
+    real = [kernel.op_type for kernel in profile(model, {"x": np.zeros((2, 36, 8), np.float32)})]
+    ours = lower(model.graph, infer_shapes(model, Sizes({"x": (2, 36, 8)})), "cpu")[0].kernels
+    assert "Add" not in real
+    assert [kernel.node.op_type for kernel in ours] == ["Reshape", "MatMul", "Sin"]
 
 
 TABLE = np.ones((9216, 1024), np.float32)  # 36 MiB

@@ -6,14 +6,22 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.ops.arithmetic import ARITHMETIC, equal, truncated
-from onnx_memopt.ops.contents import FLOATS, as_size, contents_of, each, numbers_of, tensor_fact
+from onnx_memopt.ops.contents import (
+    FLOATS,
+    array,
+    as_size,
+    contents_of,
+    each,
+    numbers_of,
+    tensor_fact,
+)
 from onnx_memopt.ops.dims import Dim, ceil_div, dim
 from onnx_memopt.ops.factors.records import aligned, first_only
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
@@ -72,6 +80,16 @@ def _arithmetic(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
     return each(lambda *items: rule(shapes, *map(as_size, items)), *operands)
 
 
+def _whole_root(node: ir.Node, shapes: Shapes, shape: Sequence[int]) -> Contents:
+    """The side of a square grid. No kernel rounds the root of a square that float32 holds."""
+    squares = numbers_of(contents_of(node, shapes).flat)
+    square = squares[0] if len(squares) == 1 else -1
+    is_root = node.op_type == "Sqrt" or list(contents_of(node, shapes, 1).flat) == [0.5]
+    if not (is_root and 0 <= square < 2**24 and math.isqrt(square) ** 2 == square):
+        raise NotKnownError("a fraction")
+    return array([dim(math.isqrt(square))], shape)
+
+
 def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -> Contents:
     """Old exporters divide lengths as floats, and round afterwards."""
     source = node.inputs[0].producer() if node.inputs[0] is not None else None
@@ -124,6 +142,7 @@ TABLE.add(
 )
 TABLE.add(_TRANSCENDENTAL, work=WorkKind.TRANSCENDENTAL)
 TABLE.add(" ".join(ARITHMETIC), contents=_arithmetic)
+TABLE.add("Pow Sqrt", contents=_whole_root)
 TABLE.add("Ceil", contents=lambda node, shapes, _: _rounded(node, shapes, ceil_div))
 TABLE.add("Floor", contents=lambda node, shapes, _: _rounded(node, shapes, operator.floordiv))
 TABLE.add(
