@@ -138,8 +138,12 @@ class Round:
             self._step_bytes.append(alive)
         starts.append(len(self._step_bytes))
         if timeline is self.timeline:
-            results = {timeline.buffer_of.get(value) for value in timeline.graph.outputs}
-            self._outputs = [(starts[each.first_step], each.nbytes) for each in results if each]
+            makers = ((value.producer(), value) for value in timeline.graph.outputs)
+            self._outputs = [
+                (starts[timeline.step_of[node]], self.shapes.nbytes(value) or 0)
+                for node, value in makers
+                if node is not None and value not in self.shapes.fixed
+            ]
 
         floor = max(floor_bytes - held_bytes, int(RESOLUTION * held_bytes))
         if timeline.peak_bytes <= floor:

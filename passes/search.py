@@ -25,7 +25,9 @@ from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB
 
 _LEAST_GAIN_BYTES = 4 * MIB
-_MOST_PLANS_MADE = 3
+_LEAST_PLANS_MADE, _MOST_PLANS_MADE = 3, 8
+_NODES_TO_MAKE = 4000
+"""A small graph is quick to make, so more of its plans are tried."""
 _MOST_ROUNDS = 3
 _WORTH_A_ROUND = 0.75
 _NEARLY_FREE = 1.05
@@ -91,6 +93,8 @@ class Search:
         self._fixed_bytes = estimate.weight_bytes + estimate.runtime_bytes
         self._floor_bytes = int(RESOLUTION * (self._fixed_bytes + estimate.output_bytes))
         self.untouched = self._point(None, estimate, ())
+        count = _NODES_TO_MAKE // (len(first.shapes.facts) + 1)
+        self._most_made = min(max(count, _LEAST_PLANS_MADE), _MOST_PLANS_MADE)
         self._points: dict[Plan, Point] = {}
 
         prepared = [
@@ -164,30 +168,27 @@ class Search:
         """The likeliest plans within the limit. Each one corrects the time of the next."""
         points: list[Point] = []
         plans, delay = self._plans, 0.0
-        for _ in range(_MOST_PLANS_MADE):
-            timely = [plan for plan in plans if self._ratio(plan) + delay <= limit] or [
-                plan for plan in plans[:1] if not points and not delay
-            ]
-            plan = min(timely, key=self._merit, default=None)
+        for _ in range(self._most_made):
+            timely = [plan for plan in plans if self._ratio(plan) + delay <= limit]
+            plan = min(timely or plans[: not points and not delay], key=self._merit, default=None)
             if plan is None or any(_merit(point) <= self._merit(plan) for point in points):
                 break
             point = self.made(plan)
             delay = point.time_ratio - self._ratio(plan)
+            plans = [other for other in plans if other != plan]
             if point.time_ratio <= limit:
                 points.append(point)
-                # The arena may waste less on a plan of another build.
+                # What the arena wastes depends more on the loops than on the size of their tiles.
                 plans = [
                     other
                     for other in plans
-                    if other.build_kind != plan.build_kind
-                    or (other.level_bytes < plan.level_bytes and self._is_apart(other, point))
+                    if other.build_kind != plan.build_kind or self._is_apart(other, point)
                 ]
-            plans = [other for other in plans if other != plan]
         return points
 
     def _fitting_points(self, limit: float, budget_bytes: int, known: Point) -> Iterator[Point]:
         """The fastest plans that likely fit. Each one corrects the waste of the next."""
-        for _ in range(_MOST_PLANS_MADE if known.plan else 0):
+        for _ in range(_LEAST_PLANS_MADE if known.plan else 0):
             assert known.plan is not None
             waste = max(known.peak_bytes - self._fixed_bytes, 1) / max(known.plan.level_bytes, 1)
             room = (budget_bytes - self._fixed_bytes) / waste

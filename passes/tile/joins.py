@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -41,13 +41,23 @@ def join(tiles: Tiles, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value
     if is_interleaved:
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims) + 1)]
         stacked = outer.op("Transpose", stacked, perm=order)
-    whole = outer.reshape(stacked, (*dims[:axis], 1, total, *dims[axis + 1 :]))
+    whole = outer.op(
+        "Reshape", stacked, _hidden(outer, (*dims[:axis], ONE, total, *dims[axis + 1 :]))
+    )
     whole = outer.squeeze(whole, [axis])
     if total != dims[axis]:
         whole = outer.op("Gather", whole, _places(tiles, cut, extent, piece, piece), axis=axis)
     if cut.runs == 1:
         return whole
     return tiles.merged(outer, whole, value, cut.axis, (tiles.shapes.dims(value) or ())[cut.axis])
+
+
+def _hidden(outer: Builder, sizes: Sequence[Dim]) -> ir.Value:
+    """A shape that is no constant. Given those, the runtime keeps dead buffers to use again."""
+    vector = outer.vector(sizes)
+    if any(size.value is None for size in sizes):
+        return vector
+    return outer.op("Add", vector, outer.op("SequenceLength", outer.empty_sequence()))
 
 
 def _places(tiles: Tiles, cut: Cut, extent: Dim, piece: Dim, pitch: Dim) -> ir.Value:
@@ -62,7 +72,7 @@ def _places(tiles: Tiles, cut: Cut, extent: Dim, piece: Dim, pitch: Dim) -> ir.V
     places = outer.op("Concat", places, outer.range(end - extent + head, end), axis=0)
     if tiles.idle_trips != 0:
         places = outer.op("Add", places, outer.dim(tiles.idle_trips * pitch))
-    return outer.reshape(places, [extent])
+    return outer.op("Reshape", places, _hidden(outer, [extent]))
 
 
 def _picked(

@@ -212,8 +212,11 @@ class Ladders:
 def _trip_counts(units: int, tile: int, rung: float) -> list[int]:
     counts = set()
     while tile < units:
-        counts.add(math.ceil(units / tile))
-        tile = max(tile + 1, int(tile * rung))
+        # Tiles that divide the whole stack to its very size, which the arena reuses best.
+        following = max(tile + 1, int(tile * rung))
+        even = next((size for size in range(tile, following) if units % size == 0), tile)
+        counts.add(math.ceil(units / (even if even < units else tile)))
+        tile = following
     return sorted(counts)
 
 

@@ -28,7 +28,9 @@ class Family:
     def is_replaced_by(self, region: Region) -> bool:
         """Whether the region's loops make all that its steps need of them."""
         made = {value for stage in region.stages for value in stage.made}
-        if any(v in self.values for s in region.stages for v in (*s.exports, *dict(s.sliced))):
+        read = {value for stage in region.stages for n in stage.placements for value in n.inputs}
+        exports = {value for stage in region.stages for value in stage.exports}
+        if not self.values.isdisjoint((read - made) | exports):
             return False
         return all(
             node in region.placements
