@@ -56,7 +56,7 @@ class Surveyor:
                 (node.op_type, nbytes >> _BITS_THAT_TELL_LAYERS_APART, *read), len(marks)
             )
             for node, nbytes in zip(site.timeline.order, site.timeline.live_bytes, strict=True)
-            for read in [[not each.values.isdisjoint(node.inputs) for each in self._families]]
+            for read in [[node in each.readers for each in self._families]]
         ]
 
     def proposal(self) -> Proposal:
@@ -91,7 +91,9 @@ class Surveyor:
     def _offer(self, proposal: Proposal, growth: Growth, span: range, quote: _Quote) -> None:
         lowest = self._lowest_bytes[span.start : span.stop]
         most_bytes = max(self._timeline.live_bytes[span.start : span.stop])
-        if not quote.is_growing and not quote.replaces:
+        if not quote.is_growing and not any(
+            step in span for f in self._families for step in f.shared.readers
+        ):
             most_bytes = int(max(lowest) / _WORTH_A_FIXED_AXIS)
         for price in quote.prices:
             if price.peak_bytes < most_bytes:
@@ -154,7 +156,7 @@ class Surveyor:
                 return
 
     def _region(self, growth: Growth, span: range, generates: bool) -> Region | None:
-        generates = generates and bool(self._families)
+        generates = generates and any(each.values for each in self._families)
         if (growth, span, generates) not in self._regions:
             timeline, shapes = self._timeline, self._site.shapes
             nodes = (n for n in timeline.order[span.start : span.stop] if n in growth.placements)

@@ -47,11 +47,8 @@ class Pricer:
         self._ladders = Ladders(site)
         self._seconds = {n: self._prices.seconds(works) for n, works in self._ladders.works.items()}
         self._born_at: dict[int, list[Buffer]] = {}
-        self._layouts: dict[ir.Value, list[Buffer]] = {}
         for buffer in site.timeline.buffers:
             self._born_at.setdefault(buffer.first_step, []).append(buffer)
-            for value in buffer.values[:1]:
-                self._layouts.setdefault(value, []).append(buffer)
 
     def prices(self, region: Region, growth: Growth, streams: bool) -> list[Price]:
         """Those that no other beats in both bytes and time, the leanest last."""
@@ -115,9 +112,6 @@ class Pricer:
             own_change[min(buffer.last_step + 1 - span.start, len(span))] -= buffer.nbytes
         for buffer in inputs:  # A loop holds its inputs to its end.
             kept_change[min(max(buffer.last_step + 1 - span.start, 0), len(span))] += buffer.nbytes
-        # Between loops a tensor exists in one layout only.
-        layouts = {twin for buffer in inputs for twin in self._layouts[buffer.values[0]]}
-        twins = [twin for twin in layouts - inputs - self._shared if twin.first_step < span.start]
         around = inside = passing = 0
         steps = zip(
             span, itertools.accumulate(own_change), itertools.accumulate(kept_change), strict=False
@@ -126,7 +120,6 @@ class Pricer:
             if timeline.order[step] in region.placements:
                 own_bytes += timeline.scratch_bytes[step]
             passing = timeline.live_bytes[step] - self.shared_bytes[step] - own_bytes
-            passing -= sum(twin.nbytes for twin in twins if step <= twin.last_step)
             around, inside = max(around, passing + kept_bytes), max(inside, own_bytes)
         passing -= sum(buffer.nbytes for buffer in inputs if buffer.last_step == span[-1])
         exports = [(stage, value) for stage in region.stages for value in stage.exports]

@@ -1,7 +1,8 @@
-"""Masks and biases that are cheap to make and that several nodes read."""
+"""Tensors that go only if several nodes all lie in loops: masks, biases and second layouts."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,16 +12,15 @@ from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.region import Region
 from onnx_memopt.solvers.planner import Shared
 from onnx_memopt.target.prices import Prices
-from onnx_memopt.target.timeline import Buffer
+from onnx_memopt.target.timeline import Buffer, Timeline
 
 _MOST_FAMILIES = 3  # The planner tries every subset of them.
 
 
 @dataclass(frozen=True)
 class Family:
-    """Large values that are made from each other, and in the end from small ones."""
-
     values: set[ir.Value]
+    """Those that a loop can make again, from each other and in the end from small ones."""
     buffers: list[Buffer]
     readers: list[ir.Node]
     shared: Shared
@@ -60,7 +60,8 @@ def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Fa
                 makers.update(dict.fromkeys(makers[node], makers[source]))
     groups = {id(nodes): nodes for nodes in makers.values()}.values()
     families = [family for nodes in groups if (family := _family(grower, prices, nodes))]
-    return sorted(families, key=lambda each: -sum(each.shared.step_bytes))[:_MOST_FAMILIES]
+    families += _plain_copies(grower.timeline, least_bytes)
+    return sorted(families, key=lambda each: -max(each.shared.step_bytes))[:_MOST_FAMILIES]
 
 
 def _family(grower: Grower, prices: Prices, nodes: list[ir.Node]) -> Family | None:
@@ -71,10 +72,34 @@ def _family(grower: Grower, prices: Prices, nodes: list[ir.Node]) -> Family | No
         return None
     readers = sorted(found, key=timeline.step_of.__getitem__)
     buffers = [buffer for buffer in timeline.buffers if values.intersection(buffer.values[:1])]
+    seconds = sum(prices.seconds(k.work) for n in nodes for k in timeline.kernels_of.get(n, ()))
+    return Family(values, buffers, readers, _shared(timeline, buffers, readers, seconds))
+
+
+def _plain_copies(timeline: Timeline, least_bytes: int) -> Iterator[Family]:
+    """Copies that exist beside a tensor in the blocked layout. Between loops it has only one."""
+    first: dict[ir.Value, Buffer] = {}
+    for buffer in timeline.buffers:
+        if buffer.values and buffer.nbytes >= least_bytes:
+            value = buffer.values[0]
+            twin, maker = first.setdefault(value, buffer), value.producer()
+            if (
+                twin is not buffer
+                and twin.last_step > buffer.last_step
+                and maker in timeline.step_of
+            ):
+                late = [
+                    n for n in value.consumers() if timeline.step_of.get(n, 0) > buffer.last_step
+                ]
+                readers = [*filter(None, [maker]), *late]
+                yield Family(set(), [buffer], readers, _shared(timeline, [buffer], readers, 0))
+
+
+def _shared(
+    timeline: Timeline, buffers: Sequence[Buffer], readers: Sequence[ir.Node], seconds: float
+) -> Shared:
     step_bytes = [0] * len(timeline.order)
     for buffer in buffers:
         for step in range(buffer.first_step, buffer.last_step + 1):
             step_bytes[step] += buffer.nbytes
-    seconds = sum(prices.seconds(k.work) for n in nodes for k in timeline.kernels_of.get(n, ()))
-    steps = [timeline.step_of[node] for node in readers]
-    return Family(values, buffers, readers, Shared(step_bytes, steps, seconds))
+    return Shared(step_bytes, [timeline.step_of[node] for node in readers], seconds)
