@@ -21,6 +21,7 @@ from onnx_memopt.ops.record import Trait
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _CASTS = ("Cast", "CastLike")
+_CAST_FIRST = (*_CASTS, "GroupNormalization")  # which the runtime spells out, from a Cast on
 
 
 def is_requantised(value: ir.Value | None) -> bool:
@@ -79,7 +80,7 @@ class Edges:
     ) -> ir.Value:
         """A reader that ran in float32 for its neighbours' sake gets such a neighbour again."""
         is_needed = self._is_half(value) and any(
-            self._is_isolated(reader) or (reader.op_type in _CASTS and self._is_wide(value))
+            self._is_isolated(reader) or (reader.op_type in _CAST_FIRST and self._is_wide(value))
             for reader in self._beyond_no_ops(readers)
         )
         return builder.op("Sum", part) if is_needed else part

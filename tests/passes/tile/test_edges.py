@@ -208,3 +208,12 @@ def test_no_loop_captures_what_the_runtime_quantises_again(source):
     model = parse(text, weights | {"same": np.array([-1, 4]), "tall": np.array([4, 3])})
     last = range(4, 5)
     checked_tilings(model, [{"x": levels, "k": levels[:3]}], 1, span=last)
+
+
+def test_float16_reaches_a_group_norm_without_overflow():
+    text = """g (float16[B, 2, 5] x) => (float16[B, 2, 5] y) {
+        squares = Mul(x, x) y = GroupNormalization<num_groups = 1>(squares, g, g) }"""
+    model = parse(text, {"g": np.ones(2, np.float16)}, opset=21)
+    feeds = [{"x": (signal(6, 2, 5) * 900).astype(np.float16)}]
+    assert np.isfinite(run(model, feeds[0])[0]).all()
+    checked_tilings(model, feeds, 1, share=2e-3, span=range(1, 2))
