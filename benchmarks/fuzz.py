@@ -1,7 +1,8 @@
 """The differential fuzzer's long mode: rewrite drawn graphs by force, and compare on the runtime.
 
-    python -m benchmarks.fuzz [--graphs 5000] [--seed 0]
+    python -m benchmarks.fuzz [--graphs 5000] [--seed 0] [--kind chain|network]
 
+A chain is a few calls of any operators, and a network is deep in windowed ones.
 `--seed N --graphs 1` repeats a finding. The exit code is 1 if there was one.
 """
 
@@ -12,15 +13,17 @@ import collections
 import sys
 
 from tests.fuzz.campaign import outcomes
+from tests.fuzz.differences import KINDS
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graphs", type=int, default=5000, help="how many to tile")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--kind", choices=KINDS, default="chain", help="what to draw")
     arguments = parser.parse_args()
     counts: collections.Counter[str] = collections.Counter()
-    for outcome in outcomes(arguments.seed):
+    for outcome in outcomes(arguments.seed, arguments.kind):
         counts.update({"drawn", *outcome.rewrites})
         counts.update(comparisons=outcome.comparisons, excused=outcome.excused)
         counts.update(faults=outcome.fault is not None)

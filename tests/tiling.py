@@ -56,5 +56,40 @@ def random_stream(stage, rng):
     return (rng.random() < 0.5 and with_longest_wait_remade(stage, stream, lambda _: 1)) or stream
 
 
+def stream_forms(stream):
+    nodes = [node for segment in stream.segments for node in segment.nodes]
+    found = {
+        "carried rows": any(stream.carried.values()),
+        "unpadded convolution": any(segment.unpadded for segment in stream.segments),
+        "remade skip": len(nodes) > len(stream.nodes),
+    }
+    return {form for form, is_found in found.items() if is_found}
+
+
+def picks_from_stacks(model):
+    """The Gathers that take rows of what a Scan has stacked."""
+
+    def is_stack(value):
+        node = value.producer()
+        is_flat = node is not None and node.op_type in ("Reshape", "Flatten")
+        return is_flat and (maker := node.inputs[0].producer()) and maker.op_type == "Scan"
+
+    return [n for n in model.graph.all_nodes() if n.op_type == "Gather" and is_stack(n.inputs[0])]
+
+
+def forms_in(model):
+    nodes = list(model.graph.all_nodes())
+    bodies = [node.attributes["body"].value for node in nodes if node.op_type == "Scan"]
+    is_join = [node.graph is node.inputs[0].graph for node in picks_from_stacks(model)]
+    pools = (node.attributes["kernel_shape"] for node in nodes if node.op_type == "AveragePool")
+    found = {
+        "joined in one copy": any(is_join),
+        "read from a stack": not all(is_join),
+        "nested": any(node.op_type == "Scan" for body in bodies for node in body),
+        "blocked tile": any(list(taps.value) == [1, 1] for taps in pools),
+    }
+    return {form for form, is_found in found.items() if is_found}
+
+
 def count_scans(model):
     return sum(node.op_type == "Scan" for node in model.graph.all_nodes())

@@ -23,9 +23,11 @@ from onnx_memopt.passes.tile.resizing import can_gather, gather_rows
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.target.timeline import build_timeline
 from tests.fuzz.graphs import Chain
+from tests.fuzz.networks import Network
 from tests.helpers import session
-from tests.tiling import random_stream
+from tests.tiling import forms_in, random_stream, stream_forms
 
+KINDS = {"chain": Chain, "network": Network}
 _REWRITES = 2
 _NUDGES = 6
 
@@ -35,7 +37,7 @@ class Outcome:
     seed: int
     operators: list[str] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
-    """The kinds that were applied: `tile`, `spell_out`, `gather` and `wrap`."""
+    """The kinds applied (`tile`, `spell_out`, `gather`, `wrap`), and the forms of the loops."""
     comparisons: int = 0
     excused: int = 0
     """Comparisons that differ only where the original does when its floats are nudged."""
@@ -87,17 +89,18 @@ def _gathered(model, sizes):
     return bool(nodes)
 
 
-def _tiled(model, sizes, rng):
+def _tiled(model, sizes, rng, forms, among=None, is_short=False):
     """Around any node of any scope, along any axis, with ends and tiles of any size."""
     shapes = infer_shapes(model, sizes)
-    nodes = [n for n in model.graph.all_nodes() if (shapes.nbytes(n.outputs[0]) or 0) > 64]
+    nodes = model.graph.all_nodes() if among is None else among
+    nodes = [node for node in nodes if (shapes.nbytes(node.outputs[0]) or 0) > 64]
     for seed in rng.sample(nodes, min(len(nodes), 4)):
         timeline = build_timeline(seed.graph, shapes)
         grower, step, count = Grower(timeline, shapes), timeline.step_of[seed], len(timeline.order)
         growths = list(grower.growths(seed))
         for _, growth in rng.sample(growths, len(growths)):
             part = range(rng.randint(0, step), rng.randint(step + 1, count))
-            span = rng.choice([part, range(count)])
+            span = part if is_short else rng.choice([part, range(count)])
             region = build_region(grower, growth, seed, span, rng.choice([0, math.inf]))
             if region is not None:
                 # The planner keeps tiles this long.
@@ -106,6 +109,7 @@ def _tiled(model, sizes, rng):
                     for s in region.stages
                 ]
                 streams = [random_stream(stage, rng) for stage in region.stages]
+                forms.update(form for stream in streams if stream for form in stream_forms(stream))
                 apply_region(
                     model, timeline, shapes, region, units, moves_filters=True, streams=streams
                 )
@@ -120,17 +124,38 @@ def _wrapped(model, sizes, reserved_bytes):
 
 
 def _rewritten(model, sizes, rng):
-    result = model.clone()
+    result, forms = model.clone(), set()
     applied = {
         "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
         "gather": any(n.op_type == "Resize" for n in result.graph)
         and rng.random() < 0.7
         and _gathered(result, sizes),
-        "tile": _tiled(result, sizes, rng),
-        "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng),
+        "tile": _tiled(result, sizes, rng, forms),
+        "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng, forms),
         "wrap": rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])),
     }
-    return result, [kind for kind, is_applied in applied.items() if is_applied]
+    kinds = [kind for kind, is_applied in applied.items() if is_applied]
+    return result, [*kinds, *sorted(forms | forms_in(result))]
+
+
+def _rewritten_in_loops(model, sizes, rng):
+    """One loop or several in a row, and at times another inside one of them."""
+    result, forms, loops = model.clone(), set(), rng.choice([1, 1, 2, 3])
+    if rng.random() < 0.3 and _gathered(result, sizes):
+        forms.add("gather")
+    for _ in range(loops):
+        if _tiled(result, sizes, rng, forms, _windowed(result.graph), is_short=loops > 1):
+            forms.add("tile")
+    inner = (node for node in result.graph.all_nodes() if node.graph is not result.graph)
+    if rng.random() < 0.3:
+        _tiled(result, sizes, rng, forms, _windowed(inner))
+    if rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])):
+        forms.add("wrap")
+    return result, sorted(forms | forms_in(result))
+
+
+def _windowed(nodes):
+    return [node for node in nodes if node.op_type.endswith(("Conv", "Pool", "Resize"))]
 
 
 @contextlib.contextmanager
@@ -220,9 +245,10 @@ def _runs_on(running, feed):
         return not log.tell()
 
 
-def examine(seed, on_rewriting=lambda: None):
+def examine(seed, kind="chain", on_rewriting=lambda: None):
     """`on_rewriting` is called once the original has run: a later crash is the rewrite's."""
-    chain, outcome = Chain(seed), Outcome(seed)
+    chain, outcome = KINDS[kind](seed), Outcome(seed)
+    rewritten = _rewritten if kind == "chain" else _rewritten_in_loops
     if chain.last is None:
         return outcome
     model, outcome.operators = chain.model(), chain.operators
@@ -236,7 +262,7 @@ def examine(seed, on_rewriting=lambda: None):
     try:
         assert_shapes_hold(model, feeds)
         for _ in range(_REWRITES):
-            result, kinds = _rewritten(model, sizes_of(feeds[0]), chain.random)
+            result, kinds = rewritten(model, sizes_of(feeds[0]), chain.random)
             outcome.rewrites += kinds
             if kinds:
                 running, new_warnings = load(result)
