@@ -94,9 +94,11 @@ class Edges:
         if is_requantised(value) and self._dtype(value) in (_HALF, _SINGLE):
             return self._outer.op("Sum", value)
         maker, dims = value.producer(), self._shapes.dims(value)
-        if maker is None or dims is None or not has_trait(maker, Trait.DROPPED_IF_IDLE):
+        if maker is None or dims is None:
             return value
-        return self._outer.reshape(value, [0] * len(dims))
+        # It aborts if it drops a quantiser, with the dequantiser before it, that a subgraph reads.
+        may_go = has_trait(maker, Trait.DROPPED_IF_IDLE) or maker.op_type == "QuantizeLinear"
+        return self._outer.reshape(value, [0] * len(dims)) if may_go else value
 
     def _dtype(self, value: ir.Value | None) -> ir.DataType | None:
         return None if value is None else self._shapes.dtype(value) or value.dtype

@@ -9,6 +9,8 @@ import onnxruntime as ort
 
 from tests.helpers import session
 
+_BYTE_COUNTS = "mem_bytes_requested_in_use", "mem_arena_held", "output_size"
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -16,6 +18,9 @@ class Kernel:
     op_type: str
     bytes_in_use: int
     """In the arena once the kernel has run, weights included."""
+    bytes_held: int
+    """In the arena's regions, used or not."""
+    output_bytes: int
 
 
 def name_nodes(model):
@@ -37,7 +42,7 @@ def profile(model, feed, *, priority_based=False):
         running.run(None, feed)
         events = json.loads(Path(running.end_profiling()).read_text())
     return [
-        Kernel(name, event["args"]["op_name"], int(event["args"]["mem_bytes_requested_in_use"]))
+        Kernel(name, event["args"]["op_name"], *(int(event["args"][key]) for key in _BYTE_COUNTS))
         for event in events
         if (name := event["name"].removesuffix("_kernel_time")) != event["name"]
     ]

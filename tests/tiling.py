@@ -11,6 +11,7 @@ from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.passes.tile.segments import (
     Partitions,
     can_stream,
+    segments_from,
     stream_of,
     with_longest_wait_remade,
 )
@@ -27,10 +28,10 @@ def _regions(model, feed, seed_index, span):
             yield timeline, shapes, region
 
 
-def forced_tilings(model, feed, seed_index=-1, units=2, span=None, rng=None):
+def forced_tilings(model, feed, seed_index=-1, units=2, span=None, stream=lambda _: None):
     """A tiled copy of the model for each axis of one node that can be cut, with its region.
 
-    With `rng`, loops carry rows where they can.
+    `stream` says how a stage is to carry rows.
     """
     for choice in itertools.count():
         copy = model.clone()
@@ -39,7 +40,7 @@ def forced_tilings(model, feed, seed_index=-1, units=2, span=None, rng=None):
             return
         timeline, shapes, region = found
         tile_units = [units] * len(region.stages)
-        streams = [rng and random_stream(stage, rng) for stage in region.stages]
+        streams = [stream(stage) for stage in region.stages]
         apply_region(
             copy, timeline, shapes, region, tile_units, moves_filters=True, streams=streams
         )
@@ -53,7 +54,16 @@ def random_stream(stage, rng):
         return None
     partitions = Partitions(stage, set(stage.placements))
     stream = stream_of(stage, partitions.cheapest(rng.random() - 0.3 for _ in partitions.options))
-    return (rng.random() < 0.5 and with_longest_wait_remade(stage, stream, lambda _: 1)) or stream
+    return (
+        rng.random() < 0.6 and with_longest_wait_remade(stage, stream, lambda _: rng.random())
+    ) or stream
+
+
+def finest_stream(stage):
+    """Each node is a segment."""
+    if not can_stream(stage):
+        return None
+    return stream_of(stage, [next(segments_from(stage, [node])) for node in stage.placements])
 
 
 def stream_forms(stream):

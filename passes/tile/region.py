@@ -24,6 +24,8 @@ from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_opera
 from onnx_memopt.passes.tile.halos import Halos
 
 _MOST_STAGES = 3
+_HAVE_ZEROS = PLAIN_TYPES - {ir.DataType.STRING, ir.DataType.BFLOAT16}  # from ConstantOfShape
+_CHECK_THEIR_INTEGERS = frozenset({"Div", "Mod", "Gather", "GatherElements", "GatherND"})
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Stage:
     halo: tuple[int, int]
     """The units that a tile needs before and after its own."""
     least_units: int
+    takes_zeros: bool
+    """Whether zeros can stand in for any value that it makes, without failing a node."""
 
 
 @dataclass(frozen=True)
@@ -277,7 +281,11 @@ class _Staging:
         if is_cut_in_vain or any(self.shapes.dtype(v) not in PLAIN_TYPES for v in crossing):
             return None
         halo, least = _reach(cone, reducers, exports)
-        return Stage(cone, reducers, made, list(sliced), exports, checks, units, halo, least)
+        types: dict[ir.Value | None, ir.DataType | None]
+        types = {value: self.shapes.dtype(value) for value in made}
+        checked = (types.get(n.inputs[1]) for n in cone if n.op_type in _CHECK_THEIR_INTEGERS)
+        zeros = {*types.values()} <= _HAVE_ZEROS and not any(t and t.is_integer() for t in checked)
+        return Stage(cone, reducers, made, [*sliced], exports, checks, units, halo, least, zeros)
 
     def _is_known(self, size: Dim, number: int) -> bool:
         """Whether a size can be computed before this loop starts."""

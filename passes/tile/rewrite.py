@@ -40,7 +40,7 @@ def apply_region(
     edges = Edges(outer, shapes, device)
     readers = _shape_readers(timeline, shapes, region)
     replacements = {
-        node.outputs[0]: _rebuilt(outer, shapes, node)
+        node.outputs[0]: _rebuilt(outer, shapes, node, region)
         for node in readers
         if is_used(node.outputs[0])
     }
@@ -82,11 +82,15 @@ def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterab
     ]
 
 
-def _rebuilt(outer: Builder, shapes: Shapes, node: ir.Node) -> ir.Value:
+def _rebuilt(outer: Builder, shapes: Shapes, node: ir.Node, region: Region) -> ir.Value:
     dims = shapes.dims(node.inputs[0]) or ()
     if node.op_type == "Size":
         result = outer.scalar(product(dims))
     else:
         result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
     # The builder shares what it makes, and this value is about to take another's name.
-    return outer.op("Identity", result)
+    readers = node.outputs[0].consumers()
+    if all(each.graph is node.graph and each not in region.placements for each in readers):
+        return outer.op("Identity", result)
+    # The runtime warns if loops read two Identities of one value.
+    return outer.reshape(result, [] if node.op_type == "Size" else [0])

@@ -72,6 +72,7 @@ def can_stream(stage: Stage) -> bool:
     cuts = [*stage.made.values(), *(cut for _, cut in stage.sliced)]
     return (
         any(stage.halo)
+        and stage.takes_zeros  # which a segment reads until those before it have made rows
         and all(cut.runs == 1 and cut.step.value for cut in cuts)
         and not any(value in stage.made for value, _ in stage.sliced)
         and not any(map(is_dequantiser, stage.placements))

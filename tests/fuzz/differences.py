@@ -89,7 +89,11 @@ def _gathered(model, sizes):
     return bool(nodes)
 
 
-def _tiled(model, sizes, rng, forms, among=None, is_short=False):
+def _cuts(placement, axis):
+    return any(cut and cut.axis == axis for cut in placement.outputs)
+
+
+def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
     """Around any node of any scope, along any axis, with ends and tiles of any size."""
     shapes = infer_shapes(model, sizes)
     nodes = model.graph.all_nodes() if among is None else among
@@ -98,9 +102,13 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False):
         timeline = build_timeline(seed.graph, shapes)
         grower, step, count = Grower(timeline, shapes), timeline.step_of[seed], len(timeline.order)
         growths = list(grower.growths(seed))
-        for _, growth in rng.sample(growths, len(growths)):
+        growths = [growth for _, growth in rng.sample(growths, len(growths))]
+        growths.sort(key=lambda growth: not _cuts(growth.placements[seed], axis))
+        for growth in growths:
             part = range(rng.randint(0, step), rng.randint(step + 1, count))
-            span = part if is_short else rng.choice([part, range(count)])
+            span = rng.choice([part, range(count)])
+            if is_short:
+                span = range(max(step - rng.randint(0, 6), 0), min(step + rng.randint(1, 6), count))
             region = build_region(grower, growth, seed, span, rng.choice([0, math.inf]))
             if region is not None:
                 # The planner keeps tiles this long.
@@ -144,7 +152,9 @@ def _rewritten_in_loops(model, sizes, rng):
     if rng.random() < 0.3 and _gathered(result, sizes):
         forms.add("gather")
     for _ in range(loops):
-        if _tiled(result, sizes, rng, forms, _windowed(result.graph), is_short=loops > 1):
+        # Loops read the stacks of others mostly where both cut the first spatial axis.
+        axis, is_short = rng.choice([2, 2, None]), loops > 1 and rng.random() < 0.7
+        if _tiled(result, sizes, rng, forms, _windowed(result.graph), is_short, axis):
             forms.add("tile")
     inner = (node for node in result.graph.all_nodes() if node.graph is not result.graph)
     if rng.random() < 0.3:

@@ -22,7 +22,7 @@ class Network(Writer):
         super().__init__(seed)
         rng = self.random
         self.rank, self.opset = rng.choice([1, 2, 2, 2, 3]), rng.randint(11, 24)
-        self.channels = rng.choice([4, 4, 16] if self.rank == 2 else [2, 4])
+        self.channels = rng.choice([4, 16] if self.rank == 2 else [2, 4])
         self.real = rng.choice([np.float32] * 4 + [np.float16])
         self.is_quantised = self.real is np.float32 and rng.random() < 0.12
         self.drawn, self.operators, self.outputs, self.last = [], [], [], "x"

@@ -7,6 +7,24 @@ import itertools
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.graphs import OPERATORS
 
+LOOP_FORMS = {
+    *("carried rows", "unpadded convolution", "remade skip", "nested"),
+    *("joined in one copy", "read from a stack", "blocked tile"),
+}
+
+
+def test_no_loop_around_windows_changes_an_output():
+    """Draws until it has seen every form."""
+    missing = set(LOOP_FORMS)
+    with contextlib.closing(outcomes(kind="network")) as stream:
+        for outcome in itertools.islice(stream, 80):
+            assert outcome.fault is None, f"seed {outcome.seed}: {outcome.fault}"
+            assert not outcome.excused, f"seed {outcome.seed}"
+            missing -= set(outcome.rewrites)
+            if not missing:
+                break
+    assert not missing
+
 
 def test_no_forced_rewrite_changes_an_output():
     with contextlib.closing(outcomes()) as stream:

@@ -1,10 +1,21 @@
+import itertools
 import json
+import sys
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
+import pytest
 
+from benchmarks import harness
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.goal import Sizes
 from onnx_memopt.passes import NoPatternPass
+from onnx_memopt.passes.no_pattern import wrap
+from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, run, session, signal
+from tests.profiling import profile
 
 TEXT = """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] x, float[8, 1024] up, int64[2] shape) {
     wide = MatMul(x, up) h = Exp(wide) down = Transpose(up) y = MatMul(h, down)
@@ -54,3 +65,48 @@ def test_stale_stored_shapes_do_not_size_the_results():
     result = model.clone()
     assert NoPatternPass(shapes={"x": (4096, 8)})(result).modified
     assert run(result, {"x": signal(77, 8)})[0].shape == (77, 1024)
+
+
+# Each tensor is too large for the regions that the earlier ones have left.
+GROWING = """g (float[N, 256] x) => (float[N, 1] y) { a = MatMul(x, w1) b = MatMul(a, w2)
+    c = MatMul(b, w3) d = MatMul(c, w4) e = MatMul(d, w5) f = MatMul(e, w6) h = MatMul(f, w7)
+    y = MatMul(h, w8) }"""
+WIDTHS = [256, 250, 1, 500, 1, 1000, 1, 2000, 1]
+ROWS = 8192
+RESERVED_BYTES = 64 * MIB + 4
+
+
+def growing(reserved_bytes):
+    weights = {f"w{i}": shape for i, shape in enumerate(itertools.pairwise(WIDTHS), 1)}
+    model = parse(GROWING, weights)
+    shapes = infer_shapes(model, Sizes({"x": (ROWS, 256)}))
+    assert wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
+    return model
+
+
+def test_the_reservation_runs_first_and_holds_every_later_tensor():
+    kernels = profile(growing(RESERVED_BYTES), {"x": signal(ROWS, 256)})
+    first, *later = (each for each in kernels if each.op_type in ("ConstantOfShape", "MatMul"))
+    assert (first.op_type, first.output_bytes) == ("ConstantOfShape", RESERVED_BYTES)
+    assert later[0].bytes_in_use < RESERVED_BYTES / 4
+    assert {each.bytes_held for each in later} == {first.bytes_held}
+
+
+@pytest.mark.parametrize("rows", [ROWS // 2, 1, 0])
+def test_a_small_input_reserves_nothing(rows):
+    feed = {"x": signal(rows, 256)}
+    kernels = profile(growing(RESERVED_BYTES), feed)
+    assert [each.output_bytes for each in kernels if each.op_type == "ConstantOfShape"] == [0]
+    assert_same_outputs(growing(0), growing(RESERVED_BYTES), [feed])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the meter reads /proc")
+def test_the_reservation_lowers_the_measured_peak(tmp_path):
+    np.savez(tmp_path / "feed.npz", x=signal(ROWS, 256))
+    peaks_mib = []
+    for reserved_bytes in (0, RESERVED_BYTES):
+        ir.save(growing(reserved_bytes), tmp_path / "model.onnx")
+        peaks_mib.append(harness.measure(tmp_path / "model.onnx", tmp_path / "feed.npz").peak_mib)
+    print(peaks_mib)
+    assert peaks_mib[1] < 0.75 * peaks_mib[0]

@@ -10,7 +10,7 @@ import pytest
 from onnx_memopt.passes import NoPatternPass, RematerializePass, TilePass, WeightsPass
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile
-from tests.tiling import count_scans
+from tests.tiling import count_scans, forced_tilings
 
 ROWS = [{"x": signal(rows, 64)} for rows in (4096, 1021, 1)]
 SQUEEZE = {"budget": "1MiB", "max_slowdown": 100}
@@ -79,3 +79,17 @@ def test_a_loop_never_parts_a_convolution_from_its_quantisers():
         assert "Conv" not in kernels(result, feeds[0])
         assert_same_outputs(model, result, feeds, share=0)
     assert ran
+
+
+def test_a_loop_reads_no_quantiser_that_the_runtime_drops():
+    """Loading such a model aborted the process."""
+    model = parse(
+        """g (float[N, 64] x) => (float[N, 64] y)
+        <float scale = {0.05}, uint8 zero = {128}> {
+        a = QuantizeLinear(x, scale, zero)
+        b = DequantizeLinear(a, scale, zero) c = QuantizeLinear(b, scale, zero)
+        d = DequantizeLinear(c, scale, zero) e = Sin(d) y = Cos(e) }"""
+    )
+    tiled, _ = next(forced_tilings(model, ROWS[0], units=500, span=range(4, 6)))
+    assert count_scans(tiled) == 1
+    assert_same_outputs(model, tiled, ROWS)
