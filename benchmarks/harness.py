@@ -18,6 +18,7 @@ import numpy as np
 import onnxruntime as ort
 
 from benchmarks.workloads import ZOO
+from onnx_memopt.validate.race import Race
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ZOO / "figures"
@@ -74,6 +75,11 @@ def measure_pairs(
     return [
         (measure(original, feed, runs=runs), measure(result, feed, runs=runs)) for _ in range(pairs)
     ]
+
+
+def race(original: Path, result: Path, feed: Path, limit: float) -> Race:
+    """Time two files warm and by turns, in one fresh process. Longer if they are near `limit`."""
+    return Race(**json.loads(run_module("benchmarks.race", original, result, feed, limit)))
 
 
 def cache_entry(files: Iterable[Path], *settings: object) -> Path:

@@ -21,7 +21,10 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from benchmarks.hand_tiling import run_in_tiles
+
 MIB = 2**20
+THREADS = 2
 SESSION_SWITCHES = {
     "no-pattern": "enable_mem_pattern",
     "no-arena": "enable_cpu_mem_arena",
@@ -80,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("feed")
     # The runtime allocates its memory pattern on the second run, on top of the first.
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument("--provider", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--option", action="append", default=[], choices=[*SESSION_SWITCHES, *CUDA_OPTIONS]
@@ -88,6 +91,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--save", metavar="FILE", help="write the outputs there, as .npz")
     parser.add_argument("--planned", action="store_true", help="run with onnx_memopt.Session")
     parser.add_argument("--evict", metavar="BUDGET", help="with --planned: evict to stay under it")
+    parser.add_argument("--tiles", type=int, nargs=2, metavar=("SIDE", "OVERLAP"), help="by hand")
     return parser.parse_args()
 
 
@@ -130,7 +134,9 @@ def main() -> None:
     for _ in range(args.runs):
         outputs.clear()
         start = time.perf_counter()
-        outputs = session.run(None, feed)
+        outputs = (
+            run_in_tiles(session, feed, *args.tiles) if args.tiles else session.run(None, feed)
+        )
         seconds.append(time.perf_counter() - start)
         figures["peak_mib"] = meter.peak_mib()
     figures["run_s"] = min(seconds)

@@ -4,7 +4,7 @@
 
 Both files run on a stock ONNX Runtime with default options, each in a fresh process. Nothing that
 the tool says of itself is used. Prints Markdown tables, and exits 1 if a target is missed.
-One pair of processes gives a noisy time, so the slowdown is the median of several. The original's
+The slowdown is the median over warm runs of both, by turns in one more process. The original's
 peak and the figures of other tools are cached; pass --fresh when their times matter, since a cached
 time was taken under another load.
 """
@@ -14,7 +14,6 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-import statistics
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,6 +24,7 @@ from benchmarks import harness
 from benchmarks.harness import Figures, StepError, print_header, print_row
 from benchmarks.rivals import RIVALS, Outcome, try_rival
 from benchmarks.workloads import WORKLOADS, Workload
+from onnx_memopt.validate.race import Race
 
 LARGER_INPUT_GROWTH = 2
 """How many times the peak may grow at a workload's larger size."""
@@ -37,7 +37,7 @@ class Result:
     floor_mib: float  # weights and outputs, which no rewrite removes
     error: float
     tool_s: float
-    slowdowns: list[float]  # one for each pair of processes
+    race: Race
     larger_peak_mib: float | None = None
     rivals: dict[str, Outcome] = field(default_factory=dict)
 
@@ -47,7 +47,7 @@ class Result:
 
     @property
     def slowdown(self) -> float:
-        return statistics.median(self.slowdowns)
+        return self.race.ratio
 
     def misses(self, workload: Workload) -> list[str]:
         holds = {
@@ -69,10 +69,9 @@ def benchmark(workload: Workload, folder: Path, args: argparse.Namespace) -> Res
 
     before, wanted = harness.measure_original(original, feed, fresh=args.fresh)
     after = harness.measure(optimised, feed, outputs=got)
-    pairs = harness.measure_pairs(original, optimised, feed, args.pairs)
-    slowdowns = [new.run_s / old.run_s for old, new in pairs]
+    race = harness.race(original, optimised, feed, workload.time)
     floor_mib = original.stat().st_size / 2**20 + before.output_mib
-    result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s, slowdowns)
+    result = Result(before, after, floor_mib, harness.largest_error(wanted, got), tool_s, race)
     if workload.odd_shape:
         odd = workload.save_feed(workload.odd_shape, folder / "odd.npz")
         harness.measure(optimised, odd, runs=1, outputs=got)
@@ -97,7 +96,7 @@ def print_result(name: str, result: Result) -> None:
         f"{result.floor_mib:,.0f}",
         f"{result.shrink:.1f}x ({workload.shrink})",
         f"{result.slowdown:.2f} ({workload.time})",
-        f"{min(result.slowdowns):.2f} to {max(result.slowdowns):.2f}",
+        f"{result.race.low:.2f} to {result.race.high:.2f}",
         f"{result.error:.0e}",
         "" if result.larger_peak_mib is None else f"{result.larger_peak_mib:,.0f}",
         f"{result.tool_s:.0f}",
@@ -133,13 +132,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--compare", action="store_true", help=f"add {', '.join(RIVALS)}")
     parser.add_argument("--fresh", action="store_true", help="measure cached figures again")
-    parser.add_argument("--pairs", type=int, default=5, help="pairs of processes to time (5)")
     parser.add_argument("--flags", default="", help="more for onnx-memopt: --flags='--no-measure'")
     args = parser.parse_args()
     if unknown := set(args.names) - set(WORKLOADS):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
-    if args.pairs < 1:
-        parser.error("--pairs must be at least 1")
     return args
 
 

@@ -86,8 +86,10 @@ def ragged(shape: Shape) -> Feed:
 
 
 MAPPED = ("--external-data",)  # for models whose load alone would pass the target
+SLOWER = ("--max-slowdown", "1.3")
 bert = tokens(30000, type_ids=True)
 pixels = floats("pixel_values")
+picture = floats("x")
 
 WORKLOADS = {
     "embed-batch": Workload("minilm", bert, (32, 512), (7, 301), shrink=9, larger=(67, 499)),
@@ -121,9 +123,9 @@ WORKLOADS = {
         page,
         (1, 3, 2560, 1920),
         (2, 3, 736, 1248),
-        shrink=5,
+        shrink=10,
         time=1.3,
-        flags=("--max-slowdown", "1.3"),
+        flags=SLOWER,
         larger=(1, 3, 3232, 2464),
         tolerance=2e-3,  # the runtime's own choice of convolution layout moves it by 4e-4
     ),
@@ -142,4 +144,8 @@ WORKLOADS = {
         time=1.5,
         flags=("--budget", "560MiB", "--max-slowdown", "1.5"),
     ),
+    "upscaler": Workload("upscaler", picture, (1, 3, 1080, 1440), (1, 3, 331, 413), shrink=7),
+    "rrdb": Workload("rrdb", picture, (1, 3, 400, 400), (1, 3, 211, 277), 10, 1.3, SLOWER),
+    "vae": Workload("vae", picture, (1, 4, 96, 96), (1, 4, 67, 85), 6, 1.3, SLOWER),
+    "unet": Workload("unet", picture, (1, 3, 1536, 1536), (1, 3, 752, 976), 10, 1.3, SLOWER),
 }

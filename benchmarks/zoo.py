@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import ZOO, Feed, floats, tokens
+from benchmarks.workloads import ZOO, Feed, Shape, floats, tokens
 
 Writer = Callable[[Path], None]
 Axes = dict[str, dict[int, str]]
@@ -88,6 +88,29 @@ def exported(
                 dynamo=dynamo,
                 **options,
             )
+
+    return write
+
+
+def image_net(name: str, example: Shape) -> Writer:
+    """A network of image_nets.py, for any height and width."""
+
+    def write(path: Path) -> None:
+        import torch
+
+        from benchmarks import image_nets
+
+        torch.manual_seed(0)
+        torch.onnx.export(
+            getattr(image_nets, name)().eval(),
+            (torch.randn(example),),
+            str(path),
+            input_names=["x"],
+            output_names=["y"],
+            dynamic_shapes=({3: "width", 2: "height"},),
+            external_data=False,
+            verbose=False,
+        )
 
     return write
 
@@ -262,6 +285,10 @@ MODELS: dict[str, Writer] = {
         dynamo=True,
     ),
     "saliency": saliency,
+    "upscaler": image_net("upscaler", (1, 3, 96, 64)),
+    "rrdb": image_net("rrdb", (1, 3, 96, 64)),
+    "vae": image_net("vae", (1, 4, 24, 16)),
+    "unet": image_net("unet", (1, 3, 96, 64)),
 }
 
 
