@@ -54,9 +54,11 @@ def random_stream(stage, rng):
         return None
     partitions = Partitions(stage, set(stage.placements))
     stream = stream_of(stage, partitions.cheapest(rng.random() - 0.3 for _ in partitions.options))
-    return (
-        rng.random() < 0.6 and with_longest_wait_remade(stage, stream, lambda _: rng.random())
-    ) or stream
+    # Most of what is carried has one reader, so it takes a few draws to hit a skip.
+    for _ in range(rng.choice([0, 12, 12])):
+        if remade := with_longest_wait_remade(stage, stream, lambda _: rng.random() ** 8):
+            return remade
+    return stream
 
 
 def finest_stream(stage):
