@@ -205,7 +205,7 @@ def _fused_order(order: list[ir.Node], operations: Sequence[Operation]) -> list[
     for members in ((op.node, *op.fused) for op in operations if op.fused):
         place.update(dict.fromkeys(members, max(map(place.__getitem__, members))))
     for node in order:  # Nodes that do nothing may stand between them.
-        for maker in node.predecessors():
+        for maker in filter(None, (value.producer() for value in reads(node))):
             place[node] = max(place[node], place.get(maker, 0))
     return sorted(order, key=place.__getitem__)
 

@@ -7,7 +7,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.passes import NoPatternPass, RematerializePass, TilePass, WeightsPass
+from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile
 from tests.tiling import count_scans, forced_tilings
@@ -93,3 +97,21 @@ def test_a_loop_reads_no_quantiser_that_the_runtime_drops():
     tiled, _ = next(forced_tilings(model, ROWS[0], units=500, span=range(4, 6)))
     assert count_scans(tiled) == 1
     assert_same_outputs(model, tiled, ROWS)
+
+
+def test_a_subgraph_stays_after_a_captured_value_whose_maker_is_fused_later():
+    """Out of that order, a region took in both sides of a loop, and waited for itself."""
+    model = parse(
+        """g (float[N, 64] x, bool c) => (float[N, 64] y)
+        <float scale = {0.05}, uint8 zero = {128}> {
+        q = QuantizeLinear(x, scale, zero) d = DequantizeLinear(q, scale, zero) early = Sin(d)
+        chosen = If(c) <then_branch = t () => (float[N, 64] a) { a = Cos(early) },
+            else_branch = e () => (float[N, 64] b) { b = Neg(early) }>
+        r = QuantizeLinear(chosen, scale, zero) f = DequantizeLinear(r, scale, zero)
+        s = Add(d, f) u = QuantizeLinear(s, scale, zero) y = DequantizeLinear(u, scale, zero) }"""
+    )
+    shapes = infer_shapes(model, Sizes({"x": (64, 64)}))
+    step_of = build_timeline(model.graph, shapes).step_of
+    for node in model.graph:
+        makers = filter(None, (value.producer() for value in reads(node)))
+        assert all(step_of[maker] < step_of[node] for maker in makers), node.op_type
