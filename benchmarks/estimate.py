@@ -24,7 +24,7 @@ from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings
 
-TOLERANCE = 0.2
+TOLERANCE = 0.15
 MOST_MISSES = 2
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.pass_time [WORKLOAD...] [--nodes 10000 100000]
 
-With neither, it does both. Exits 1 if the passes take 10 s on a workload, or if a graph ten times
+With neither, it does both. Exits 1 if the passes take 5 s on a workload, or if a graph ten times
 larger takes more than 15 times longer. Times are processor time, less the sample run.
 """
 
@@ -22,7 +22,7 @@ import onnx_memopt
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
 
-LIMIT_SECONDS = 10
+LIMIT_SECONDS = 5
 LIMIT_GROWTH = 1.5  # Of the time for each node.
 WIDTH, HIDDEN = 8, 128
 BLOCK = """

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.graph.dependencies import reads_bytes
+from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
@@ -62,5 +63,9 @@ class TilePass(SearchPass):
                 and longest
                 and not any(grower.can_cut(node, index, a, is_input) for a in longest)
             ):
-                return Refusal(value.name or "", node.op_type, f"{node.op_type} needs it whole")
+                keeps_rank = len(site.shapes.dims(node.outputs[0]) or shape) == len(shape)
+                reason = why_not_cut(node, site.shapes, longest[0]) if keeps_rank else ""
+                return Refusal(
+                    value.name or "", node.op_type, reason or f"{node.op_type} needs it whole"
+                )
         return None

@@ -65,6 +65,7 @@ def can_gather(node: ir.Node, shapes: Shapes) -> bool:
     changes = [a.hint != b.hint for a, b in zip(before, after, strict=False)]
     return (
         any(changes[2:])
+        and all(length.hint for length in (*before, *after))
         and not any(changes[:2])
         and (any(changes[axis + 1 :]) or axis == len(after) - 1)  # or else those can be cut
         and before[1:axis] == after[1:axis]

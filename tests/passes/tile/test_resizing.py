@@ -120,3 +120,11 @@ def test_a_window_stays_if_it_is_proven_or_the_source_is_large():
         shapes = infer_shapes(model, sizes_of({"x": signal(1, 3, 64, 64)}))
         peak_bytes = 2 * max(shapes.nbytes(node.outputs[0]) for node in model.graph)
         assert worth_gathering(model.graph, shapes, peak_bytes) == []
+
+
+def test_an_empty_source_is_not_gathered():
+    text = """g (float[1, 3, 0, W] x) => (float[1, 3, ?, ?] y) {
+        y = Resize<mode = "linear">(x, , s) }"""
+    model = parse(text, {"s": np.float32([1, 1, 3, 3])})
+    shapes = infer_shapes(model, sizes_of({"x": signal(1, 3, 0, 8)}))
+    assert not can_gather(model.graph[-1], shapes)
