@@ -20,8 +20,18 @@ def deep_cnn():
     return proto(text, {"first": (32, 1, 1, 1), "w": (32, 32, 7, 7), "last": (1, 32, 1, 1)})
 
 
+def normalised_cnn():
+    """A map is either held across its statistic, or computed again."""
+    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
+        a = Conv(x, first) b = Conv<pads = [1, 1, 1, 1]>(a, w)
+        c = InstanceNormalization(b, gain, gain) d = Conv<pads = [1, 1, 1, 1]>(c, w)
+        y = Conv(d, last) }"""
+    weights = {"first": (32, 1, 1, 1), "w": (32, 32, 3, 3), "gain": (32,), "last": (1, 32, 1, 1)}
+    return proto(text, weights)
+
+
 def test_the_flags_of_each_row_give_that_row(tmp_path):
-    source = write(deep_cnn(), tmp_path / "model.onnx")
+    source = write(normalised_cnn(), tmp_path / "model.onnx")
 
     def summary(*flags):
         words = [source, "-o", tmp_path / "out.onnx", "--json", tmp_path / "summary.json", *flags]

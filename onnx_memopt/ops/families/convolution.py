@@ -119,7 +119,7 @@ def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
         if not kernel.is_same:
             return full - kernel.pad_before - kernel.pad_after
         same = length * kernel.stride
-        return same if kernel.span >= kernel.stride else unknown(same.hint)
+        return same if kernel.span >= kernel.stride else unknown(minimum(full, same).hint)
 
     batch, _, *lengths = dims_of(node, shapes)
     spatial = [spread(*pair) for pair in zip(lengths, _kernels(node, shapes), strict=True)]
@@ -236,7 +236,11 @@ _add(
     rank_inputs=(1,),
     factors=_transposed_factors,
     scratch=one_scratch(_columns),
-    examples=_STRIDED | {"<strides=[4], output_padding=[3], group={1|2}> [B,4,H] [4,2,2]": 2},
+    examples=_STRIDED
+    | {
+        "<strides=[4], output_padding=[3], group={1|2}> [B,4,H] [4,2,2]": 2,
+        '<strides=[4], auto_pad="SAME_UPPER"> [B,4,H] [4,2,2]': 0,
+    },
 )
 _add = partial(_add, work=WorkKind.INTEGER_PRODUCT, scratch=one_scratch(_patches))
 _add("ConvInteger", examples={"<pads=[1,1,1,1]> uint8[B,4,H,W] uint8[4,4,3,3]": 3})
