@@ -151,7 +151,9 @@ class Edges:
         is_read_wide = any(map(self.runs_wide, readers))
         if maker.op_type in _CASTS:
             return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
-        return self.runs_wide(maker) and (is_read_wide or any(n.op_type in _CASTS for n in readers))
+        # A Cast gets the rounded value as soon as anything else needs that.
+        is_only_cast = not value.is_graph_output() and all(n.op_type in _CASTS for n in readers)
+        return self.runs_wide(maker) and (is_read_wide or (is_only_cast and bool(readers)))
 
 
 def _cast(builder: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:
