@@ -85,6 +85,15 @@ class Edges:
         )
         return builder.op("Sum", part) if is_needed else part
 
+    def rounded(
+        self, builder: Builder, value: ir.Value, part: ir.Value, reader: ir.Node
+    ) -> ir.Value:
+        """A view keeps a Cast's input rounded when the reader that caused that is elsewhere."""
+        dims = self._shapes.dims(value)
+        if dims and reader.op_type in _CASTS and self._is_half(value) and self._is_rounded(value):
+            return builder.reshape(part, [0] * len(dims))
+        return part
+
     def runs_wide(self, node: ir.Node) -> bool:
         """Whether the runtime computes a float16 node in float32."""
         return self._lacks_kernel(node) or self._is_isolated(node)
@@ -151,9 +160,15 @@ class Edges:
         is_read_wide = any(map(self.runs_wide, readers))
         if maker.op_type in _CASTS:
             return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
-        # A Cast gets the rounded value as soon as anything else needs that.
-        is_only_cast = not value.is_graph_output() and all(n.op_type in _CASTS for n in readers)
-        return self.runs_wide(maker) and (is_read_wide or (is_only_cast and bool(readers)))
+        return self.runs_wide(maker) and (
+            is_read_wide or (bool(readers) and not self._is_rounded(value))
+        )
+
+    def _is_rounded(self, value: ir.Value) -> bool:
+        """Whether anything needs it as float16. A Cast then reads that too."""
+        return value.is_graph_output() or not all(
+            reader.op_type in _CASTS or self.runs_wide(reader) for reader in self._readers(value)
+        )
 
 
 def _cast(builder: Builder, value: ir.Value, dtype: ir.DataType) -> ir.Value:

@@ -131,7 +131,7 @@ class Loop:
             if value is None
             else self._whole(node, value)
             if cut is None
-            else self.tile(node, value, cut)
+            else self.edges.rounded(self.body, value, self.tile(node, value, cut), node)
             for value, cut in zip(node.inputs, placement.inputs, strict=True)
         ]
 

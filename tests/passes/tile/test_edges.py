@@ -104,12 +104,13 @@ def test_float16_overflows_at_no_edge(middle):
             assert_same_outputs(model, tiled, feeds, share=2e-3)
 
 
-@pytest.mark.parametrize("also", ["", ", float16[N, 4] a"])
+@pytest.mark.parametrize("also", ["", ", float16[N, 4] a", ", int64[2] s"])
 def test_a_cast_of_float16_sees_the_rounding_that_it_saw(also):
-    text = f"g (float16[N, 4] x) => (int32[N, 4] y{also}) {{ a = Exp(x) y = Cast<to = 6>(a) }}"
+    text = f"""g (float16[N, 4] x) => (int32[N, 4] y{also}) {{
+        a = Exp(x) y = Cast<to = 6>(a) {"s = Shape(a)" * also.endswith("s")} }}"""
     feeds = [{"x": (signal(rows, 4) + 6).astype(np.float16)} for rows in (99, 1)]
-    for span in (range(1), range(1, 2), range(2)):
-        checked_tilings(parse(text), feeds, 2, share=0, seed_index=span.start, span=span)
+    for span in (range(1), range(3)):
+        checked_tilings(parse(text), feeds, 2, share=0, seed_index=0, span=span)
 
 
 @pytest.mark.parametrize(("mode", "cuts"), [("nearest", 1), ("linear", 0), ("cubic", 0)])
