@@ -88,11 +88,13 @@ class Edges:
     def rounded(
         self, builder: Builder, value: ir.Value, part: ir.Value, reader: ir.Node
     ) -> ir.Value:
-        """A view keeps a Cast's input rounded when the reader that caused that is elsewhere."""
+        """A view keeps a value rounded when the reader that caused that is elsewhere."""
         dims = self._shapes.dims(value)
-        if dims and reader.op_type in _CASTS and self._is_half(value) and self._is_rounded(value):
-            return builder.reshape(part, [0] * len(dims))
-        return part
+        if not (dims and self._is_half(value) and self._is_rounded(value)):
+            return part
+        would_widen = self._lacks_kernel(reader) and not self._is_wide(value)
+        is_needed = would_widen or reader.op_type in _CASTS
+        return builder.reshape(part, [0] * len(dims)) if is_needed else part
 
     def runs_wide(self, node: ir.Node) -> bool:
         """Whether the runtime computes a float16 node in float32."""

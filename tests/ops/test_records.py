@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 import pytest
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.ops.factors.cuts import why_not_cut
@@ -140,3 +141,17 @@ def test_scratch_is_what_the_kernel_takes(call, cuts, tmp_path):
         assert claimed == pytest.approx(measured, rel=0.25)
     else:
         assert measured <= UNCLAIMED_BYTES
+
+
+def test_what_claims_a_float16_kernel_has_one_in_its_newest_version():
+    kernels = [k for k in get_all_opkernel_def() if k.provider == "CPUExecutionProvider"]
+    halves = {
+        kernel.op_name
+        for kernel in kernels
+        if kernel.version_range[1] > 1000
+        and any("tensor(float16)" in types for types in kernel.type_constraints.values())
+    }
+    claimed = {name for name, record in BUILT_IN.items() if Trait.HALF_KERNEL in record.traits}
+    assert "Max" in claimed & halves
+    if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):  # older ones have fewer
+        assert claimed & {kernel.op_name for kernel in kernels} <= halves

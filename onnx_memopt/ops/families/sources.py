@@ -187,7 +187,7 @@ TABLE.add(
 TABLE.add(_DRAWN_LIKE, shape=_drawn_like, examples={"[B,H]=0.5 @18": 0})
 TABLE.add(
     "Dropout",
-    Trait.RANDOM | Trait.HALF_KERNEL | Trait.DROPPED_IF_IDLE,
+    Trait.RANDOM | Trait.DROPPED_IF_IDLE,
     shape=_dropout_shape,
     factors=_dropout,
     is_pure=lambda node: not _may_be_training(node),

@@ -113,6 +113,13 @@ def test_a_cast_of_float16_sees_the_rounding_that_it_saw(also):
         checked_tilings(parse(text), feeds, 2, share=0, seed_index=0, span=span)
 
 
+def test_a_float16_kernel_stays_one_without_the_reader_that_kept_it_so():
+    text = """g (float16[N, 4] x) => (bool[N, 4] y, int64[2] s) {
+        a = Exp(x) b = Max(a, x) c = Exp(x) y = Equal(b, c) s = Shape(b) }"""
+    feeds = [{"x": signal(rows, 4).astype(np.float16)} for rows in (99, 1)]
+    checked_tilings(parse(text), feeds, 2, seed_index=0)
+
+
 @pytest.mark.parametrize(("mode", "cuts"), [("nearest", 1), ("linear", 0), ("cubic", 0)])
 def test_a_ratio_of_three_is_cut_only_if_nothing_is_weighted(mode, cuts):
     text = f"""g (float[1, 1, 1, T] x) => (float[1, 1, 1, ?] y) {{
