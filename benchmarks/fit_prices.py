@@ -35,6 +35,8 @@ ELEMENTS = (96, 30_000, 130_000, 500_000, 2_000_000, 7_000_000, 24_000_000)
 MOST_FLOPS = 2e10
 REPEATS = 3
 PULL = 0.03
+CACHE_BYTES = 8 * MIB
+"""Not fitted: a sample would fill a server's shared last level, which a network never has alone."""
 
 
 def ints(*numbers: int) -> np.ndarray:
@@ -53,6 +55,7 @@ def row_samples(elements: int) -> Iterator[Sample]:
         "{t} = Add({x}, v) {y} = com.microsoft.Gelu({t})",
         "{t} = Sigmoid({x}) {y} = Mul({x}, {t})",
         "{t} = IsNaN({x}) {y} = Where({t}, v, {x})",
+        "{t} = Neg({x}) {y} = PRelu({t}, v)",
         "{y} = LayerNormalization({x}, v, v)",
         "{t} = ReduceMean({x}, last) {y} = Sub({x}, {t})",
         "{t} = Concat<axis = 2>({x}, {x}) {y} = Slice({t}, first, half, last)",
@@ -177,12 +180,12 @@ def fit(timed: list[tuple[list[Work], float]]) -> tuple[Prices, np.ndarray]:
     sample, kind, *amounts = np.array(rows).T
     measured = np.array([seconds for _, seconds in timed])
     # Rates that no sample tells stay near this start. The last is what `run` itself costs.
-    start = np.log([*Rate(5e5, 10, 10, 20) * len(kinds), 50, 8 * MIB, 5e-6])
+    start = np.log([*Rate(5e5, 10, 10, 20) * len(kinds), 50, 5e-6])
 
     def prices_at(logs: np.ndarray) -> Prices:
-        *rates, uncached_byte, cache_bytes, _ = np.exp(logs)
+        *rates, uncached_byte, _ = np.exp(logs)
         table = dict(zip(kinds, map(Rate._make, np.reshape(rates, (len(kinds), -1))), strict=True))
-        return Prices(table, uncached_byte, cache_bytes, 0, 0)
+        return Prices(table, uncached_byte, CACHE_BYTES, 0, 0)
 
     def errors(logs: np.ndarray) -> np.ndarray:
         prices = prices_at(logs)

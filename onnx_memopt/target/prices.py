@@ -69,37 +69,37 @@ class Prices:
 PICOSECOND = 1e-12
 
 _CPU_RATES = {
-    "arithmetic": Rate(930000, 120, 0.62, 20),
-    "blocked convolution": Rate(430000, 5.3, 2.5, 2.8),
-    "blocked depthwise": Rate(450000, 6.5, 32, 55),
-    "blocked pool": Rate(990000, 8.7, 22, 20),
-    "blocked resize": Rate(230000, 11, 22, 20),
-    "convolution": Rate(160000, 5.1, 130, 21),
-    "copy": Rate(550000, 10, 12, 20),
-    "depthwise": Rate(82000, 93, 12, 3100),
-    "integer product": Rate(94000, 1.2, 48, 1.9),
-    "normalisation": Rate(740000, 9.2, 48, 20),
-    "packed product": Rate(73000, 5.8, 1.5, 15),
-    "pool": Rate(150000, 10, 270, 20),
-    "product": Rate(44000, 6.2, 1, 52),
-    "reduction": Rate(87000, 10, 23, 20),
-    "reordering": Rate(33000, 10, 3.9, 20),
-    "resize": Rate(680000, 10, 100, 20),
-    "scattering": Rate(190000, 340, 10, 20),
-    "selection": Rate(1.8e6, 10, 180, 20),
-    "shuffle": Rate(100000, 10, 690, 20),
-    "softmax": Rate(1.4e6, 10, 30, 20),
-    "transcendental": Rate(1.3e6, 10, 52, 20),
-    "transposition": Rate(450000, 10, 24, 20),
-    "unrolling": Rate(300000, 11, 10, 20),
-    "view": Rate(32000, 10, 10, 20),
+    "arithmetic": Rate(150000, 100, 0.55, 20),
+    "blocked convolution": Rate(1.6e6, 3.1, 0.73, 1.7),
+    "blocked depthwise": Rate(1.6e6, 4.3, 6.4, 27),
+    "blocked pool": Rate(1.9e6, 1.2, 8.9, 20),
+    "blocked resize": Rate(200000, 11, 26, 20),
+    "convolution": Rate(2e6, 3, 77, 19),
+    "copy": Rate(570000, 10, 9.7, 20),
+    "depthwise": Rate(2.2e6, 60, 12, 1900),
+    "integer product": Rate(2.4e6, 0.53, 81, 8.9),
+    "normalisation": Rate(1.5e6, 10, 43, 20),
+    "packed product": Rate(1.1e6, 3.3, 3.4, 1.3),
+    "pool": Rate(1.9e6, 11, 170, 20),
+    "product": Rate(1.3e6, 3.7, 0.59, 22),
+    "reduction": Rate(580000, 10, 7.2, 20),
+    "reordering": Rate(1.3e6, 10, 7.1, 20),
+    "resize": Rate(1.5e6, 10, 120, 20),
+    "scattering": Rate(2.7e6, 340, 10, 20),
+    "selection": Rate(390000, 1900, 3.8, 20),
+    "shuffle": Rate(1.6e6, 10, 440, 20),
+    "softmax": Rate(120000, 10, 19, 20),
+    "transcendental": Rate(130000, 10, 31, 20),
+    "transposition": Rate(180000, 10, 22, 20),
+    "unrolling": Rate(520000, 11, 10, 20),
+    "view": Rate(860000, 10, 10, 20),
 }
 
 # From an H100's data sheet, not fitted.
 _CUDA_RATES = dict.fromkeys(_CPU_RATES, Rate(5e6, 0.01, 0.5, 0.5))
 
 PRICES = {
-    "cpu": Prices(_CPU_RATES, 47, 5 * MIB, 5e-6, 0),
+    "cpu": Prices(_CPU_RATES, 30, 8 * MIB, 5e-6, 0),
     "cuda": Prices(_CUDA_RATES, 0, 1, 60e-6, 100 * MIB),
 }
 

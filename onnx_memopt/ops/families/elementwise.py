@@ -156,7 +156,7 @@ TABLE.add(
 )
 TABLE.add("Celu Cast", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
 TABLE.add("Abs Neg Exp Log Sqrt Reciprocal Erf Floor Ceil Round Sin Cos Not", pairs=in_place(0))
-TABLE.add("PRelu", work=WorkKind.SHUFFLE)  # its kernel branches on every element
+TABLE.add("PRelu", work=WorkKind.SELECTION)  # its kernel branches on every element
 TABLE.add("Pow PRelu Sum Max Min" + contrib("BiasGelu"), pairs=in_place(0))
 TABLE.add("Add Sub Mul Div And Or Xor", pairs=in_place(0, 1))
 TABLE.add("Gelu" + contrib("FastGelu Gelu QuickGelu"), pairs=in_place(0, only="cuda"))
