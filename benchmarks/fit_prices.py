@@ -55,7 +55,7 @@ def row_samples(elements: int) -> Iterator[Sample]:
         "{t} = Add({x}, v) {y} = com.microsoft.Gelu({t})",
         "{t} = Sigmoid({x}) {y} = Mul({x}, {t})",
         "{t} = IsNaN({x}) {y} = Where({t}, v, {x})",
-        "{t} = Neg({x}) {y} = PRelu({t}, v)",
+        "{t} = Abs({x}) {y} = PRelu({t}, v)",
         "{y} = LayerNormalization({x}, v, v)",
         "{t} = ReduceMean({x}, last) {y} = Sub({x}, {t})",
         "{t} = Concat<axis = 2>({x}, {x}) {y} = Slice({t}, first, half, last)",
@@ -63,6 +63,10 @@ def row_samples(elements: int) -> Iterator[Sample]:
         "{t} = Transpose<perm = [1, 0, 2]>({x}) {u} = Shape({x}) {y} = Reshape({t}, {u})",
         "{y} = Gather<axis = 2>({x}, order)",
         "{t} = Shape({x}) {u} = Abs({t}) {y} = Reshape({x}, {u})",
+        # A loop's arithmetic on lengths, long enough to stand out from what a run itself costs.
+        "{t}0 = Shape({x}) "
+        + " ".join(f"{{t}}{i + 1} = Max({{t}}{i}, last)" for i in range(40))
+        + " {y} = Reshape({x}, {t}40)",
     ):
         yield step, shape, vectors | {"half": ints(width), "order": np.arange(width)[::-1]}
 

@@ -69,37 +69,37 @@ class Prices:
 PICOSECOND = 1e-12
 
 _CPU_RATES = {
-    "arithmetic": Rate(150000, 100, 0.55, 20),
-    "blocked convolution": Rate(1.6e6, 3.1, 0.73, 1.7),
-    "blocked depthwise": Rate(1.6e6, 4.3, 6.4, 27),
-    "blocked pool": Rate(1.9e6, 1.2, 8.9, 20),
-    "blocked resize": Rate(200000, 11, 26, 20),
-    "convolution": Rate(2e6, 3, 77, 19),
-    "copy": Rate(570000, 10, 9.7, 20),
-    "depthwise": Rate(2.2e6, 60, 12, 1900),
-    "integer product": Rate(2.4e6, 0.53, 81, 8.9),
-    "normalisation": Rate(1.5e6, 10, 43, 20),
-    "packed product": Rate(1.1e6, 3.3, 3.4, 1.3),
-    "pool": Rate(1.9e6, 11, 170, 20),
-    "product": Rate(1.3e6, 3.7, 0.59, 22),
-    "reduction": Rate(580000, 10, 7.2, 20),
-    "reordering": Rate(1.3e6, 10, 7.1, 20),
-    "resize": Rate(1.5e6, 10, 120, 20),
-    "scattering": Rate(2.7e6, 340, 10, 20),
-    "selection": Rate(390000, 1900, 3.8, 20),
-    "shuffle": Rate(1.6e6, 10, 440, 20),
-    "softmax": Rate(120000, 10, 19, 20),
-    "transcendental": Rate(130000, 10, 31, 20),
-    "transposition": Rate(180000, 10, 22, 20),
-    "unrolling": Rate(520000, 11, 10, 20),
-    "view": Rate(860000, 10, 10, 20),
+    "arithmetic": Rate(460000, 72, 0.51, 20),
+    "blocked convolution": Rate(1.4e6, 2.7, 1.4, 1.5),
+    "blocked depthwise": Rate(540000, 2.8, 7, 63),
+    "blocked pool": Rate(180000, 7, 4.3, 20),
+    "blocked resize": Rate(64000, 11, 36, 20),
+    "convolution": Rate(110000, 2.5, 67, 12),
+    "copy": Rate(620000, 10, 8.4, 20),
+    "depthwise": Rate(6.9e6, 45, 13, 37),
+    "integer product": Rate(1.1e6, 0.52, 59, 50),
+    "normalisation": Rate(820000, 11, 37, 20),
+    "packed product": Rate(470000, 2.9, 6.8, 9.1),
+    "pool": Rate(2.8e6, 11, 150, 20),
+    "product": Rate(620000, 3.1, 0.55, 36),
+    "reduction": Rate(810000, 10, 8.5, 20),
+    "reordering": Rate(1.7e6, 10, 5.8, 20),
+    "resize": Rate(40000, 10, 110, 20),
+    "scattering": Rate(5.4e6, 350, 10, 20),
+    "selection": Rate(590000, 4.8, 84, 20),
+    "shuffle": Rate(280000, 10, 410, 20),
+    "softmax": Rate(420000, 10, 14, 20),
+    "transcendental": Rate(330000, 10, 23, 20),
+    "transposition": Rate(1.7e6, 10, 25, 20),
+    "unrolling": Rate(110000, 13, 10, 20),
+    "view": Rate(170000, 10, 10, 20),
 }
 
 # From an H100's data sheet, not fitted.
 _CUDA_RATES = dict.fromkeys(_CPU_RATES, Rate(5e6, 0.01, 0.5, 0.5))
 
 PRICES = {
-    "cpu": Prices(_CPU_RATES, 30, 8 * MIB, 5e-6, 0),
+    "cpu": Prices(_CPU_RATES, 32, 8 * MIB, 5e-6, 0),
     "cuda": Prices(_CUDA_RATES, 0, 1, 60e-6, 100 * MIB),
 }
 
