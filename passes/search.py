@@ -160,9 +160,7 @@ class Search:
             return self.untouched
         points = [self.untouched, *self._lean_points(limit)]
         points += self._fitting_points(limit, budget_bytes, points[-1])
-        best = min(points, key=lambda p: (max(p.peak_bytes, budget_bytes), p.time_ratio))
-        as_fast = (p for p in points if p.time_ratio <= (1 + RESOLUTION) * best.time_ratio)
-        return min(as_fast, key=lambda point: point.peak_bytes)
+        return min(points, key=lambda p: (max(p.peak_bytes, budget_bytes), p.time_ratio))
 
     def _lean_points(self, limit: float) -> list[Point]:
         """The likeliest plans within the limit. Each one corrects the time of the next."""
@@ -204,12 +202,18 @@ class Search:
             return self.untouched
         # The likeliest cause is a cache that does less than priced.
         rounds = dict.fromkeys(plan.round for plan in self._plans)
-        doubted = [plan for each in rounds for plan in each.plans(doubt=1)]
+        least_bytes = _NEIGHBOUR * slow.level_bytes
+        doubted = [
+            plan
+            for each in rounds
+            if each.base is None or each.base.level_bytes >= least_bytes  # or its loops stay
+            for plan in each.plans(doubt=1)
+        ]
         alike = [plan for plan in doubted if plan.level_bytes <= slow.level_bytes] or doubted[-1:]
         limit = min(map(self._ratio, alike), default=0) - excess_ratio
-        roomier = [plan for plan in doubted if plan.level_bytes >= _NEIGHBOUR * slow.level_bytes]
+        roomier = [plan for plan in doubted if plan.level_bytes >= least_bytes]
         enough = [plan for plan in roomier if self._ratio(plan) <= limit]
-        nearby = enough or [p for p in roomier if p.level_bytes >= _NEIGHBOUR**2 * slow.level_bytes]
+        nearby = enough or [p for p in roomier if p.level_bytes >= _NEIGHBOUR * least_bytes]
         return self.made(min(nearby, key=self._merit)) if nearby else self.untouched
 
     def other_point(self, goal: Goal, known: Sequence[Point]) -> Point | None:

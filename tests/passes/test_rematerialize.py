@@ -102,7 +102,7 @@ def test_a_chain_keeps_a_square_root_for_one_more_forward_pass(layers):
     original = ir.from_proto(training_chain.build(layers))
     most_kept = 2 * math.isqrt(layers) + 3
     # The runtime holds a few dead buffers for reuse, beyond what is planned.
-    planned = 1.75 * math.isqrt(layers) + 2
+    planned = most_kept - math.isqrt(layers) / 4
     result = lowered(original, (2**16, 64), planned / (layers + 2))
 
     feed = {"h0": signal(256, 64)}

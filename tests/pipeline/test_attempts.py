@@ -161,11 +161,16 @@ def test_noise_changes_no_graph_and_is_reported(monkeypatch):
     assert "too noisy to tell" in report.notes[0]
 
 
+def tile_count(report):
+    note = next(each.notes[0] for each in report.passes if each.name == "tile")
+    return int(re.search(r"(\d+) tiles", note)[1])
+
+
 def test_a_slow_result_gives_way_to_its_neighbour(monkeypatch):
     quick = scripted(monkeypatch, [100], [(1, 1, 1)])
     report = scripted(monkeypatch, [100, 200], [(1.2, 1.15, 1.24), (1, 1, 1)])
     assert report.after.peak_bytes == 200 * MIB
-    assert report.after.estimated_peak_bytes > quick.after.estimated_peak_bytes
+    assert tile_count(report) < tile_count(quick)
     assert "peaks at 100 MiB took 1.20 times the time" in report.notes[0]
     dropped = next(row for row in report.frontier if row.peak_bytes == 100 * MIB)
     assert dropped.flags == ("--max-slowdown", "1.25")
