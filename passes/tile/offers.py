@@ -19,6 +19,7 @@ from onnx_memopt.passes.tile.shared import shared_families
 from onnx_memopt.passes.tile.spans import Terrain
 from onnx_memopt.solvers.planner import Offer
 from onnx_memopt.target.prices import PRICES
+from onnx_memopt.target.timeline import Timeline
 
 _WORTH_A_FIXED_AXIS = 1.3
 _BITS_THAT_TELL_LAYERS_APART = 16
@@ -164,7 +165,8 @@ class Surveyor:
             sizes = [shapes.nbytes(v) or 0 for each in self._families for v in each.values]
             least_bytes = min(sizes) if sizes and generates else math.inf
             region = build_region(self._grower, growth, seed, span, least_bytes)
-            self._regions[growth, span, generates] = region
+            is_exact = region is not None and not _is_quantised_again(region, timeline)
+            self._regions[growth, span, generates] = region if is_exact else None
         return self._regions[growth, span, generates]
 
     def _edit(self, growth: Growth, span: range, generates: bool, price: Price) -> Edit | None:
@@ -194,3 +196,15 @@ class Surveyor:
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
         summary = f"{nodes} into {loops} of {trips} {kind}"
         return Edit(summary, apply, region.placements)
+
+
+def _is_quantised_again(region: Region, timeline: Timeline) -> bool:
+    """Whether it holds an integer product with a dynamic quantiser after it.
+
+    In a loop the runtime fuses such a layer otherwise, and the quantiser turns the other rounding
+    into whole steps.
+    """
+    nodes = (node for stage in region.stages for node in stage.placements)
+    steps = [timeline.step_of[node] for node in nodes if node.op_type == "MatMulInteger"]
+    later = timeline.order[min(steps) :] if steps else ()
+    return any(node.op_type == "DynamicQuantizeLinear" for node in later)
