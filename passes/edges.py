@@ -64,7 +64,8 @@ class Edges:
         source = maker.inputs[0]
         if maker.op_type in _CASTS and part is value and source is not None:
             return source
-        if maker is not value.producer() or not self._lacks_kernel(maker):
+        is_direct = maker is value.producer() and self._lacks_kernel(maker)
+        if not is_direct or self._is_rounded(value):
             part = builder.op("Sum", part)
         return _cast(builder, part, _SINGLE)
 
