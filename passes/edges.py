@@ -64,8 +64,7 @@ class Edges:
         source = maker.inputs[0]
         if maker.op_type in _CASTS and part is value and source is not None:
             return source
-        is_direct = maker is value.producer() and self._lacks_kernel(maker)
-        if not is_direct or self._is_rounded(value):
+        if maker is not value.producer() or not self._lacks_kernel(maker):
             part = builder.op("Sum", part)
         return _cast(builder, part, _SINGLE)
 
@@ -94,7 +93,7 @@ class Edges:
         if not (dims and self._is_half(value) and self._is_rounded(value)):
             return part
         would_widen = self._lacks_kernel(reader) and not self._is_wide(value)
-        is_needed = would_widen or reader.op_type in _CASTS
+        is_needed = would_widen or (reader.op_type in _CASTS and not self._casts_back(reader))
         return builder.reshape(part, [0] * len(dims)) if is_needed else part
 
     def runs_wide(self, node: ir.Node) -> bool:
@@ -163,9 +162,15 @@ class Edges:
         is_read_wide = any(map(self.runs_wide, readers))
         if maker.op_type in _CASTS:
             return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
-        return self.runs_wide(maker) and (
-            is_read_wide or (bool(readers) and not self._is_rounded(value))
-        )
+        is_only_cast = bool(readers) and not self._is_rounded(value)
+        is_cast_wide = is_only_cast or any(map(self._casts_back, readers))
+        return self.runs_wide(maker) and (is_read_wide or is_cast_wide)
+
+    def _casts_back(self, node: ir.Node) -> bool:
+        """A Cast to float32 always goes with the runtime's own, unless it makes an output."""
+        if node.op_type not in _CASTS or node.outputs[0].is_graph_output():
+            return False
+        return self._dtype(node.outputs[0]) == _SINGLE
 
     def _is_rounded(self, value: ir.Value) -> bool:
         """Whether anything needs it as float16. A Cast then reads that too."""

@@ -113,11 +113,13 @@ def test_a_cast_of_float16_sees_the_rounding_that_it_saw(also):
         checked_tilings(parse(text), feeds, 2, share=0, seed_index=0, span=span)
 
 
-def test_a_float16_output_still_enters_a_loop_unrounded():
-    text = """g (float16[N, 4] x) => (float16[N, 4] y, float16[N, 4] a) {
-        a = Exp(x) b = Add(a, x) y = Abs(b) }"""
-    x = np.full((9, 4), -0.5674, np.float16)  # the sum nearly cancels, so one rounding shows
-    checked_tilings(parse(text), [{"x": x}], 2, share=2e-3, seed_index=1, span=range(1, 3))
+def test_a_cast_to_float32_sees_no_rounding_whoever_else_reads():
+    text = """g (float16[N, 4] x) => (float[N, 4] y, int64[2] s) {
+        a = Exp(x) b = Cast<to = 1>(a) y = Log(b) s = Shape(a) }"""
+    model, feed = parse(text), {"x": (signal(9, 4) + 20).astype(np.float16)}
+    assert np.isfinite(run(model, feed)[0]).all()
+    for span in (range(1), range(4)):
+        checked_tilings(model, [feed], 2, seed_index=0, span=span)
 
 
 def test_a_float16_kernel_stays_one_without_the_reader_that_kept_it_so():
