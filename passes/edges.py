@@ -45,7 +45,7 @@ class Edges:
         """What a subgraph reads in the place of a value of the outer scope."""
         if value not in self._crossing:
             wide = self.widened(self._outer, value, value)
-            self._crossing[value] = self._view(value) if wide is value else wide
+            self._crossing[value] = self.capturable(value) if wide is value else wide
         return self._crossing[value]
 
     def leave(self, value: ir.Value, crossed: ir.Value) -> ir.Value:
@@ -100,7 +100,7 @@ class Edges:
         """Whether the runtime computes a float16 node in float32."""
         return self._lacks_kernel(node) or self._is_isolated(node)
 
-    def _view(self, value: ir.Value) -> ir.Value:
+    def capturable(self, value: ir.Value) -> ir.Value:
         """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
         if is_requantised(value) and self._dtype(value) in (_HALF, _SINGLE):
             return self._outer.op("Sum", value)

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import reads, subgraphs
+from onnx_memopt.graph.dependencies import captured, reads, subgraphs
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.shrink_memory.packing import keep_weights_packed
 from onnx_memopt.passes.shrink_memory.replica import stated_value
 from onnx_memopt.passes.shrink_memory.site import Site
@@ -75,7 +76,18 @@ class GuardedRewrite:
         made = [n for node in nodes for body in subgraphs(node) for n in body.all_nodes()]
         # An unread SequenceLength is what keeps a body free of memory patterns.
         remove_unused([*self._stale, *(n for n in nodes + made if n.op_type != "SequenceLength")])
+        self._shield_captures(nodes)
         site.graph.sort()
+
+    def _shield_captures(self, nodes: Sequence[ir.Node]) -> None:
+        """Keep from the new subgraphs what makes the runtime warn or abort when it is captured."""
+        graph, builder = self._site.graph, Builder(self.outer.model)
+        edges = Edges(builder, self._site.shapes, "cpu")
+        values = dict.fromkeys(v for node in nodes for v in captured(node) if v.graph is graph)
+        shields = {value: edges.capturable(value) for value in values}
+        for body in (body for node in nodes for body in subgraphs(node)):
+            _redirect(body, shields)
+        graph.extend(builder.nodes)
 
     def _choose(self, outputs: Sequence[ir.Value]) -> Sequence[ir.Value]:
         self.shrunk.without_memory_pattern()

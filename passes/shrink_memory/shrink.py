@@ -28,7 +28,6 @@ def apply_shrinking(model: ir.Model, plan: Shrinking, fewest_rows: int) -> None:
     loop = plan.loop
     _hoist_weights(model, plan)
     _read_final_states(model, plan)
-    _shield_limit(model, plan)
     finals = [state.final for state in (*loop.states, *loop.constants) if is_used(state.final)]
     results = [*finals, *(output.stacked for output in plan.outputs)]
     rewrite = GuardedRewrite(model, plan.site, plan.trace, results)
@@ -72,16 +71,6 @@ def _read_final_states(model: ir.Model, plan: Shrinking) -> None:
         picker.graph.insert_before(picker, builder.nodes)
         replace_value(value, final)
         remove_unused([picker])
-
-
-def _shield_limit(model: ir.Model, plan: Shrinking) -> None:
-    """The runtime warns at every load if a subgraph captures a Cast that it wants to remove."""
-    node, builder = plan.loop.node, Builder(model)
-    limit = node.inputs[0] if plan.loop.scan_steps is None else None
-    source = None if limit is None else limit.producer()
-    if limit is not None and source is not None and source.op_type == "Cast":
-        node.replace_input_with(0, builder.reshape(limit, [1]))
-        plan.site.graph.insert_before(node, builder.nodes)
 
 
 def _require_a_step(rewrite: GuardedRewrite, plan: Shrinking) -> None:

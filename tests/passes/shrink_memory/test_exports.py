@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from hypothesis import given, settings
 
@@ -54,6 +55,11 @@ def test_same_outputs_from_a_fraction_of_the_work(name):
     feed = feed_of(name, MANY, STEPS)
     assert_same_outputs(model, result, [feed, *(feed_of(name, n) for n in EDGE_LENGTHS.values())])
     assert work_share(model, result, feed, CELLS[name]) < 0.3
+
+
+def test_a_limit_behind_an_idle_cast_loads_without_a_warning(capfd):
+    ort.InferenceSession(pair("keras_lstm")[1].SerializeToString())
+    assert "cannot be safely updated" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["packed_lstm", "packed_gru", "keras_lstm"])
