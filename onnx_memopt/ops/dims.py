@@ -348,9 +348,19 @@ def broadcast(*sizes: Dim) -> Dim:
     for size in others:
         if size.value is not None:
             return size
+    others = [size for size in others if _uncapped(size) not in others]
     if len(others) <= 1:
         return others[0] if others else ONE
     return _call(Kind.BROADCAST, tuple(others))
+
+
+def _uncapped(size: Dim) -> Dim | None:
+    """`n` for `min(n, c)` with a constant above one. The two broadcast only if they are equal."""
+    atom = size.atom
+    if not isinstance(atom, Call) or atom.kind is not Kind.MIN:
+        return None
+    rest = [arg for arg in atom.args if (arg.value or 0) <= 1]
+    return rest[0] if len(rest) == 1 else None
 
 
 def choice(count: Dim, length: Dim, otherwise: Dim) -> Dim:

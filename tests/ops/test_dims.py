@@ -75,3 +75,10 @@ def test_simplifying_keeps_the_value(tree, a, b):
 
     size, number = both(tree)
     assert size.hint == number
+
+
+def test_a_length_broadcasts_with_its_capped_self_only_where_the_cap_is_idle():
+    assert broadcast(A, minimum(A, 10**9)) == A
+    assert broadcast(minimum(A, 1), A) != minimum(A, 1)
+    assert broadcast(A, minimum(A, B)) != A
+    assert broadcast(B, minimum(A, 512)) != B

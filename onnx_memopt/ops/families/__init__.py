@@ -16,6 +16,7 @@ from onnx_memopt.ops.families import (
     recurrent,
     reductions,
     resampling,
+    slicing,
     sources,
 )
 from onnx_memopt.ops.families.convolution import POOLS as POOLS
@@ -25,7 +26,7 @@ from onnx_memopt.ops.record import UNKNOWN, Operator, Trait
 
 _FAMILIES = (
     *(attention, convolution, elementwise, indexing, layout, normalisation),
-    *(products, quantisation, recurrent, reductions, resampling, sources),
+    *(products, quantisation, recurrent, reductions, resampling, slicing, sources),
 )
 BUILT_IN: dict[str, Operator] = {
     name: record for family in _FAMILIES for name, record in family.TABLE.items()

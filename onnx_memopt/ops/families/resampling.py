@@ -1,4 +1,4 @@
-"""Operators that pad, crop or resample along axes."""
+"""Operators that pad or resample along axes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.contents import contents_of, numbers_of
-from onnx_memopt.ops.dims import ZERO, Dim, as_float32, ceil_div, dim, maximum, minimum, unknown
+from onnx_memopt.ops.dims import Dim, as_float32, minimum, unknown
 from onnx_memopt.ops.factors.records import Factor, Gap, Window, proven_dims, sliding
-from onnx_memopt.ops.facts import Contents, Fact, Shapes
-from onnx_memopt.ops.geometry import END_OF_AXIS, slices, stated_sizes
+from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.geometry import stated_sizes
 from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input
@@ -59,57 +58,6 @@ def _pad_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, dims)
 
 
-def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim | None:
-    """Where a forward slice's bound falls, if its sign is known."""
-    if bound.value is not None and abs(bound.value) >= END_OF_AXIS:
-        return length if bound.value > 0 else ZERO
-    if shapes.is_nonnegative(bound):
-        return (
-            bound if shapes.is_nonnegative(length - bound) or bound == 0 else minimum(bound, length)
-        )
-    if (-bound - 1).is_nonnegative:
-        return (
-            bound + length if shapes.is_nonnegative(bound + length) else maximum(bound + length, 0)
-        )
-    return None
-
-
-def steps(span: Dim, step: int) -> Dim:
-    """A huge step is not added to the span, which would overflow in the graph."""
-    return (
-        ceil_div(span, step)
-        if step < END_OF_AXIS
-        else minimum(span, 1) + maximum(span - 1, 0) // step
-    )
-
-
-def _sliced(shapes: Shapes, length: Dim, bounds: tuple[Dim, Dim, Dim] | None) -> Dim:
-    if bounds is None:
-        return unknown()
-    start, end, step = bounds
-    if step.value is not None and step.value > 0:
-        first, last = _clamped(shapes, start, length), _clamped(shapes, end, length)
-        if first is not None and last is not None:
-            span = last - first
-            is_ordered = first == 0 or shapes.is_nonnegative(span)
-            return steps(span if is_ordered else maximum(span, 0), step.value)
-    is_from_last = start == -1 or (start.value or 0) >= END_OF_AXIS
-    if step == -1 and is_from_last and end.value is not None and end.value <= -END_OF_AXIS:
-        return length
-    if length.hint is None or any(size.hint is None for size in bounds):
-        return unknown()
-    count = len(range(length.hint)[start.hint : end.hint : step.hint])
-    is_exact = all(size.value is not None for size in (length, *bounds)) and count > 0
-    return dim(count) if is_exact else unknown(count)
-
-
-def _slice_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
-    dims = list(dims_of(node, shapes))
-    for axis, bounds in slices(node, shapes, len(dims)).items():
-        dims[axis] = _sliced(shapes, dims[axis], bounds)
-    return like_input(node, shapes, dims)
-
-
 def _block_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     batch, channels, *spatial = dims_of(node, shapes)
     block = attribute(node, "blocksize")
@@ -118,16 +66,6 @@ def _block_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
             node, shapes, (batch, channels // block**2, *(s * block for s in spatial))
         )
     return like_input(node, shapes, (batch, channels * block**2, *(s // block for s in spatial)))
-
-
-def _slice_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
-    source = contents_of(node, shapes)
-    window = [slice(None)] * source.ndim
-    for axis, bounds in slices(node, shapes, source.ndim).items():
-        if bounds is None:
-            raise NotKnownError("bounds")
-        window[axis] = slice(*numbers_of(bounds))
-    return source[tuple(window)]
 
 
 def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -156,36 +94,6 @@ def _pad(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
 
     pads = _paddings(node, shapes, len(proven_dims(node, shapes)))
     return sliding(node, shapes, {axis: window(a.value, b.value) for axis, (a, b) in pads.items()})
-
-
-def _slice(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
-    windows: dict[int, Window | str] = {}
-    entries: dict[int | None, tuple[int, int]] = {}
-    named = slices(node, shapes, len(proven_dims(node, shapes)))
-    for position, (axis, bounds) in enumerate(named.items()):
-        windows[axis] = "with these bounds"
-        if bounds is None or bounds[0].value is None or bounds[2].value is None:
-            continue
-        start, end, step = bounds[0].value, bounds[1], bounds[2].value
-        is_open = end.value is not None and end.value >= END_OF_AXIS
-        is_from_end = end.value is not None and end.value < 0
-        if start == 0 and step == 1 and is_open:
-            del windows[axis]
-        elif start >= 0 and step > 0 and (is_open or is_from_end):
-            windows[axis] = Window(Fraction(1, step), -start, 0 if is_open else end.value or 0)
-        elif start >= 0 and step == 1 and _is_stated_length(node, shapes, end):
-            windows[axis], entries[axis] = Window(_SAME_RATE, -start), (2, position)
-    return [
-        dataclasses.replace(factor, length_entry=entries.get(factor.outputs[0]))
-        if isinstance(factor, Factor)
-        else factor
-        for factor in sliding(node, shapes, windows)
-    ]
-
-
-def _is_stated_length(node: ir.Node, shapes: Shapes, end: Dim) -> bool:
-    is_int64 = shapes.dtype(operand(node, 2)) == ir.DataType.INT64
-    return is_int64 and not end.is_loose and shapes.is_nonnegative(end)
 
 
 def _is_power_of_two(ratio: Fraction) -> bool:
@@ -257,21 +165,6 @@ TABLE.add(
         '<mode="wrap"> [B,H,W] =[0,2,-1,0,3,2]': 1,
     },
 )
-TABLE.add(
-    "Slice",
-    Trait.CHEAP | Trait.READS_IN_PART | Trait.HALF_KERNEL | Trait.DROPPED_IF_IDLE,
-    shape=_slice_shape,
-    contents=_slice_contents,
-    factors=_slice,
-    work=WorkKind.COPY,
-    examples={
-        "[B,H,W] =[1,2] =[{-2|2**31-1},{2**62|2**63-1}] =[1,2] =[2,1]": 3,
-        "[B,H] =[{-1|2**63-1}] =[{-2**62|-2**63}] =[1] =[-1]": 1,
-        "[B,H] =[{1|0}] =[{30|10**9|2**63-1}] =[1]": 2,
-        "[B,H] =[{0|-3}] =[2**63-1] =[1] =[{2**63-1|2}]": 1,
-    },
-)
-TABLE.add("Slice", Trait.PASSES_QUANTISATION)
 TABLE.add("Resize Upsample", shape=_resize_shape, work=WorkKind.RESIZE)
 TABLE.add(
     "Resize",

@@ -19,7 +19,7 @@ from onnx_memopt.ops.factors.records import (
     proven_elements,
 )
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
-from onnx_memopt.ops.families.resampling import steps
+from onnx_memopt.ops.families.slicing import steps
 from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of, like_input, same_shape, stated_dims
