@@ -99,6 +99,8 @@ class RuntimeShapes:
             names = None if node.inputs[0] in self._rankless else {}
         elif self._is_steered(node):
             return None
+        elif node.op_type == "Reshape" and self._states_every_length(node):
+            names = names or {}
         if names is None or not all(dim in names or dim.value is not None for dim in dims):
             return None
         return tuple(names.get(dim) or dim.value or 0 for dim in dims)
@@ -109,6 +111,12 @@ class RuntimeShapes:
         if all(value is None or value in self._constants for value in node.inputs[first:]):
             return False
         return node.op_type != "Reshape" or not self._has_fixable_target(node)
+
+    def _states_every_length(self, reshape: ir.Node) -> bool:
+        """Then the runtime knows the result's shape, even if it has lost the input's."""
+        target = reshape.inputs[-1]
+        lengths = self._shapes.constant(target) if target in self._constants else None
+        return lengths is not None and bool((lengths > 0).all())
 
     def _has_fixable_target(self, reshape: ir.Node) -> bool:
         """The optimiser replaces a joined target by a constant where 0 can stand for the rest."""

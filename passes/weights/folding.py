@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
-from onnx_memopt.ops.cost import node_matrices, node_traffic_bytes
+from onnx_memopt.ops.cost import WorkKind, node_matrices, node_traffic_bytes, work_kind
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import Usage, operator_name
@@ -18,33 +20,38 @@ from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
 from onnx_memopt.target.prices import PRICES
+from onnx_memopt.target.program import lower
 
-_MAY_GROW = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
+_COPYING = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
 _BROADCASTING = frozenset({"Add", "And", "Div", "Mul", "Or", "Sub", "Where"})
 
 
 def folded_copies(model: ir.Model, shapes: Shapes, device: str) -> Iterator[Saving]:
     """A saving for each node of the main graph whose folded result outgrows its source."""
+    # Where sizes are fixed, the runtime also folds what follows from them, such as a mask.
+    folded = set(lower(model.graph, shapes, device)[1].folded)
     claimed: set[ir.Node] = set()
     for node in model.graph:
-        if operator_name(node) not in _MAY_GROW or node.outputs[0] not in shapes.fixed:
+        # `tying` prices a flag with the weight's other readers.
+        if node not in folded or node in claimed or not _is_light(node) or is_flag(node):
             continue
-        if is_flag(node):  # `tying` prices these with the weight's other readers.
-            continue
-        source, result = node.inputs[0], node.outputs[0]
-        assert source is not None
-        is_source_dropped = len(source.uses()) == 1
-        saved_bytes = (shapes.nbytes(result) or 0) - is_source_dropped * (
-            shapes.nbytes(source) or 0
-        )
-        if saved_bytes < LEAST_SAVING_BYTES or node in claimed or result.is_graph_output():
+        result, saved_bytes = node.outputs[0], _growth_bytes(node, shapes)
+        if saved_bytes < LEAST_SAVING_BYTES or result.is_graph_output():
             continue
         if node.op_type == "Expand" and all(_broadcasts(use, shapes) for use in result.uses()):
             yield Saving("Expands left to broadcasting", saved_bytes, 0.0, partial(_skip, node))
         elif node.op_type == "Cast" and all(map(_is_lookup, result.uses())):
             yield Saving("tables cast after lookup", saved_bytes, 0.0, partial(_swap, model, node))
-        elif saving := _unfolded(model, node, saved_bytes, claimed, shapes, device):
+        elif saving := _unfolded(model, _Chain(node, folded), claimed, shapes, device):
             yield saving
+
+
+def _growth_bytes(node: ir.Node, shapes: Shapes) -> int:
+    """A copy of a weight that has other readers is all growth."""
+    sources = [value for value in node.inputs if value is not None]
+    if operator_name(node) in _COPYING:
+        sources = [value for value in sources[:1] if len(value.uses()) == 1]
+    return (shapes.nbytes(node.outputs[0]) or 0) - sum(shapes.nbytes(v) or 0 for v in sources)
 
 
 def _broadcasts(use: Usage, shapes: Shapes) -> bool:
@@ -64,7 +71,7 @@ def _skip(expand: ir.Node) -> None:
 
 
 def _is_light(node: ir.Node) -> bool:
-    return operator_name(node) in _MAY_GROW or has_trait(node, Trait.ELEMENTWISE | Trait.VIEW)
+    return has_trait(node, Trait.CHEAP) and work_kind(node) is not WorkKind.RESIZE
 
 
 def _needs_constants(node: ir.Node) -> bool:
@@ -87,53 +94,73 @@ def _swap(model: ir.Model, cast: ir.Node) -> None:
         remove_unused([lookup])
 
 
+class _Chain:
+    """A folded node, with the constants that follow from it."""
+
+    def __init__(self, first: ir.Node, folded: Container[ir.Node]) -> None:
+        self.nodes, self.folded = [first], folded
+        self.uses: list[Usage] = []
+        """By the nodes that run."""
+        self.measures: list[ir.Node] = []
+        """Those that read only a shape."""
+        for link in self.nodes:
+            for use in (use for value in link.outputs for use in value.uses()):
+                if not reads_bytes(use.node):
+                    self.measures.append(use.node)
+                elif use.node not in folded:
+                    self.uses.append(use)
+                elif use.node not in self.nodes:
+                    self.nodes.append(use.node)
+
+
 def _unfolded(
-    model: ir.Model,
-    node: ir.Node,
-    saved_bytes: int,
-    claimed: set[ir.Node],
-    shapes: Shapes,
-    device: str,
+    model: ir.Model, chain: _Chain, claimed: set[ir.Node], shapes: Shapes, device: str
 ) -> Saving | None:
-    """Compute the node, and the constants that follow from it, on each run when they are needed."""
-    chain, uses = [node], []
-    for link in chain:
-        for use in (use for value in link.outputs for use in value.uses()):
-            if not any(value in shapes.fixed for value in use.node.outputs):
-                uses.append(use)
-            elif use.node not in chain:
-                chain.append(use.node)
-    source = node.inputs[0]
-    assert source is not None
+    """Compute the chain on each run, when it is needed."""
+    first, readers = chain.nodes[0], [use.node for use in chain.uses]
+    source = first.inputs[0]
     if (
-        not can_gate(source, shapes)
-        or not all(map(_is_light, chain))
-        or any(_needs_constants(use.node) for use in uses)
-        or any(use.node.graph is not model.graph for use in uses)
-        or (trigger := _trigger(uses, shapes)) is None
+        source is None
+        or not can_gate(source, shapes)
+        or not all(map(_is_light, chain.nodes))
+        or any(map(_needs_constants, readers))
+        or any(node.graph is not model.graph for node in (*chain.nodes, *readers, *chain.measures))
+        or any(shapes.constant(node.outputs[0]) is None for node in chain.measures)
+        or (trigger := _trigger(chain, shapes)) is None
     ):
         return None
-    claimed.update(chain)
-    traffic_bytes = sum(node_traffic_bytes(link, shapes) for link in chain)
+    claimed.update(chain.nodes)
+    traffic_bytes = sum(node_traffic_bytes(link, shapes) for link in chain.nodes)
     seconds = PRICES[device].copy_seconds(traffic_bytes / 2)
-    seconds += sum(packing_seconds(use, shapes, device) for use in uses)
-    apply = partial(_gate_input, model, node, len(shapes.dims(source) or ()), trigger)
+    seconds += sum(packing_seconds(use, shapes, device) for use in chain.uses)
+    # The runtime frees nothing that it folds before it has folded all.
+    saved_bytes = _growth_bytes(first, shapes)
+    saved_bytes += sum(shapes.nbytes(link.outputs[0]) or 0 for link in chain.nodes[1:])
+    apply = partial(_gate_input, model, chain, shapes, trigger)
     return Saving("copies of weights made only when needed", saved_bytes, seconds, apply)
 
 
-def _trigger(uses: Sequence[Usage], shapes: Shapes) -> ir.Value | None:
+def _trigger(chain: _Chain, shapes: Shapes) -> ir.Value | None:
     """What the first of the readers takes beside the constant."""
-    readers = {use.node for use in uses}
+    readers = {use.node for use in chain.uses}
     first = next(iter(readers), None)
     if len(readers) > 1:
         assert first is not None and first.graph is not None
         first = next(node for node in first.graph if node in readers)
     inputs = (value for value in (first.inputs if first else ()) if value is not None)
-    return next((v for v in inputs if v not in shapes.fixed and can_gate(v, shapes)), None)
+    varying = (v for v in inputs if v not in shapes.fixed and v.producer() not in chain.folded)
+    return next((value for value in varying if can_gate(value, shapes)), None)
 
 
-def _gate_input(model: ir.Model, node: ir.Node, rank: int, trigger: ir.Value) -> None:
-    assert node.inputs[0] is not None
-    builder = Builder(model)
-    node.replace_input_with(0, gate(builder, node.inputs[0], rank, trigger))
+def _gate_input(model: ir.Model, chain: _Chain, shapes: Shapes, trigger: ir.Value) -> None:
+    node, builder = chain.nodes[0], Builder(model)
+    source = node.inputs[0]
+    assert source is not None
+    # The trigger may depend on these, so they must not wait for it.
+    measures = [each for each in chain.measures if each.graph is not None]
+    for measure in measures:
+        lengths = ir.tensor(np.asarray(shapes.constant(measure.outputs[0])))
+        replace_value(measure.outputs[0], builder.op("Constant", value=lengths))
+    node.replace_input_with(0, gate(builder, source, len(shapes.dims(source) or ()), trigger))
     model.graph.insert_before(node, builder.nodes)
+    remove_unused(measures)

@@ -179,3 +179,18 @@ def test_packed_weights_are_stored_largest_first():
     assert WeightsPass()(model).modified
     assert list(model.graph.initializers) == ["large", "bias"]
     assert not WeightsPass()(model).modified
+
+
+def test_a_mask_that_follows_from_fixed_sizes_is_not_folded(tmp_path):
+    """The scores also depend on the mask's shape, so the mask cannot wait for all of that."""
+    text = """g (float[4, 256, 256] x) => (float[] y) {
+        sizes = Shape(x)  length = Gather(sizes, one)  places = Range(zero, length, one)
+        column = Unsqueeze(places, last)  apart = Sub(column, places)
+        near = Less(apart, one)  mask = Cast<to = 1>(near)
+        square = Shape(mask)  target = Concat<axis = 0>(last, square)
+        scores = Reshape(x, target)  y = Add(mask, scores)
+    }"""
+    model = parse(text, {"zero": np.array(0), "one": np.array(1), "last": np.array([-1])})
+    result, notes = treated(model, [{"x": signal(4, 256, 256)}], max_slowdown=10)
+    assert "only when needed" in notes
+    assert runtime_weight_bytes(result, tmp_path) < 2**13 < runtime_weight_bytes(model, tmp_path)

@@ -138,6 +138,11 @@ FUSION_CASES = {
         "k = Exp(w)  a = Sub(x, k)  b = Sub(x, k)  i = Identity(b)  r = Max(a, i)",
         {"w": (16,)},
     ),
+    "a stated shape is known again": (
+        (4, 16),
+        "a = Reshape(x, t)  s = Shape(a)  k = ConstantOfShape(s)  r = Max(a, k)",
+        {"t": np.array([8, 8])},
+    ),
     "convolution, batch normalisation and relu": (
         (1, 4, 9),
         "c = Conv(x, w)  n = BatchNormalization(c, b, b, b, b)  r = Relu(n)",
