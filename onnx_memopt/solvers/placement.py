@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import bisect
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from onnx_memopt.solvers.best_fit import GrowingBlock
 
 ALIGNMENT_BYTES = 64
 
@@ -44,8 +45,8 @@ _ORDERINGS: tuple[Callable[[Block], tuple[int, ...]], ...] = (
 )
 
 
-def align(size: int, alignment: int = ALIGNMENT_BYTES) -> int:
-    return -(-size // alignment) * alignment
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
 def lower_bound(blocks: Sequence[Block]) -> int:
@@ -56,10 +57,10 @@ def lower_bound(blocks: Sequence[Block]) -> int:
     return max(itertools.accumulate(size for _, size in changes), default=0)
 
 
-def place(blocks: Sequence[Block], *, alignment: int = ALIGNMENT_BYTES) -> Placement:
-    """Offsets, multiples of `alignment`, at which no two blocks that live together overlap."""
+def place(blocks: Sequence[Block]) -> Placement:
+    """Aligned offsets at which no two blocks that live together overlap."""
     filled = [index for index, block in enumerate(blocks) if block.size]
-    padded = [blocks[i]._replace(size=align(blocks[i].size, alignment)) for i in filled]
+    padded = [blocks[i]._replace(size=align(blocks[i].size)) for i in filled]
     bound, best = lower_bound(padded), _sweep(padded)
     if _height(padded, best) > bound and (conflicts := _conflicts(padded)):
         visits = sum(map(len, conflicts)) // 2 + _VISITS_PER_BLOCK * len(padded)
@@ -148,52 +149,14 @@ def _lowest_first(
     return floors
 
 
-class _Heap:
-    """A best-fit allocator whose holes are kept by size, and joined when they touch."""
-
-    def __init__(self) -> None:
-        self._top = 0
-        self._holes: list[tuple[int, int]] = []
-        self._end_of: dict[int, int] = {}
-        self._start_of: dict[int, int] = {}
-
-    def take(self, size: int) -> int:
-        position = bisect.bisect_left(self._holes, (size, 0))
-        if position == len(self._holes):
-            self._top += size
-            return self._top - size
-        start = self._holes[position][1]
-        self.release(start + size, self._remove(start))
-        return start
-
-    def release(self, start: int, end: int) -> None:
-        if start == end:
-            return
-        if start in self._start_of:
-            start = self._start_of[start]
-            self._remove(start)
-        if end in self._end_of:
-            end = self._remove(end)
-        if end == self._top:
-            self._top = start
-            return
-        self._end_of[start], self._start_of[end] = end, start
-        bisect.insort(self._holes, (end - start, start))
-
-    def _remove(self, start: int) -> int:
-        end = self._end_of.pop(start)
-        del self._start_of[end], self._holes[bisect.bisect_left(self._holes, (end - start, start))]
-        return end
-
-
 def _sweep(blocks: Sequence[Block]) -> list[int]:
     """Allocate and free in the order of time, which stays quick however many live together."""
-    heap, offsets = _Heap(), [0] * len(blocks)
+    heap, offsets = GrowingBlock(), [0] * len(blocks)
     alive: list[tuple[int, int]] = []
     for index in sorted(range(len(blocks)), key=lambda i: (blocks[i].first, -blocks[i].last)):
         while alive and alive[0][0] < blocks[index].first:
             _, dead = heapq.heappop(alive)
-            heap.release(offsets[dead], offsets[dead] + blocks[dead].size)
-        offsets[index] = heap.take(blocks[index].size)
+            heap.release(offsets[dead], blocks[dead].size)
+        offsets[index] = heap.place(blocks[index].size)
         heapq.heappush(alive, (blocks[index].last, index))
     return offsets

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-
+from onnx_memopt.solvers.best_fit import Gaps, GrowingBlock
 from onnx_memopt.units import GIB, MIB
 
 _CHUNK_BYTES = 256
@@ -19,48 +18,12 @@ def _round_up(nbytes: int, multiple: int) -> int:
     return max(1, -(-nbytes // multiple)) * multiple
 
 
-class _Gaps:
-    """Free address ranges. Neighbours merge, and a request takes the smallest that fits."""
-
-    def __init__(self) -> None:
-        self._by_size: list[tuple[int, int]] = []
-        self._size_at: dict[int, int] = {}
-        self._start_before: dict[int, int] = {}
-
-    def add(self, start: int, nbytes: int) -> None:
-        if start + nbytes in self._size_at:
-            nbytes += self._remove(start + nbytes)
-        before = self.take_before(start)
-        start, nbytes = start - before, nbytes + before
-        insort(self._by_size, (nbytes, start))
-        self._size_at[start] = nbytes
-        self._start_before[start + nbytes] = start
-
-    def take_best(self, nbytes: int) -> tuple[int, int] | None:
-        """Remove a whole gap, and give its start and size."""
-        index = bisect_left(self._by_size, (nbytes,))
-        if index == len(self._by_size):
-            return None
-        start = self._by_size[index][1]
-        return start, self._remove(start)
-
-    def take_before(self, end: int) -> int:
-        """Remove the gap that ends at an address, if there is one, and give its size."""
-        return self._remove(self._start_before[end]) if end in self._start_before else 0
-
-    def _remove(self, start: int) -> int:
-        nbytes = self._size_at.pop(start)
-        del self._start_before[start + nbytes]
-        del self._by_size[bisect_left(self._by_size, (nbytes, start))]
-        return nbytes
-
-
 class Arena:
     """Best fit within regions of doubling size, which are never given back."""
 
     def __init__(self) -> None:
         self.reserved_bytes = 0
-        self._gaps = _Gaps()
+        self._gaps = Gaps()
         self._next_region_bytes = _FIRST_REGION_BYTES
         self._lowest_address = 0
         self._chunk_bytes: dict[int, int] = {}
@@ -102,23 +65,11 @@ class Arena:
         return self._lowest_address, size
 
 
-class PatternRecorder:
+class PatternRecorder(GrowingBlock):
     """Gives each allocation of a graph's first run an offset in the block that later runs use."""
 
-    def __init__(self) -> None:
-        self.block_bytes = 0
-        self._gaps = _Gaps()
-
     def place(self, nbytes: int) -> int:
-        wanted = _round_up(nbytes, _PATTERN_ALIGNMENT)
-        if gap := self._gaps.take_best(wanted):
-            offset, size = gap
-            if size > wanted:
-                self._gaps.add(offset + wanted, size - wanted)
-            return offset
-        offset = self.block_bytes - self._gaps.take_before(self.block_bytes)
-        self.block_bytes = offset + wanted
-        return offset
+        return super().place(_round_up(nbytes, _PATTERN_ALIGNMENT))
 
     def release(self, offset: int, nbytes: int) -> None:
-        self._gaps.add(offset, _round_up(nbytes, _PATTERN_ALIGNMENT))
+        super().release(offset, _round_up(nbytes, _PATTERN_ALIGNMENT))
