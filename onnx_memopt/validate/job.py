@@ -60,7 +60,6 @@ class Measurement:
     peak_bytes: int
     seconds: float
     load_peak_bytes: int
-    runs: int
     is_own_peak: bool = True
     """False if the device could only tell the memory of all its processes together."""
 

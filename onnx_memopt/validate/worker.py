@@ -194,9 +194,7 @@ def _run_trial(
     while job.settings.times_warm_runs and _needs_another_run(seconds):
         seconds.append(_seconds_of(run))
     meter.stop()
-    return Measurement(
-        meter.peak_bytes(), min(seconds), load_peak_bytes, len(seconds), meter.is_own
-    )
+    return Measurement(meter.peak_bytes(), min(seconds), load_peak_bytes, meter.is_own)
 
 
 def _needs_another_run(seconds: list[float]) -> bool:

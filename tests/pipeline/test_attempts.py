@@ -135,11 +135,11 @@ def scripted(monkeypatch, peaks_mib, races, **options):
     peaks, races = iter(peaks_mib), iter(races)
 
     def run_original(self, *args):
-        self.measurement = Measurement(1000 * MIB, 1.0, 0, 2)
+        self.measurement = Measurement(1000 * MIB, 1.0, 0)
 
     monkeypatch.setattr(Reference, "_try", run_original)
     monkeypatch.setattr(
-        Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0, 2))
+        Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0))
     )
     monkeypatch.setattr(Bench, "race", lambda *_: Race(*next(races), 1.0, 1.0, 3))
     result = optimize(

@@ -8,7 +8,7 @@ from tests.helpers import parse
 
 
 def measured(mebibytes, seconds=1.0):
-    return Measurement(mebibytes * MIB, seconds, 0, seconds, 3)
+    return Measurement(mebibytes * MIB, seconds, 0)
 
 
 def advice_for(effects, provider="cpu", operators=("Conv", "MatMul"), model_file="m.onnx"):

@@ -37,7 +37,6 @@ def test_one_child_measures_the_target_and_tries_the_other_sizes(tmp_path):
     np.testing.assert_allclose(runs.outputs(2)["y"], run(proto(), feeds[2][1])[0], atol=1e-6)
     # One tensor of 32 MiB, and the same again for the memory pattern of the second run.
     assert 64 * MIB < runs.measurement.peak_bytes < 90 * MIB
-    assert runs.measurement.runs == 2
 
 
 DIES_ON_EMPTY = f"""
