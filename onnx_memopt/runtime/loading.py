@@ -7,7 +7,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -18,6 +17,7 @@ from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.modelio.walk import all_nodes
+from onnx_memopt.modelio.workspace import workspace_of
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.plan.records import PLAN_KEY, read_plan
@@ -29,7 +29,7 @@ from onnx_memopt.runtime.operators import PythonOperator, registered_operators
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.segments import Segment, cut, largeness_on_gpu, largeness_on_host
 from onnx_memopt.runtime.shape_rules import runtime_rules
-from onnx_memopt.runtime.source import Source, temporary_folder
+from onnx_memopt.runtime.source import Source
 
 _MAX_PLANNED_NODES = 20_000
 
@@ -66,8 +66,7 @@ class Loaded:
         return Loaded(self.source, self.launcher, self._operators, bool(self._operators), reason)
 
     def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
-        self._folder = temporary_folder()
-        folder = Path(self._folder.name)
+        folder = workspace_of(self)
         model, interface = lower(self.source, self.launcher, operators, folder)
         cutter = functools.partial(_cut_for, model, self.launcher.device, operators)
         self.program = Program(model, cutter, self.launcher, operators, folder)

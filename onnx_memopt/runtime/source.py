@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
-import tempfile
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from onnx_memopt.modelio.guards import check_model
 from onnx_memopt.modelio.load import origin_of
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.modelio.wire import field_header
+from onnx_memopt.modelio.workspace import workspace_of
 from onnx_memopt.units import KIB
 
 _LEAST_SKIPPED_BYTES = 4 * KIB
@@ -30,7 +30,7 @@ class Source:
     """A model that is in memory is written to a temporary folder, which lives as long as this."""
 
     def __init__(self, model: ModelSource) -> None:
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._is_temporary = False
         self.path = Path(model) if isinstance(model, str | os.PathLike) else self._write(model)
         self.model: ir.Model | None = None
         self.refusal: InputError | None = None
@@ -46,32 +46,21 @@ class Source:
 
     def identity(self) -> Hashable:
         """Equal for two sources only if they hold the same model."""
-        if self._folder is not None:
-            return tuple(_digest(path) for path in sorted(self.path.parent.iterdir()))
+        if self._is_temporary:
+            return tuple(map(_digest, sorted(self.path.parent.glob("model.*"))))
         found = (path.stat() for path in sorted(self._files()) if path.exists())
         return tuple((s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found)
 
     def _files(self) -> set[Path]:
         return {self.path.resolve(), *(origin_of(self.model).data_files if self.model else ())}
 
-    def _write(self, model: object) -> Path:
-        if not isinstance(model, bytes | onnx.ModelProto | ir.Model):
-            raise InputError(
-                "a model is a path, bytes, a ModelProto or an onnx_ir.Model, "
-                f"not {type(model).__name__}"
-            )
-        self._folder = temporary_folder()
-        path = Path(self._folder.name, "model.onnx")
-        if isinstance(model, ir.Model):
-            save_model(load_model(model), path)
-        else:
+    def _write(self, model: bytes | onnx.ModelProto | ir.Model) -> Path:
+        path, self._is_temporary = workspace_of(self) / "model.onnx", True
+        if isinstance(model, bytes | onnx.ModelProto):
             path.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
+        else:
+            save_model(load_model(model), path)
         return path
-
-
-def temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    # Windows cannot delete a file that the runtime still maps.
-    return tempfile.TemporaryDirectory(prefix="onnx-memopt-", ignore_cleanup_errors=True)
 
 
 def _digest(path: Path) -> bytes:

@@ -15,13 +15,13 @@ import onnx_ir as ir
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import save_model
+from onnx_memopt.modelio.workspace import workspace
 from onnx_memopt.validate.child import execute, run_model
 from onnx_memopt.validate.feed_files import Feed
 from onnx_memopt.validate.job import Measurement, RaceJob, Settings, Trial, fetch, store
 from onnx_memopt.validate.numerics import to_raw
 from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.seeding import seeded
-from onnx_memopt.validate.workspace import workspace
 
 
 def describe_shapes(shapes: Mapping[str, tuple[int, ...]], most: int = 4) -> str:

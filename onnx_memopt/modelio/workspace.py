@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,8 +28,9 @@ def workspace() -> Iterator[Path]:
                 shutil.rmtree(mark.parent)
     try:
         with (
+            # Windows cannot delete a file that the runtime still maps.
             tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name,
-            FileLock(Path(name, _LOCK)),
+            FileLock(Path(name, _LOCK), thread_local=False),
         ):
             Path(name, _MARK).touch()
             yield Path(name)
@@ -37,3 +39,10 @@ def workspace() -> Iterator[Path]:
             f"cannot work in the temporary folder {tempfile.gettempdir()}: "
             f"{error.strerror or error}; set TMPDIR to another"
         ) from error
+
+
+def workspace_of(owner: object) -> Path:
+    """A workspace that lasts as long as `owner`."""
+    stack = contextlib.ExitStack()
+    weakref.finalize(owner, stack.close)
+    return stack.enter_context(workspace())
