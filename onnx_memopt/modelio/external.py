@@ -15,11 +15,14 @@ _LEAST_EXTERNAL_INDEX_BYTES = 65_536
 
 
 class FileWeight(ir.ExternalTensor):
-    """An external tensor whose real path is known, and has been allowed."""
+    """The description of a tensor, with its bytes said to be at `offset` of a file.
 
-    @classmethod
-    def at(cls, path: Path, offset: int, like: ir.TensorProtocol) -> FileWeight:
-        return cls(
+    It has no base folder, within which onnx-ir would refuse the hard links that caches make.
+    `locate` checks a path that comes from a model.
+    """
+
+    def __init__(self, path: Path, offset: int, like: ir.TensorProtocol) -> None:
+        super().__init__(
             path.name,
             offset,
             like.nbytes,
@@ -28,11 +31,12 @@ class FileWeight(ir.ExternalTensor):
             name=like.name or "",
             doc_string=like.doc_string,
             metadata_props=dict(like.metadata_props),
-            base_dir=path.parent,
         )
+        self.file = path
 
-    def _check_path_containment(self) -> None:
-        """`locate` has checked it; onnx-ir would also refuse the hard links that caches make."""
+    @property
+    def path(self) -> str:
+        return str(self.file)
 
 
 def is_bulky(tensor: ir.TensorProtocol) -> bool:
@@ -73,4 +77,4 @@ def locate(tensor: ir.ExternalTensor, folder: Path) -> FileWeight:
             f"the data file {location!r} is cut short: it has {status.st_size:,} bytes, and "
             f"tensor {tensor.name!r} ends at {offset + tensor.nbytes:,}"
         )
-    return FileWeight.at(path, offset, tensor)
+    return FileWeight(path, offset, tensor)

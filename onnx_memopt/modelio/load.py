@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.external_data import convert_tensors_from_external
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.limits import MAX_PROTO_BYTES
@@ -91,7 +92,8 @@ def load_model(source: ModelSource) -> ir.Model:
         return _adopt(_parse(source), None)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
-            f"a model is a path, a ModelProto or an onnx_ir.Model, not {type(source).__name__}"
+            "a model is a path, bytes, a ModelProto or an onnx_ir.Model, "
+            f"not {type(source).__name__}"
         )
     path = Path(source)
     with _naming(path):
@@ -156,58 +158,47 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
 
 
 def _adopt(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
-    model = _deserialize(proto)
-    data_files: set[Path] = set()
-
-    def bind(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return _reveal_sparse(tensor)
+    def find(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         if path is None:
             raise InputError(
                 f"tensor {tensor.name!r} is in a data file, and a model in memory has no folder "
                 "to look in; give the model's path"
             )
-        weight = locate(tensor, path.parent)
-        data_files.add(Path(weight.path))
-        return weight if is_bulky(weight) else _in_memory(weight)
+        return locate(tensor, path.parent)
 
-    replace_tensors(model, bind)
-    model.graph.meta[_ORIGIN] = Origin(path, frozenset(data_files))
-    return model
-
-
-def _reveal_sparse(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    sparse = carry.hidden_sparse(tensor.raw) if isinstance(tensor, ir.TensorProtoTensor) else None
-    return tensor if sparse is None else carry.SparseWeight(sparse)
-
-
-def _in_memory(weight: FileWeight) -> ir.TensorProtocol:
-    with Path(weight.path).open("rb") as file:
-        file.seek(weight.offset or 0)
-        data = file.read(weight.nbytes)
-    dims = weight.shape.numpy()
-    return ir.TensorProtoTensor(
-        onnx.TensorProto(name=weight.name, data_type=int(weight.dtype), dims=dims, raw_data=data)
-    )
+    return _bind(_deserialize(proto), Origin(path), find)
 
 
 def _copy(source: ir.Model) -> ir.Model:
     """Go through a proto, so that the same guards apply; the weights are shared, not copied."""
     proto, lent = lend_tensors(source)
-    model = _deserialize(proto)
+
+    def find(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        weight = lent[tensor.offset or 0]
+        if isinstance(weight, ir.ExternalTensor):
+            folder = weight.file.parent if isinstance(weight, FileWeight) else weight.base_dir
+            return locate(weight, Path(folder))
+        # A wrapper of its own, because renaming a value renames its tensor.
+        return ir.LazyTensor(lambda: weight, tensor.dtype, tensor.shape, name=tensor.name)
+
+    return _bind(_deserialize(proto), origin_of(source), find)
+
+
+def _bind(
+    model: ir.Model, origin: Origin, find: Callable[[ir.ExternalTensor], ir.TensorProtocol]
+) -> ir.Model:
+    """Replace each reference with what `find` makes of it, and note the files that hold them."""
     data_files: set[Path] = set()
 
     def bind(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return _reveal_sparse(tensor)
-        weight = lent[tensor.offset or 0]
-        if not isinstance(weight, ir.ExternalTensor):
-            # A wrapper of its own, because renaming a value renames its tensor.
-            return ir.LazyTensor(lambda: weight, tensor.dtype, tensor.shape, name=tensor.name)
-        located = locate(weight, Path(weight.base_dir))
-        data_files.add(Path(located.path))
-        return located if is_bulky(located) else _in_memory(located)
+        if isinstance(tensor, ir.TensorProtoTensor) and (sparse := carry.hidden_sparse(tensor.raw)):
+            return carry.SparseWeight(sparse)
+        weight = find(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor
+        if not isinstance(weight, FileWeight):
+            return weight
+        data_files.add(weight.file)
+        return weight if is_bulky(weight) else convert_tensors_from_external([weight])[0]
 
     replace_tensors(model, bind)
-    model.graph.meta[_ORIGIN] = replace(origin_of(source), data_files=frozenset(data_files))
+    model.graph.meta[_ORIGIN] = replace(origin, data_files=frozenset(data_files))
     return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,13 +15,7 @@ from onnx_memopt.modelio.carry import SparseWeight
 from onnx_memopt.modelio.external import FileWeight, is_bulky
 from onnx_memopt.modelio.load import has_external_data, origin_of
 from onnx_memopt.modelio.places import data_place, model_place, replaces
-from onnx_memopt.modelio.serialize import (
-    count_bytes,
-    embedded_pieces,
-    reference,
-    serialize_with,
-    write_piece,
-)
+from onnx_memopt.modelio.serialize import count_bytes, embedded_pieces, serialize_with, write_piece
 from onnx_memopt.modelio.walk import replace_tensors, tensors
 
 PAGE_BYTES = 4096
@@ -82,21 +77,20 @@ def _lay_out(model: ir.Model) -> _Layout:
 def _save_pair(
     model: ir.Model, layout: _Layout, target: Path, data_path: Path, stage: Staging
 ) -> None:
-    def write_graph(location: str) -> Path:
-        def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if id(tensor) in layout:
-                return reference(tensor, location, layout[id(tensor)][1])
-            return tensor
+    def stored_in(data_file: Path) -> Callable[[ir.TensorProtocol], ir.TensorProtocol]:
+        moved = {key: FileWeight(data_file, at, tensor) for key, (tensor, at) in layout.items()}
+        return lambda tensor: moved.get(id(tensor), tensor)
 
+    def write_graph(data_file: Path) -> Path:
         with stage.open() as (file, written):
-            file.write(serialize_with(model, stand_in).SerializeToString())
+            file.write(serialize_with(model, stored_in(data_file)).SerializeToString())
         return written
 
     with stage.open() as (file, data):
         for tensor, offset in layout.values():
             file.write(bytes(offset - file.tell()))
             write_piece(tensor, file)
-    graph = write_graph(data_path.name)
+    graph = write_graph(data_path)
 
     if not (target.exists() and data_path.exists()):
         stage.commit(data, data_path)
@@ -109,14 +103,11 @@ def _save_pair(
             os.link(data, twin)
         except OSError:
             shutil.copyfile(data, twin)
-        interim = write_graph(twin.name)
+        interim = write_graph(twin)
         with stage.needed(twin, once_gone=interim):
             stage.commit(interim, target)
             stage.commit(data, data_path)
             stage.commit(graph, target)
 
     if (real := data_path.resolve()) in origin_of(model).data_files:  # It read the replaced file.
-        moved = {
-            key: FileWeight.at(real, offset, tensor) for key, (tensor, offset) in layout.items()
-        }
-        replace_tensors(model, lambda tensor: moved.get(id(tensor), tensor))
+        replace_tensors(model, stored_in(real))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import IO
 
 import onnx
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 
 from onnx_memopt.modelio import carry
-from onnx_memopt.modelio.external import is_bulky
+from onnx_memopt.modelio.external import FileWeight, is_bulky
 from onnx_memopt.modelio.walk import replace_tensors
 from onnx_memopt.modelio.wire import field_header
 
@@ -40,20 +41,6 @@ def serialize_with(
         replace_tensors(model, lambda tensor: originals.get(id(tensor), (tensor, tensor))[1])
 
 
-def reference(tensor: ir.TensorProtocol, location: str, offset: int) -> ir.ExternalTensor:
-    """The description of `tensor`, with its bytes said to be at `offset` of a file."""
-    return ir.ExternalTensor(
-        location,
-        offset,
-        tensor.nbytes,
-        tensor.dtype,
-        shape=ir.Shape(tensor.shape.numpy()),
-        name=tensor.name or "",
-        doc_string=tensor.doc_string,
-        metadata_props=dict(tensor.metadata_props),
-    )
-
-
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model as a self-contained proto: external weights are read into it."""
 
@@ -73,7 +60,7 @@ def lend_tensors(model: ir.Model) -> tuple[onnx.ModelProto, list[ir.TensorProtoc
         if not is_bulky(tensor) and not isinstance(tensor, ir.ExternalTensor):
             return tensor
         lent.append(tensor)
-        return reference(tensor, _LENT, len(lent) - 1)
+        return FileWeight(Path(_LENT), len(lent) - 1, tensor)
 
     return serialize_with(model, lend), lent
 

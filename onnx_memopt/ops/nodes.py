@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import onnx_ir as ir
-from onnx_ir._core import Usage as Usage  # what `Value.uses` yields; onnx-ir does not export it
 
 from onnx_memopt.ops.facts import Shapes
+
+
+class Usage(Protocol):
+    """What `Value.uses` yields; onnx-ir does not export its class."""
+
+    @property
+    def node(self) -> ir.Node: ...
+    @property
+    def idx(self) -> int: ...
 
 
 class NotKnownError(Exception):

@@ -26,10 +26,8 @@ def infer(node: ir.Node, shapes: Shapes, opsets: Mapping[str, int]) -> list[Fact
     copy = ir.Node(
         node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
     )
-    try:
-        rule(inference.ShapeInferenceContext(opsets), copy)
-    except Exception:  # its rules raise whatever a missing shape happens to cause
-        return []
+    # It refuses a node with a ValueError, which the caller takes as it does from any rule.
+    rule(inference.ShapeInferenceContext(opsets), copy)
     sizes = {name: size for size, name in names.items()}
     hints = {name: size.hint for name, size in sizes.items() if size.hint is not None}
 
