@@ -9,6 +9,7 @@ from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.search import SearchPass
+from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
@@ -41,6 +42,10 @@ class TilePass(SearchPass):
         large = [
             n for n in graph if max(shapes.nbytes(v) or 0 for v in n.outputs) > site.floor_bytes
         ]
+        for table in tables(large, shapes):
+            if is_worth_tabulating(table, shapes, site.goal.device):
+                tabulate(site.model, shapes, table)
+                notes.append(f"{len(table.nodes) + 1} nodes onto a table of distances")
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
             gather_rows(site.model, shapes, node, site.goal.device)

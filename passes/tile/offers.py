@@ -160,10 +160,12 @@ class Surveyor:
         generates = generates and any(each.values for each in self._families)
         if (growth, span, generates) not in self._regions:
             timeline, shapes = self._timeline, self._site.shapes
-            nodes = (n for n in timeline.order[span.start : span.stop] if n in growth.placements)
+            nodes = [n for n in timeline.order[span.start : span.stop] if n in growth.placements]
+            shared = {value for each in self._families for value in each.values if generates}
+            # The seed's result is joined for its other readers, where a shared one could go.
+            nodes = [node for node in nodes if node.outputs[0] not in shared] or nodes
             seed = max(nodes, key=lambda node: timeline.live_bytes[timeline.step_of[node]])
-            sizes = [shapes.nbytes(v) or 0 for each in self._families for v in each.values]
-            least_bytes = min(sizes) if sizes and generates else math.inf
+            least_bytes = min((shapes.nbytes(value) or 0 for value in shared), default=math.inf)
             region = build_region(self._grower, growth, seed, span, least_bytes)
             is_exact = region is not None and not _is_quantised_again(region, timeline)
             self._regions[growth, span, generates] = region if is_exact else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -40,7 +40,7 @@ def apply_region(
     edges = Edges(outer, shapes, device)
     readers = _shape_readers(timeline, shapes, region)
     replacements = {
-        node.outputs[0]: _rebuilt(outer, shapes, node, region)
+        node.outputs[0]: rebuilt_shape(outer, shapes, node, region.placements)
         for node in readers
         if is_used(node.outputs[0])
     }
@@ -82,7 +82,10 @@ def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterab
     ]
 
 
-def _rebuilt(outer: Builder, shapes: Shapes, node: ir.Node, region: Region) -> ir.Value:
+def rebuilt_shape(
+    outer: Builder, shapes: Shapes, node: ir.Node, in_loops: Container[ir.Node] | None = None
+) -> ir.Value:
+    """The result of a Shape or Size, without its input. By default any reader may loop."""
     dims = shapes.dims(node.inputs[0]) or ()
     if node.op_type == "Size":
         result = outer.scalar(product(dims))
@@ -90,7 +93,7 @@ def _rebuilt(outer: Builder, shapes: Shapes, node: ir.Node, region: Region) -> i
         result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
     # The builder shares what it makes, and this value is about to take another's name.
     readers = node.outputs[0].consumers()
-    if all(each.graph is node.graph and each not in region.placements for each in readers):
+    if in_loops is not None and all(n.graph is node.graph and n not in in_loops for n in readers):
         return outer.op("Identity", result)
     # The runtime warns if loops read two Identities of one value.
     return outer.reshape(result, [] if node.op_type == "Size" else [0])

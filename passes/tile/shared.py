@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads_bytes
-from onnx_memopt.passes.tile.growth import Grower
+from onnx_memopt.ops.dims import dim
+from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut
+from onnx_memopt.passes.tile.growth import Grower, Placements
 from onnx_memopt.passes.tile.region import Region
 from onnx_memopt.solvers.planner import Shared
 from onnx_memopt.target.prices import Prices
@@ -53,8 +55,10 @@ def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Fa
         and (grower.shapes.nbytes(node.outputs[0]) or 0) >= least_bytes
         and grower.is_generated(node.outputs[0])
     }
-    for node in list(makers):
-        for source in (value.producer() for value in node.inputs if value is not None):
+    remade: set[ir.Node] = set()
+    for node in reversed(list(makers)):
+        for source in () if node in remade else _remade_with(grower, node):
+            remade.add(source)
             if source in makers and makers[source] is not makers[node]:
                 makers[source] += makers[node]
                 makers.update(dict.fromkeys(makers[node], makers[source]))
@@ -62,6 +66,14 @@ def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Fa
     families = [family for nodes in groups if (family := _family(grower, prices, nodes))]
     families += _plain_copies(grower.timeline, least_bytes)
     return sorted(families, key=lambda each: -max(each.shared.step_bytes))[:_MOST_FAMILIES]
+
+
+def _remade_with(grower: Grower, node: ir.Node) -> Placements:
+    """What tiles of its longest axis make too. A table that they read whole stays."""
+    shape = grower.shapes.concrete(node.outputs[0]) or ()
+    axes = sorted(range(len(shape)), key=lambda axis: -shape[axis])
+    generators = (grower.generator(node.outputs[0], Cut(a, dim(SEED_STEP))) for a in axes)
+    return next(filter(None, generators))
 
 
 def _family(grower: Grower, prices: Prices, nodes: list[ir.Node]) -> Family | None:

@@ -209,7 +209,7 @@ def test_a_stale_declared_shape_is_not_believed():
 
 
 def biased_layers(count):
-    """Attention layers that share one table of relative positions, looked up once for all."""
+    """Attention layers that share one bias, which depends on more than distance."""
     layers = "".join(
         f"""k{i} = Transpose<perm = [0, 2, 1]>(x{i}) s{i} = MatMul(x{i}, k{i})
         b{i} = Add(s{i}, bias) p{i} = Softmax(b{i}) x{i + 1} = MatMul(p{i}, x{i}) """
@@ -220,7 +220,8 @@ def biased_layers(count):
         <int64 zero = {{0}}, int64 one = {{1}}, int64 last = {{15}}, int64[1] inner = {{1}},
         float low = {{-9}}> {{
         shape = Shape(x0) n = Gather(shape, one) at = Range(zero, n, one)
-        column = Unsqueeze(at, inner) gap = Sub(at, column) far = Abs(gap) bucket = Min(far, last)
+        twice = Add(at, at) column = Unsqueeze(twice, inner)
+        gap = Sub(at, column) far = Abs(gap) bucket = Min(far, last)
         found = Gather(table, bucket) heads = Transpose<perm = [2, 0, 1]>(found)
         is_past = LessOrEqual(gap, zero) bias = Where(is_past, heads, low) {layers} }}""",
         {"table": (16, 4)},
