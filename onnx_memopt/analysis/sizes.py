@@ -103,7 +103,7 @@ def describe_inputs(model: ir.Model) -> str:
         else repr(value.name)
         for value in required_inputs(model)
     ]
-    return _listed(described)
+    return listed(described)
 
 
 def find_input(model: ir.Model, name: str) -> ir.Value:
@@ -148,7 +148,7 @@ def length_of_rows(axes: list[Axis], shapes: Mapping[str, Shape], name: str) -> 
     return next((shape[0] if shape[:1] != rows else shape[1] for shape in others), None)
 
 
-def _listed(items: Sequence[str], most: int = 12) -> str:
+def listed(items: Sequence[str], most: int = 12) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more or "none"
 
@@ -172,7 +172,7 @@ def _checked_dims(axes: list[Axis], dims: Mapping[str, int]) -> dict[str, int]:
         if label not in labels:
             raise InputError(
                 f"the model has no dynamic dimension {label!r}; "
-                f"its dynamic dimensions are: {_listed([repr(known) for known in labels])}"
+                f"its dynamic dimensions are: {listed([repr(known) for known in labels])}"
             )
         if not _is_size(size):
             raise InputError(f"the size of {label!r} must be a whole number, not {size!r}")

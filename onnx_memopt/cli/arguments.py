@@ -104,6 +104,15 @@ def add_goal_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_interface_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("outputs (these change the model's interface)")
+    for flag, metavar, text in (
+        ("--slice-output", "'NAME[:, -1:]'", "only this part of an output, written as in NumPy"),
+        ("--drop-output", "NAME", "leave this output out"),
+    ):
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+
+
 def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
     group.add_argument("--provider", default="cpu", help="cpu (the default), cuda or cuda:N")

@@ -28,6 +28,7 @@ examples:
   onnx-memopt model.onnx -o out.onnx --dim batch=32 --dim sequence=512
   onnx-memopt model.onnx -o out.onnx --inputs feed.npz --budget 512MiB
   onnx-memopt model.onnx -o out.onnx --shape 1x3x2560x1920 --report report.html
+  onnx-memopt decoder.onnx -o out.onnx --slice-output 'logits[:, -1:]'
 
 exit codes: 0 done, 1 validation failed, 2 bad input or usage, 3 budget not met"""
 
@@ -49,6 +50,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"onnx-memopt {__version__}")
     arguments.add_size_flags(parser)
     arguments.add_goal_flags(parser)
+    arguments.add_interface_flags(parser)
     arguments.add_runtime_flags(parser)
     arguments.add_check_flags(parser, may_skip_outputs=True)
     return parser
@@ -74,6 +76,8 @@ def run(args: argparse.Namespace) -> None:
                 provider=args.provider,
                 passes=args.passes,
                 skip=args.skip or (),
+                slice_outputs=args.slice_output,
+                drop_outputs=args.drop_output,
                 external_data=args.external_data,
                 verify=not args.no_verify,
                 measure=not args.no_measure,

@@ -23,12 +23,14 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("second", metavar="B", help="the model to check against it")
     arguments.add_output_flags(parser)
     arguments.add_size_flags(parser)
+    arguments.add_interface_flags(parser)
     arguments.add_runtime_flags(parser)
     arguments.add_check_flags(parser, may_skip_outputs=False)
     return parser
 
 
 def run(args: argparse.Namespace) -> None:
+    from onnx_memopt.analysis.wanted import read_wanted
     from onnx_memopt.cli import terminal
     from onnx_memopt.options import parse_provider
     from onnx_memopt.pipeline.baseline import open_subject
@@ -41,8 +43,10 @@ def run(args: argparse.Namespace) -> None:
     terminal.check_outputs(args, args.first, args.second)
     settings = make_settings(parse_provider(args.provider), args.custom_ops)
     with terminal.show_progress(args) as progress:
+        first = open_subject(args.first, shapes, dims, args.inputs, progress)
+        first.wanted = read_wanted(first.model, first.sizes, args.slice_output, args.drop_output)
         report, problem = compare_models(
-            open_subject(args.first, shapes, dims, args.inputs, progress),
+            first,
             Path(args.second),
             settings,
             Tolerance(args.rtol, args.atol),

@@ -123,7 +123,8 @@ class Trials:
         self._progress("Running the result")
         goal, reference = self._goal, self._reference
         model_file = self._bench.stage_model(draft.model, goal.external_data)
-        is_new = draft.changed or goal.external_data != has_external_data(self._original)
+        is_new = draft.changed or bool(reference.wanted)
+        is_new |= goal.external_data != has_external_data(self._original)
         attempt = Attempt(draft, reference.check(model_file, measure=is_new))
         if attempt.check.problem and not draft.changed:
             raise ValidationError(

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import dynamic_axes
 from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import ModelSource, load_model
@@ -48,6 +49,7 @@ class Subject:
     shapes: Mapping[str, Sequence[int]]
     dims: Mapping[str, int]
     given: Feed
+    wanted: Wanted = field(default_factory=Wanted)
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -129,6 +131,7 @@ def run_original(
             feed,
             tolerance=tolerance,
             measure=measure,
+            wanted=subject.wanted,
             too_large=too_large,
             progress=progress,
         )

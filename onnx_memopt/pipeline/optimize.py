@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_memopt.errors import InputError, describe_fault
+from onnx_memopt.analysis.wanted import read_wanted
+from onnx_memopt.errors import InputError, ValidationError, describe_fault
 from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal, Sizes
 from onnx_memopt.limits import MAX_PROTO_BYTES
 from onnx_memopt.modelio import ModelSource, has_external_data
@@ -17,6 +18,7 @@ from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
+from onnx_memopt.passes.narrowing import narrowed
 from onnx_memopt.passes.search import Search
 from onnx_memopt.pipeline import trade
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
@@ -26,6 +28,7 @@ from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Draft, Drafter, Progress, run_passes
 from onnx_memopt.plan.records import read_plan
+from onnx_memopt.report.remedies import describe_large_output
 from onnx_memopt.report.summary import Figures, FrontierRow, PlanFigures, Report
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.remaining import describe_obstacles
@@ -35,6 +38,7 @@ from onnx_memopt.validate.feed_files import FeedSource
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.plan_check import check_plan
+from onnx_memopt.validate.reference import Reference
 
 _WORTH_A_NOTE_BYTES = 4 * MIB
 
@@ -50,6 +54,8 @@ def optimize(
     provider: str = "cpu",
     passes: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
+    slice_outputs: str | Iterable[str] = (),
+    drop_outputs: str | Iterable[str] = (),
     external_data: bool = False,
     verify: bool = True,
     measure: bool = True,
@@ -71,6 +77,8 @@ def optimize(
         provider: `cpu`, `cuda` or `cuda:N`.
         passes: The names of the passes to run; all by default.
         skip: The names of passes to leave out.
+        slice_outputs: Parts of outputs to return in place of the whole, such as `logits[:, -1:]`.
+        drop_outputs: The names of outputs to leave out.
         external_data: Optimise for, and later save with, weights in a file beside the model.
         verify: Compare the outputs with the original's, at several sizes.
         measure: Measure peak and time, and keep a rewrite only if it helps.
@@ -89,6 +97,7 @@ def optimize(
     rewrites = [entry for entry in entries if entry.kind != "annotate"]
     progress("Loading the model")
     subject = open_subject(model, shapes, dims, inputs, progress)
+    subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
     is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
     external_data = external_data or is_huge or has_external_data(subject.model)
 
@@ -104,24 +113,48 @@ def optimize(
             subject.notes += reference.notes
         sizes = _observe(subject, bench, progress) if entries else subject.sizes
         goal = dataclasses.replace(goal, sizes=sizes, external_data=external_data)
-        if reference is None:
-            drafter = Drafter(subject.model, goal, rewrites, progress)
-            outcome = _Outcome(Attempt(drafter.draft()), drafter.search)
-        else:
-            trials = Trials(subject.model, goal, rewrites, reference, bench, progress)
-            best = trials.best()
-            outcome = _Outcome(best, trials.drafter.search, reference.measurement, trials.too_slow)
-            subject.notes += trials.notes + best.check.notes
+        rewrite = functools.partial(_rewrite, subject, goal, rewrites, reference, bench, progress)
+        try:
+            outcome = rewrite(pushes_slices=True)
+        except ValidationError as error:
+            if not subject.wanted.picks:
+                raise
+            subject.notes.append(f"outputs are computed whole and then sliced, or else {error}")
+            outcome = rewrite(pushes_slices=False)
     annotations = [entry for entry in entries if entry.kind == "annotate"]
     return _finish(subject, goal, outcome, annotations, progress)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Outcome:
+    start: ir.Model
+    """The original, with only the outputs that are wanted."""
     attempt: Attempt
     search: Search | None
     measured_before: Measurement | None = None
     too_slow: Sequence[Attempt] = ()
+
+
+def _rewrite(
+    subject: Subject,
+    goal: Goal,
+    rewrites: Sequence[Entry],
+    reference: Reference | None,
+    bench: Bench,
+    progress: Progress,
+    *,
+    pushes_slices: bool,
+) -> _Outcome:
+    start = subject.model
+    if subject.wanted:
+        start = narrowed(start, subject.wanted, goal.sizes, pushes=pushes_slices)
+    if reference is None:
+        drafter = Drafter(start, goal, rewrites, progress)
+        return _Outcome(start, Attempt(drafter.draft()), drafter.search)
+    trials = Trials(start, goal, rewrites, reference, bench, progress)
+    best = trials.best()
+    subject.notes += trials.notes + best.check.notes
+    return _Outcome(start, best, trials.drafter.search, reference.measurement, trials.too_slow)
 
 
 def _weight_bytes(model: ir.Model) -> int:
@@ -151,20 +184,19 @@ def _finish(
     draft, measured = attempt.draft, attempt.check.measurement
 
     @functools.cache
-    def estimate(*, rewritten: bool, external_data: bool) -> Estimate | None:
-        model = attempt.draft.model if rewritten else original
+    def estimate(model: ir.Model, external_data: bool) -> Estimate | None:
         return subject.estimate(model, dataclasses.replace(goal, external_data=external_data))
 
     progress("Estimating the peak")
-    was = estimate(rewritten=False, external_data=has_external_data(original))
-    now = estimate(rewritten=draft.changed, external_data=goal.external_data)
+    was = estimate(original, has_external_data(original))
+    now = estimate(kept := draft.model if draft.changed else outcome.start, goal.external_data)
     if measured is None and draft.changed and was and now and _is_higher(now, was):
         subject.notes.append(
             f"the rewritten graph was estimated to peak higher ({format_bytes(now.peak_bytes)}), "
             "so the graph is written as it was"
         )
-        draft = undone(draft, original)
-        now = estimate(rewritten=False, external_data=goal.external_data)
+        draft = undone(draft, outcome.start)
+        now = estimate(kept := outcome.start, goal.external_data)
     before = Figures.of(outcome.measured_before, was.peak_bytes if was else None)
     after = Figures.of(measured, now.peak_bytes if now else None)
     if race := attempt.race:
@@ -173,13 +205,15 @@ def _finish(
     elif draft.changed and before.seconds and after.seconds:
         subject.notes.append("the two do not run in one process, so these are cold times")
     if now and not goal.external_data and _weight_bytes(original) > _WORTH_A_NOTE_BYTES:
-        mapped = estimate(rewritten=draft.changed, external_data=True) or now
+        mapped = estimate(kept, True) or now
         if (saving := now.peak_bytes - mapped.peak_bytes) > _WORTH_A_NOTE_BYTES and _is_higher(
             now, mapped
         ):
             subject.notes.append(
                 f"--external-data would save about {format_bytes(saving)} more (estimated)"
             )
+    if now and (hint := describe_large_output(now, subject.wanted)):
+        subject.notes.append(hint)
     if attempt.check.out_of_memory:
         subject.notes.append("the result does not fit in this machine's memory at that size either")
     if measured and not measured.is_own_peak:
@@ -202,7 +236,7 @@ def _finish(
         after=after,
         comparisons=tuple(attempt.check.comparisons),
         notes=tuple(dict.fromkeys(subject.notes)),
-        rewritten=draft.changed,
+        rewritten=draft.changed or bool(subject.wanted),
         passes=(*draft.passes, *planned.passes),
         plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
         budget_bytes=goal.budget_bytes,

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from onnx_memopt.analysis.sizes import format_shape
+from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.report.findings import Study
-from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_SHARE = 0.1
 _LEAST_BYTES = MIB
+_DOMINANT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,22 @@ class Remedy:
     size_bytes: int
     cause: str
     action: str
+
+
+def describe_large_output(estimate: Estimate, wanted: Wanted) -> str | None:
+    """Names the flags that would shrink an output which dominates the peak."""
+    outputs = [each for each in estimate.program.outputs if each.value.name not in wanted.picks]
+    largest = max(outputs, key=lambda each: each.nbytes, default=None)
+    if largest is None or largest.nbytes < _DOMINANT_SHARE * estimate.peak_bytes:
+        return None
+    name, shape = largest.value.name, estimate.profile.shapes.concrete(largest.value) or ()
+    example = f" '{name}[:, -1:]'" if len(shape) == 3 and shape[1] > 1 else ""
+    return (
+        f"output {name!r} ({format_shape(shape)}) takes {format_bytes(largest.nbytes)}; "
+        f"if a part is enough, --slice-output{example} returns only that"
+        + ", and --drop-output leaves it out"
+        * (len(estimate.program.outputs) > 1)
+    )
 
 
 def remedies(optimised: Study) -> list[Remedy]:
@@ -40,8 +59,7 @@ def remedies(optimised: Study) -> list[Remedy]:
         Remedy(
             estimate.output_bytes,
             "The outputs",
-            "Remove outputs that you do not need, reduce them inside the model, or run smaller "
-            "batches.",
+            "Keep only what you need with --slice-output or --drop-output, or run smaller batches.",
         ),
         Remedy(
             estimate.activation_bytes + estimate.scratch_bytes - estimate.output_bytes,

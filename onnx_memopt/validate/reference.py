@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.child import Runs, run_model
 from onnx_memopt.validate.feed_files import Feed
 from onnx_memopt.validate.feeds import amplified, other_feed, resize_feed
-from onnx_memopt.validate.job import LOAD, Failure, Measurement, Trial, fetch
+from onnx_memopt.validate.job import LOAD, Failure, Measurement, Trial, fetch, store
 from onnx_memopt.validate.numerics import (
     NOISE_FACTOR,
     Comparison,
@@ -65,10 +66,15 @@ class Reference:
         *,
         tolerance: Tolerance | None,
         measure: bool,
+        wanted: Wanted | None = None,
         too_large: Callable[[Feed], bool] = lambda feed: False,
         progress: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """Without a `tolerance` no outputs are compared. `too_large` spares hopeless runs."""
+        """Without a `tolerance` no outputs are compared. `too_large` spares hopeless runs.
+
+        Another model is held to only the `wanted` parts of the outputs.
+        """
+        self.wanted = wanted or Wanted()
         self._bench, self._model, self.model_file = bench, model, model_file
         self._tolerance, self._measure, self._progress = tolerance, measure, progress
         self._is_random = bool(random_nodes(model))
@@ -108,6 +114,7 @@ class Reference:
                 trials.append(self._bench.stage_feed(other_feed(self._model, feed, shapes), group))
         self._progress(f"Running the original at {first.sizes}")
         runs = self._run(self.model_file, trials, measure=self._measure and first == self.target)
+        self._narrow(runs)
         failure = runs.first_failure
         if failure is None:
             self.measurement = runs.measurement
@@ -137,10 +144,20 @@ class Reference:
                 return
             trial = self._bench.stage_feed(louder, _LARGE)
             trial = dataclasses.replace(trial, sizes=f"{small.sizes} with values up to {peak}")
-            runs = self._run(self.model_file, [trial], measure=False)
+            runs = self._narrow(self._run(self.model_file, [trial], measure=False))
             if runs.output_files and all(map(_is_finite, runs.outputs(0).values())):
                 self.outputs[trial] = runs.output_files[0]
                 return
+
+    def _narrow(self, runs: Runs) -> Runs:
+        """Keep what is wanted of the original's outputs. A size that lacks it is not compared."""
+        for index in [*runs.output_files] if self.wanted and self._tolerance else ():
+            try:
+                store(runs.output_files[index], self.wanted.of(runs.outputs(index)))
+            except IndexError as error:
+                del runs.output_files[index]
+                runs.failures[index] = Failure("error", f"the slice does not fit: {error}")
+        return runs
 
     def _run(self, model_file: Path, trials: list[Trial], *, measure: bool) -> Runs:
         return run_model(
@@ -230,7 +247,7 @@ class Reference:
             settings = dataclasses.replace(self._bench.settings, options={} if optimised else level)
             nudged = {name: _nudge(content) for name, content in fetch(trial.feed_file).items()}
             trials = [self._bench.stage_feed(nudged)]
-            runs = run_model(self.model_file, trials, settings, self._bench.folder)
+            runs = self._narrow(run_model(self.model_file, trials, settings, self._bench.folder))
             found = (
                 differences(fetch(self.outputs[trial]), runs.outputs(0))
                 if runs.output_files
