@@ -62,7 +62,8 @@ def read_wanted(
             raise InputError(f"cannot take {text}: the output is not a tensor of a usual type")
         if dims is None and value.shape is None:
             raise InputError(f"cannot take {text}: the output's rank is not known")
-        lengths = [None] * len(value.shape or ()) if dims is None else [d.hint for d in dims]
+        lengths: list[int | None] = [size.hint for size in dims or ()]
+        lengths = lengths or [None] * len(value.shape or ())
         picks[name] = _for_each_axis(text, stated, lengths)
     return Wanted(picks, frozenset(dropped))
 
