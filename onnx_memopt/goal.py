@@ -32,6 +32,8 @@ class Goal:
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN
     external_data: bool = False
     """Whether the result will be saved with its weights beside it."""
+    also_at: tuple[Sizes, ...] = ()
+    """Further sizes at which `max_slowdown` holds, such as a decoder's step."""
 
     @property
     def device(self) -> str:

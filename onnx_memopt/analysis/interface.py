@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import onnx_ir as ir
 
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.families.attention import CACHE_INPUTS
+from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.ops.record import Trait
 
 _LEAST_POSITION_TABLE = 16
@@ -41,6 +43,13 @@ class Axis:
     index: int
     dim_name: str | None
     role: Role
+    is_cache: bool = False
+    """An output extends the input along this axis."""
+
+    @property
+    def is_context(self) -> bool:
+        """Whether it counts what an encoder has read, which a decoder's steps leave as it is."""
+        return re.search("encoder|cross", f"{self.input_name} {self.dim_name}".lower()) is not None
 
     @property
     def label(self) -> str:
@@ -73,9 +82,13 @@ def likely_dims(value: ir.Value) -> list[int | str | None]:
     dims = declared_dims(value)
     for node, index in value.uses():
         weight = _constant_shape(node.inputs[1]) if index == 0 and len(node.inputs) > 1 else None
-        if weight is None or len(weight) < 2:
+        if index in CACHE_INPUTS.get(operator_name(node), ()) and (size := _head_size(node)):
+            rank, axis = 4, -1
+        elif weight is None or len(weight) < 2:
             continue
-        if node.op_type in ("Conv", "ConvInteger"):
+        elif node.op_type == "MatMulNBits":
+            rank, axis, size = 2, -1, node.attributes.get_int("K", 0)
+        elif node.op_type in ("Conv", "ConvInteger"):
             rank, axis, size = len(weight), 1, weight[1] * node.attributes.get_int("group", 1)
         elif node.op_type == "ConvTranspose":
             rank, axis, size = len(weight), 1, weight[0]
@@ -93,15 +106,73 @@ def likely_dims(value: ir.Value) -> list[int | str | None]:
     return [None, None] if dims is None else dims
 
 
+def _head_size(attention: ir.Node) -> int | None:
+    *_, width = None, *likely_dims(attention.outputs[0])
+    heads = attention.attributes.get_int("num_heads", 0)
+    return width // heads if isinstance(width, int) and heads else None
+
+
+def _extended_axis(value: ir.Value, rank: int) -> int | None:
+    """The axis along which an output continues this input, as the next call's cache."""
+    if rank < 3 or value.dtype is None or not value.dtype.is_floating_point():
+        return None
+    for node, index in value.uses():
+        pasts = CACHE_INPUTS.get(operator_name(node), ())
+        if index in pasts and any(map(_is_returned, node.outputs[1:])):
+            return rank - 2
+        if node.op_type == "Concat" and index == 0 and _is_returned(node.outputs[0]):
+            return node.attributes.get_int("axis", 0) % rank
+    return None
+
+
+def _is_returned(value: ir.Value) -> bool:
+    copies = (n.outputs[0] for n in value.consumers() if n.op_type in ("Identity", "Cast"))
+    return value.is_graph_output() or any(map(_is_returned, copies))
+
+
+def reads_cache_if(switch: ir.Value, axes: list[Axis]) -> bool | None:
+    """For the input by which a merged decoder picks its branch: which value uses the cache."""
+    if switch.graph is None:
+        return None
+    caches = {axis.input_name for axis in axes if axis.is_cache}
+    readers = {n.graph for v in switch.graph.inputs if v.name in caches for n in v.consumers()}
+    for node in (node for node in switch.consumers() if node.op_type == "If"):
+        then, other = (node.attributes[f"{name}_branch"].value for name in ("then", "else"))
+        if (then in readers) != (other in readers):
+            return then in readers
+    return None
+
+
 def dynamic_axes(model: ir.Model) -> list[Axis]:
     """Every axis of a required input that the caller may choose, in the inputs' order."""
     axes = []
     for value in filter(is_tensor, required_inputs(model)):
         dims = likely_dims(value)
+        extended = _extended_axis(value, len(dims))
         for index, dim in enumerate(dims):
             if not isinstance(dim, int):
-                axes.append(Axis(value.name or "", index, dim, _role(value, dims, index)))
-    return axes
+                role = _role(value, dims, index)
+                axes.append(Axis(value.name or "", index, dim, role, index == extended))
+    # What is as long as another kind of input is joined to something, but is no cache.
+    others = {axis.label for axis in axes if not axis.is_cache and axis.role is not Role.PAST}
+    axes = [replace(axis, is_cache=False) if axis.label in others else axis for axis in axes]
+    return [_beside_cache(axis, axes) for axis in axes] if has_cache(axes) else axes
+
+
+def has_cache(axes: list[Axis]) -> bool:
+    return any(axis.is_cache for axis in axes)
+
+
+def _beside_cache(axis: Axis, axes: list[Axis]) -> Axis:
+    """Whatever their names, a cache counts the past, and a mask both that and the new tokens."""
+    if axis.is_cache:
+        return replace(axis, role=Role.PAST)
+    is_mask = "mask" in axis.input_name.lower() and not axis.is_context
+    is_last = not any(a.input_name == axis.input_name and a.index > axis.index for a in axes)
+    if not (is_mask and is_last and axis.role in (Role.SEQUENCE, Role.PAST)):
+        return axis
+    is_misnamed = any(other.label == axis.label and other != axis for other in axes)
+    return replace(axis, role=Role.TOTAL, dim_name=None if is_misnamed else axis.dim_name)
 
 
 def _role(value: ir.Value, dims: list[int | str | None], index: int) -> Role:
@@ -167,8 +238,10 @@ def position_limit(model: ir.Model) -> int | None:
     limits = [
         index_limit(value) for value in model.graph.inputs if "position" in (value.name or "")
     ]
-    for node in model.graph:
-        if node.op_type in ("Range", "CumSum"):
+    for node in model.graph.all_nodes():
+        if node.op_type == "GroupQueryAttention" and len(node.inputs) > 7:
+            limits += (_constant_shape(node.inputs[7]) or ())[:1]
+        elif node.op_type in ("Range", "CumSum"):
             rows = _rows_indexed(node.outputs[0], _KEEPS_INDICES | {"Add", "Sub", "Mul"})
             # Counted positions start after the padding id.
             limits.append(rows and rows - 2 * (node.op_type == "CumSum"))

@@ -16,10 +16,12 @@ from onnx_memopt.analysis.interface import (
     Role,
     declared_dims,
     dynamic_axes,
+    has_cache,
     holds_lengths,
     is_tensor,
     likely_dims,
     position_limit,
+    reads_cache_if,
     required_inputs,
 )
 from onnx_memopt.errors import InputError
@@ -38,9 +40,10 @@ _TYPICAL = {
     Role.ROWS: 4096,
 }
 _LATENT_PIXELS = 64
+_PROMPT_TOKENS, _PROMPT_TOKENS_OF_A_HUGE_MODEL = 1024, 256
 _LARGE_ROW_ELEMENTS = 150_000
 _SMALL_ROW_ELEMENTS = 64
-_LARGE_MODEL_BYTES = 2**29
+_LARGE_MODEL_BYTES, _HUGE_MODEL_BYTES = 2**29, 2**31
 _MAX_STEERING_ELEMENTS = 65_536
 
 
@@ -86,6 +89,45 @@ def resolve_sizes(
                 f"{MAX_TENSOR_ELEMENTS:,} elements"
             )
     return Sizes(ordered, _steering_values(model, axes, ordered, arrays))
+
+
+def step_dims(model: ir.Model, sizes: Sizes) -> dict[str, int]:
+    """For a model with a cache: the sizes of one token, with all the others in its past."""
+    axes = [axis for axis in dynamic_axes(model) if _has_size(axis, sizes.shapes)]
+    length = {axis: sizes.shapes[axis.input_name][axis.index] for axis in axes}
+    context = {a: length[a] for a in axes if a.role is Role.SEQUENCE and a.is_context}
+    tokens = [a for a in axes if a.role is Role.SEQUENCE and a not in context]
+    if not has_cache(axes) or not tokens or (count := length[tokens[0]]) <= 1:
+        return {}
+    return {
+        **{axis.label: 1 for axis in tokens},
+        **{axis.label: length[axis] + count - 1 for axis in axes if axis.is_cache},
+        # Until the first step, a cache of the encoder's keys may be a stand-in of any length.
+        **{axis.label: max(context.values()) for axis in context},
+    }
+
+
+def with_dims(
+    model: ir.Model, sizes: Sizes, dims: Mapping[str, int], feed: Mapping[str, Any]
+) -> Sizes:
+    """`sizes` with some dimensions changed. A total follows the past and the sequence."""
+    axes = [axis for axis in dynamic_axes(model) if _has_size(axis, sizes.shapes)]
+    dims, shapes = _checked_dims(axes, dims), {n: list(s) for n, s in sizes.shapes.items()}
+    growth = {
+        axis.role: dims[axis.label] - shapes[axis.input_name][axis.index]
+        for axis in axes
+        if axis.label in dims and not axis.is_context
+    }
+    for axis in axes:
+        size = shapes[axis.input_name][axis.index]
+        if axis.role is Role.TOTAL:
+            size = max(size + growth.get(Role.PAST, 0) + growth.get(Role.SEQUENCE, 0), 0)
+        shapes[axis.input_name][axis.index] = dims.get(axis.label, size)
+    return resolve_sizes(model, shapes, feed=feed)
+
+
+def _has_size(axis: Axis, shapes: Mapping[str, Shape]) -> bool:
+    return axis.index < len(shapes.get(axis.input_name, ()))
 
 
 def format_shape(dims: Iterable[int | str | None] | None) -> str:
@@ -136,8 +178,7 @@ def length_of_rows(axes: list[Axis], shapes: Mapping[str, Shape], name: str) -> 
     timed = [
         axis
         for axis in axes
-        if axis.role in (Role.SEQUENCE, Role.SAMPLES, Role.PIXELS)
-        and axis.index < len(shapes.get(axis.input_name, ()))
+        if axis.role in (Role.SEQUENCE, Role.SAMPLES, Role.PIXELS) and _has_size(axis, shapes)
     ]
     if timed:
         stem = re.sub(r"_?len(s|gths?)?$", "", name.lower())
@@ -183,10 +224,11 @@ def _fill_defaults(
     model: ir.Model, axes: list[Axis], resolved: dict[str, Shape], by_label: dict[str, int]
 ) -> None:
     """Give a shape to each input that has none, in step with those that have."""
-    known = [axis for axis in axes if axis.index < len(resolved.get(axis.input_name, ()))]
+    known = [axis for axis in axes if _has_size(axis, resolved)]
     for axis in known:
         by_label.setdefault(axis.label, resolved[axis.input_name][axis.index])
-    by_role = {axis.role: by_label[axis.label] for axis in reversed(axes) if axis.label in by_label}
+    own_first = sorted(axes, key=lambda axis: axis.is_context)
+    by_role = {a.role: by_label[a.label] for a in reversed(own_first) if a.label in by_label}
     missing = {
         value.name or "": likely_dims(value)
         for value in required_inputs(model)
@@ -210,11 +252,17 @@ def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) ->
         is_latent = Role.CHANNELS not in roles or any(len(dims) > 4 for dims in images)
         sizes[Role.PIXELS] = _LATENT_PIXELS if is_latent else sizes[Role.PIXELS]
 
+    if has_cache(axes):  # One prompt, of a length that takes the original a few seconds.
+        is_huge = _weight_bytes(model) > _HUGE_MODEL_BYTES
+        tokens = _PROMPT_TOKENS_OF_A_HUGE_MODEL if is_huge else _PROMPT_TOKENS
+        sizes |= {Role.SEQUENCE: tokens, Role.PAST: 0}
+        given = {Role.BATCH: 1, **given}
+
     room = position_limit(model) or math.inf
     past = given.get(Role.PAST, sizes[Role.PAST]) if Role.PAST in roles else 0
     sizes[Role.SEQUENCE] = int(max(1, min(sizes[Role.SEQUENCE], room - past)))
     if Role.SEQUENCE not in roles:  # One token a call: the cache holds the whole sequence.
-        sizes[Role.PAST], sizes[Role.SEQUENCE] = sizes[Role.SEQUENCE], 1
+        sizes[Role.PAST], sizes[Role.SEQUENCE] = int(min(sizes[Role.SEQUENCE], room - 1)), 1
     sizes |= given
     past = sizes[Role.PAST] if Role.PAST in roles else 0
     sizes.setdefault(Role.TOTAL, past + sizes[Role.SEQUENCE])
@@ -227,9 +275,13 @@ def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) ->
     return sizes
 
 
-def _typical_batch(model: ir.Model, row_elements: int, roles: set[Role]) -> int:
+def _weight_bytes(model: ir.Model) -> int:
     weights = [value.const_value for value in model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _LARGE_MODEL_BYTES:
+    return sum(tensor.nbytes for tensor in weights if tensor is not None)
+
+
+def _typical_batch(model: ir.Model, row_elements: int, roles: set[Role]) -> int:
+    if _weight_bytes(model) > _LARGE_MODEL_BYTES:
         return 2
     if row_elements > _LARGE_ROW_ELEMENTS:
         return 8 if roles == {Role.BATCH} else 4
@@ -241,15 +293,22 @@ def _steering_values(
     model: ir.Model, axes: list[Axis], shapes: Mapping[str, Shape], arrays: Mapping[str, Any]
 ) -> dict[str, Shape]:
     """The contents of inputs that hold one whole number, or one for each row."""
-    values = {}
+    values: dict[str, Shape] = {}
+    is_as_given = all(array.shape == shapes.get(name) for name, array in arrays.items())
+    has_past = any(
+        a.is_cache and _has_size(a, shapes) and shapes[a.input_name][a.index] for a in axes
+    )
     for value in model.graph.inputs:
         name = value.name or ""
+        if name in shapes and (cached := reads_cache_if(value, axes)) is not None:
+            is_on = arrays[name].all() if name in arrays and is_as_given else cached == has_past
+            values[name] = (int(is_on),) * math.prod(shapes[name])
         if name not in shapes or value.dtype is None or not value.dtype.is_integer():
             continue
         shape, count = shapes[name], math.prod(shapes[name])
         if count > _MAX_STEERING_ELEMENTS or count != math.prod(shape[:1]):
             continue
-        if name in arrays and all(array.shape == shapes.get(n) for n, array in arrays.items()):
+        if name in arrays and is_as_given:
             values[name] = tuple(map(int, arrays[name].ravel()))
         elif holds_lengths(value) and (full := length_of_rows(axes, shapes, name)):
             lengths = np.random.default_rng(0).integers((full + 3) // 4, full + 1, count)

@@ -75,6 +75,20 @@ def given_dims(args: argparse.Namespace) -> dict[str, int]:
     return _once_each((pair for text in args.dim for pair in parse_dims(text)), "--dim")
 
 
+def further_dims(args: argparse.Namespace) -> list[dict[str, int]]:
+    return [_once_each(parse_dims(text), "--also-at") for text in args.also_at]
+
+
+def add_further_size_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--also-at",
+        action="append",
+        default=[],
+        metavar="NAME=1,NAME=16",
+        help="a further size at which outputs and time are checked, by the dimensions that differ",
+    )
+
+
 def add_size_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sizes (realistic ones are assumed for the rest)")
     for flag, metavar, text in (

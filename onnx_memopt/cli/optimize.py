@@ -48,6 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     arguments.add_output_flags(parser)
     parser.add_argument("--version", action="version", version=f"onnx-memopt {__version__}")
+    arguments.add_further_size_flag(parser)
     arguments.add_size_flags(parser)
     arguments.add_goal_flags(parser)
     arguments.add_interface_flags(parser)
@@ -71,6 +72,7 @@ def run(args: argparse.Namespace) -> None:
                 shapes=shapes,
                 dims=dims,
                 inputs=args.inputs,
+                also_at=arguments.further_dims(args),
                 budget=args.budget,
                 max_slowdown=args.max_slowdown,
                 provider=args.provider,

@@ -22,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("first", metavar="A", help="the reference model")
     parser.add_argument("second", metavar="B", help="the model to check against it")
     arguments.add_output_flags(parser)
+    arguments.add_further_size_flag(parser)
     arguments.add_size_flags(parser)
     arguments.add_interface_flags(parser)
     arguments.add_runtime_flags(parser)
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
     settings = make_settings(parse_provider(args.provider), args.custom_ops)
     with terminal.show_progress(args) as progress:
         first = open_subject(args.first, shapes, dims, args.inputs, progress)
+        first.also_at = arguments.further_dims(args)
         first.wanted = read_wanted(first.model, first.sizes, args.slice_output, args.drop_output)
         report, problem = compare_models(
             first,

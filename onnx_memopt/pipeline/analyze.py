@@ -53,7 +53,8 @@ def analyze(
                 )
 
     progress("Estimating")
-    model, goal = subject.model, replace(goal, sizes=subject.sizes)
+    model, further = subject.model, subject.further_sizes()
+    goal = replace(goal, sizes=subject.sizes, also_at=(*further.values(),))
     before = study(model, replace(goal, external_data=False))
     varied = dimensions(model, goal.sizes)
     if len(varied) > _MOST_DIMENSIONS:

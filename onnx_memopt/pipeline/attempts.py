@@ -33,6 +33,16 @@ class Attempt:
     draft: Draft
     check: Check = field(default_factory=Check)
     race: Race | None = None
+    further_races: dict[str, Race] = field(default_factory=dict)
+    """At the further sizes, by their descriptions."""
+
+    @property
+    def worst_race(self) -> Race | None:
+        races = [*filter(None, [self.race]), *self.further_races.values()]
+        return max(races, key=lambda race: race.low, default=None)
+
+    def where(self, race: Race) -> str:
+        return "".join(f" at {label}" for label, r in self.further_races.items() if r is race)
 
     @property
     def peak_bytes(self) -> float:
@@ -71,37 +81,38 @@ class Trials:
         kept = [a for a in tried if not self._is_too_slow(a) and self._helps(a)]
         best = min(kept, key=lambda attempt: attempt.peak_bytes, default=None)
         leanest = min(tried, key=lambda attempt: attempt.peak_bytes)
-        if leanest.race and self._is_too_slow(leanest):
+        if (race := leanest.worst_race) and self._is_too_slow(leanest):
             self.notes.append(
                 f"a rewrite that peaks at {format_bytes(leanest.peak_bytes)} took "
-                f"{leanest.race.ratio:.2f} times the time and was dropped"
+                f"{race.ratio:.2f} times the time{leanest.where(race)} and was dropped"
             )
         elif best is None:
             self.notes.append(
                 f"the rewritten graph was no better (it peaks at "
                 f"{format_bytes(leanest.peak_bytes)}), so the graph is written as it was"
             )
-        if best and best.race and best.race.ratio > self._goal.max_slowdown:
-            self.notes.append(
-                f"this machine is too noisy to tell whether the time is within "
-                f"{self._goal.max_slowdown:g} (it measured {best.race.low:.2f} to "
-                f"{best.race.high:.2f}), so the estimate was trusted"
-            )
+        for race in (best.race, *best.further_races.values()) if best else ():
+            if best and race and race.ratio > self._goal.max_slowdown:
+                self.notes.append(
+                    f"this machine is too noisy to tell whether the time{best.where(race)} is "
+                    f"within {self._goal.max_slowdown:g} (it measured {race.low:.2f} to "
+                    f"{race.high:.2f}), so the estimate was trusted"
+                )
         return best or self._checked(undone(leanest.draft, self._original))
 
     def _is_too_slow(self, attempt: Attempt) -> bool:
-        return attempt.race is not None and attempt.race.low > self._goal.max_slowdown
+        return (race := attempt.worst_race) is not None and race.low > self._goal.max_slowdown
 
     def _neighbour(self, tried: Sequence[Attempt]) -> Choose | None:
         """How to pick the next point, if the last one was too slow or above the budget."""
         goal, last, search = self._goal, tried[-1], self.drafter.search
         if (point := last.draft.point) is None or search is None:
             return None
-        if last.race and self._is_too_slow(last):
+        if (race := last.worst_race) and self._is_too_slow(last):
             if len(tried) > _MOST_NEIGHBOURS:
                 found = search.untouched
             else:
-                found = search.faster_than(point, last.race.ratio - goal.max_slowdown)
+                found = search.faster_than(point, race.ratio - goal.max_slowdown)
         elif (goal.budget_bytes or math.inf) < last.peak_bytes < math.inf:
             if len(tried) > _MOST_NEIGHBOURS or any(map(self._is_too_slow, tried)):
                 return None
@@ -136,9 +147,10 @@ class Trials:
         elif reference.measurement and attempt.check.measurement and not attempt.check.problem:
             self._progress("Timing both by turns")
             limit = goal.max_slowdown if draft.changed else math.inf
-            attempt.race = self._bench.race(
-                reference.model_file, model_file, reference.target, limit
-            )
+            race = functools.partial(self._bench.race, reference.model_file, model_file)
+            attempt.race = race(reference.target, limit)
+            races = ((trial.group, race(trial, limit)) for trial in reference.further)
+            attempt.further_races = {label: found for label, found in races if found}
         self._bench.discard_model(model_file)
         return attempt
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import dynamic_axes
-from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.analysis.sizes import resolve_sizes, step_dims, with_dims
 from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
@@ -30,7 +30,7 @@ from onnx_memopt.validate.feed_files import (
     feed_files,
     read_feed,
 )
-from onnx_memopt.validate.feeds import make_feed
+from onnx_memopt.validate.feeds import make_feed, other_feed
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.other_sizes import plainer_shapes
 from onnx_memopt.validate.reference import Reference, RefusedFeedError
@@ -38,6 +38,7 @@ from onnx_memopt.validate.seeding import number_draws, random_nodes
 
 _HOPELESS_RATIO = 2
 """An estimate this many times the free memory is believed without a run."""
+_STEP = "one token with a full cache"
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Subject:
     dims: Mapping[str, int]
     given: Feed
     wanted: Wanted = field(default_factory=Wanted)
+    also_at: Sequence[Mapping[str, int]] = ()
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -67,6 +69,16 @@ class Subject:
             for axis in axes
             if axis.label not in labels
         }
+
+    def further_sizes(self) -> dict[str, Sizes]:
+        """Those at which the time is held as well, by their descriptions."""
+        asked = {", ".join(f"{k}={n}" for k, n in dims.items()): dims for dims in self.also_at}
+        found = {}
+        for label, dims in {_STEP: step_dims(self.model, self.sizes), **asked}.items():
+            sizes = with_dims(self.model, self.sizes, dims, self.given) if dims else self.sizes
+            if all(sizes.shapes != known.shapes for known in (self.sizes, *found.values())):
+                found[label] = sizes
+        return found
 
     def announcement(self) -> Notice:
         """The sizes, told before the slow work so that a user can stop it and give others."""
@@ -122,8 +134,13 @@ def run_original(
         return estimate is not None and estimate.peak_bytes > _HOPELESS_RATIO * available_bytes()
 
     def reference_at(sizes: Sizes) -> Reference:
+        subject.sizes = sizes
         _check_inputs_fit(model, sizes)
         feed = make_feed(model, sizes, subject.given)
+        further = {}
+        for label, other in subject.further_sizes().items():
+            _check_inputs_fit(model, other)
+            further[label] = make_feed(model, other, other_feed(model, feed, other.shapes))
         return Reference(
             bench,
             model,
@@ -132,6 +149,7 @@ def run_original(
             tolerance=tolerance,
             measure=measure,
             wanted=subject.wanted,
+            further=further,
             too_large=too_large,
             progress=progress,
         )
@@ -153,7 +171,6 @@ def run_original(
             reference = reference_at(sizes)
         except RefusedFeedError:
             continue
-        subject.sizes = sizes
         progress(subject.announcement())
         return reference
     if describe_missing(model, subject.given) is None and subject.given:

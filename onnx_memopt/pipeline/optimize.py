@@ -29,7 +29,7 @@ from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Draft, Drafter, Progress, run_passes
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report.remedies import describe_large_output
-from onnx_memopt.report.summary import Figures, FrontierRow, PlanFigures, Report
+from onnx_memopt.report.summary import Figures, FrontierRow, FurtherSize, PlanFigures, Report
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB, format_bytes
@@ -49,6 +49,7 @@ def optimize(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     inputs: FeedSource | None = None,
+    also_at: Iterable[Mapping[str, int]] = (),
     budget: int | str | None = None,
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
     provider: str = "cpu",
@@ -71,6 +72,8 @@ def optimize(
         shapes: The shape to optimise for, by input name.
         dims: The size to optimise for, by dimension name. The rest get realistic sizes.
         inputs: Real inputs, as arrays by name or as the files that `--inputs` takes.
+        also_at: Further sizes at which `max_slowdown` must hold, each as the dimensions that
+            differ. For a model with a cache, the step of one token is such a size anyway.
         budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
             If it is missed, the best result is returned and `report.budget_met` is false.
         max_slowdown: How many times the original's time the result may take.
@@ -98,6 +101,7 @@ def optimize(
     progress("Loading the model")
     subject = open_subject(model, shapes, dims, inputs, progress)
     subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
+    subject.also_at = [also_at] if isinstance(also_at, Mapping) else [*also_at]
     is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
     external_data = external_data or is_huge or has_external_data(subject.model)
 
@@ -112,7 +116,12 @@ def optimize(
             )
             subject.notes += reference.notes
         sizes = _observe(subject, bench, progress) if entries else subject.sizes
-        goal = dataclasses.replace(goal, sizes=sizes, external_data=external_data)
+        further = subject.further_sizes()
+        if reference is not None:
+            further = {trial.group: further[trial.group] for trial in reference.further}
+        goal = dataclasses.replace(
+            goal, sizes=sizes, external_data=external_data, also_at=(*further.values(),)
+        )
         rewrite = functools.partial(_rewrite, subject, goal, rewrites, reference, bench, progress)
         try:
             outcome = rewrite(pushes_slices=True)
@@ -122,7 +131,14 @@ def optimize(
             subject.notes.append(f"outputs are computed whole and then sliced, or else {error}")
             outcome = rewrite(pushes_slices=False)
     annotations = [entry for entry in entries if entry.kind == "annotate"]
-    return _finish(subject, goal, outcome, annotations, progress)
+    result, races = (
+        _finish(subject, goal, outcome, annotations, progress),
+        outcome.attempt.further_races,
+    )
+    figures = (FurtherSize.of(label, each, races.get(label)) for label, each in further.items())
+    return dataclasses.replace(
+        result, report=dataclasses.replace(result.report, also_at=(*figures,))
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,10 +42,10 @@ def other_rows(
     """The most telling first. All are estimates, but for those that were tried and too slow."""
     known = [point]
     for attempt in too_slow:
-        if attempt.race and attempt.draft.point:
+        if (race := attempt.worst_race) and attempt.draft.point:
             known.append(attempt.draft.point)
-            allowed = dataclasses.replace(goal, max_slowdown=math.ceil(attempt.race.high * 20) / 20)
-            yield FrontierRow(int(attempt.peak_bytes), attempt.race.ratio, _flags(allowed))
+            allowed = dataclasses.replace(goal, max_slowdown=math.ceil(race.high * 20) / 20)
+            yield FrontierRow(int(attempt.peak_bytes), race.ratio, _flags(allowed))
     for slowdown in sorted(_SLOWDOWNS, key=lambda each: each < goal.max_slowdown):
         other = dataclasses.replace(goal, max_slowdown=slowdown, budget_bytes=None)
         if too_slow and slowdown <= goal.max_slowdown:

@@ -14,7 +14,7 @@ from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import load_model
 from onnx_memopt.pipeline.baseline import Subject, run_original
 from onnx_memopt.pipeline.stages import Progress
-from onnx_memopt.report.summary import Figures, Report
+from onnx_memopt.report.summary import Figures, FurtherSize, Report
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings
 from onnx_memopt.validate.numerics import Tolerance
@@ -44,6 +44,7 @@ def compare_models(
         other_file = bench.stage_model(other) if random_nodes(other) else other_file
         check = reference.check(other_file)
         before, after = Figures.of(reference.measurement), Figures.of(check.measurement)
+        further, sizes = [], subject.further_sizes()
         if reference.measurement and check.measurement:
             progress("Timing both by turns")
             if race := bench.race(reference.model_file, other_file, reference.target, math.inf):
@@ -51,6 +52,9 @@ def compare_models(
                 after = replace(after, seconds=race.original_seconds * race.ratio)
             else:
                 check.notes.append("the two do not run in one process, so these are cold times")
+            for trial in reference.further:
+                race = bench.race(reference.model_file, other_file, trial, math.inf)
+                further.append(FurtherSize.of(trial.group, sizes[trial.group], race))
     report = Report(
         shapes=dict(subject.sizes.shapes),
         assumed=subject.assumed(),
@@ -59,6 +63,7 @@ def compare_models(
         after=after,
         comparisons=tuple(check.comparisons),
         notes=(*subject.notes, *reference.notes, *check.notes),
+        also_at=tuple(further),
     )
     return report, check.problem
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_memopt import __version__
+from onnx_memopt.goal import Sizes
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Comparison
+from onnx_memopt.validate.race import Race
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,22 @@ class Figures:
         return cls(
             measured.peak_bytes, measured.load_peak_bytes, measured.seconds, estimated_peak_bytes
         )
+
+
+@dataclass(frozen=True)
+class FurtherSize:
+    """A size beside the target at which the time is held."""
+
+    description: str
+    shapes: Mapping[str, tuple[int, ...]]
+    before_seconds: float | None = None
+    after_seconds: float | None = None
+    """Both measured, or else None."""
+
+    @classmethod
+    def of(cls, description: str, sizes: Sizes, race: Race | None) -> FurtherSize:
+        seconds = (race.original_seconds, race.original_seconds * race.ratio) if race else ()
+        return cls(description, dict(sizes.shapes), *seconds)
 
 
 @dataclass(frozen=True)
@@ -102,6 +120,7 @@ class Report:
     remaining: tuple[Remaining, ...] = ()
     peak_parts: PeakParts | None = None
     estimated_time_ratio: float | None = None
+    also_at: tuple[FurtherSize, ...] = ()
 
     @property
     def largest_error(self) -> float | None:

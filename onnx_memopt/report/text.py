@@ -69,7 +69,7 @@ def _figures(report: Report, columns: tuple[str, str]) -> RenderableType:
         table.add_column(title, justify="right")
     table.add_column(style="bold")
     for row in _rows(report):
-        table.add_row(*row)
+        table.add_row(*map(literal, row))
     if (error := report.largest_error) is None:
         outputs = "Outputs were not compared"
     else:
@@ -88,9 +88,15 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
     if after.peak_bytes is not None or before.peak_bytes is not None:
         peaks = before.peak_bytes, after.peak_bytes
         yield "Peak memory, measured", *pair(format_bytes, *peaks), _saving(*peaks)
-        ratio = after.seconds / before.seconds if after.seconds and before.seconds else None
-        times = pair(format_seconds, before.seconds, after.seconds)
-        yield "Time of a run, measured", *times, f"{ratio:.2f}x the time" if ratio else ""
+        timed = [("Time of a run, measured", before.seconds, after.seconds)]
+        timed += [
+            (f"  at {printable(each.description)}", each.before_seconds, each.after_seconds)
+            for each in report.also_at
+            if each.before_seconds
+        ]
+        for title, was, now in timed:
+            ratio = f"{now / was:.2f}x the time" if was and now else ""
+            yield title, *pair(format_seconds, was, now), ratio
     peaks = before.estimated_peak_bytes, after.estimated_peak_bytes
     if None in (before.peak_bytes, after.peak_bytes) and peaks != (None, None):
         yield "Peak memory, estimated", *pair(format_bytes, *peaks), _saving(*peaks)

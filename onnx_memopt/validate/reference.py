@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,12 +67,14 @@ class Reference:
         tolerance: Tolerance | None,
         measure: bool,
         wanted: Wanted | None = None,
+        further: Mapping[str, Feed] | None = None,
         too_large: Callable[[Feed], bool] = lambda feed: False,
         progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         """Without a `tolerance` no outputs are compared. `too_large` spares hopeless runs.
 
-        Another model is held to only the `wanted` parts of the outputs.
+        Another model is held to only the `wanted` parts of the outputs. It is also compared on
+        the `further` feeds, which come by their descriptions.
         """
         self.wanted = wanted or Wanted()
         self._bench, self._model, self.model_file = bench, model, model_file
@@ -81,6 +83,8 @@ class Reference:
         self._noise: dict[tuple[Trial, bool], dict[str, float]] = {}
         self.notes: list[str] = []
         self.target = bench.stage_feed(feed)
+        self.further = [bench.stage_feed(each, label) for label, each in (further or {}).items()]
+        """Those on which the original runs. The group of each is its description."""
         self.measurement: Measurement | None = None
         self.outputs: dict[Trial, Path] = {}
 
@@ -108,7 +112,7 @@ class Reference:
         """Run the original on `feed` and the other sizes; return why not, if memory ran out."""
         if too_large(feed):
             return Failure("memory", "its estimated peak is far above the free memory")
-        trials = [first]
+        trials = [first, *self.further]
         if self._tolerance is not None:
             for group, shapes in other_shapes(self._model, _shapes_of(feed)):
                 trials.append(self._bench.stage_feed(other_feed(self._model, feed, shapes), group))
@@ -119,6 +123,12 @@ class Reference:
         if failure is None:
             self.measurement = runs.measurement
             self.outputs = {trials[index]: path for index, path in runs.output_files.items()}
+            for index, trial in enumerate(self.further, 1):
+                if refusal := runs.failures.get(index):
+                    self.notes.append(
+                        f"the original does not run at {trial.group}: {refusal.message}"
+                    )
+            self.further = [trial for trial in self.further if trial in self.outputs]
             if len(trials) > 1 and len(self.outputs) == 1:
                 self.notes.append("the original refused every other size that was tried")
             if self._tolerance is not None and _has_float16(self._model):

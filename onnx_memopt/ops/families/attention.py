@@ -159,6 +159,13 @@ def _packed_flops(node: ir.Node, shapes: Shapes) -> float:
 
 _HEADS, _TOKENS = "[B,4,H,8] [B,4,W,8] [B,4,W,8]", "[B,H,8] [B,W,8] [B,W,8]"
 _FILL = "{|, mask_filter_value=-3.4028234e38|, mask_filter_value=-2.0|, scale=0.5}"
+CACHE_INPUTS = {
+    "Attention": (4, 5),
+    "com.microsoft.Attention": (4,),
+    "com.microsoft.GroupQueryAttention": (3, 4),
+    "com.microsoft.MultiHeadAttention": (6, 7),
+}
+"""The outputs after the first extend these inputs, along their last axis but one."""
 TABLE = Table()
 TABLE.add(
     "Attention" + contrib("Attention GroupQueryAttention MultiHeadAttention"),
