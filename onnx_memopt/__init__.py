@@ -8,6 +8,7 @@ from onnx_memopt.lazy import lazy_exports
 if TYPE_CHECKING:
     from onnx_memopt.errors import InputError, MemoptError, ValidationError
     from onnx_memopt.ops.aliasing import register_inplace
+    from onnx_memopt.ops.custom import register_tiling
     from onnx_memopt.ops.record import KernelCall
     from onnx_memopt.ops.scratch import register_scratch
     from onnx_memopt.pipeline.optimize import optimize
@@ -25,6 +26,7 @@ else:
         {
             "errors": ["InputError", "MemoptError", "ValidationError"],
             "ops.aliasing": ["register_inplace"],
+            "ops.custom": ["register_tiling"],
             "ops.record": ["KernelCall"],
             "ops.scratch": ["register_scratch"],
             "pipeline.optimize": ["optimize"],
@@ -64,4 +66,5 @@ __all__ = [
     "register_inplace",
     "register_operator",
     "register_scratch",
+    "register_tiling",
 ]

@@ -26,8 +26,9 @@ def signal(*shape, seed=0):
 
 def parse(text, weights=None, opset=18, ir_version=10):
     """A model from a graph in ONNX text. Each weight is an array, or a shape to fill."""
-    domains = [name for name in ("com.microsoft", "local") if f"{name}." in text]
-    imports = ", ".join([f'"": {opset}', *(f'"{name}": 1' for name in domains)])
+    versions = {"com.microsoft": 1, "local": 1, "ai.onnx.ml": 5 if "TreeEnsemble<" in text else 3}
+    others = [f'"{name}": {version}' for name, version in versions.items() if f"{name}." in text]
+    imports = ", ".join([f'"": {opset}', *others])
     proto = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]>{text}")
     for name, spec in (weights or {}).items():
         array = spec if isinstance(spec, np.ndarray) else weight(name, spec)

@@ -107,6 +107,8 @@ class KernelCall:
 class Scratch:
     size: Callable[[KernelCall], int]
     until: str | Callable[[ir.Node], str | None] | None = None
+    is_in_arena: bool = True
+    """Otherwise the kernel takes it from the heap, where the runtime's statistics miss it."""
 
 
 @functools.cache

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from onnxruntime.capi._pybind_state import get_all_operator_schema
 
+from onnx_memopt.ops.nodes import qualified_name
 from tests.helpers import parse, signal, weight
 
 DEFAULT_OPSET = 23
@@ -17,6 +19,12 @@ _CHOICE = re.compile(r"\{([^{}]*\|[^{}]*)\}")
 _CALL = re.compile(r"(<.*>(?= ))?(.*?)(?: ->(\S+))?(?: @(\d+))?")
 _OPERAND = re.compile(r"(\w*)(?:\[([^\]]*)\])?(?:=(.*))?")
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
+_IN_RUNTIME = {qualified_name(each.domain, each.name) for each in get_all_operator_schema()}
+
+
+def is_in_runtime(operator):
+    """Older releases lack the newest operators."""
+    return operator in _IN_RUNTIME
 
 
 def evaluate(text, sizes):

@@ -8,13 +8,21 @@ import numpy as np
 
 from onnx_memopt.ops.families import BUILT_IN
 from onnx_memopt.ops.record import Trait
-from tests.fuzz.calls import Call, Input, assembled, chosen, letters, with_output_types
+from tests.fuzz.calls import (
+    Call,
+    Input,
+    assembled,
+    chosen,
+    is_in_runtime,
+    letters,
+    with_output_types,
+)
 from tests.helpers import session
 
 EXAMPLES = {
     name: [text for text, cuts in record.examples.items() if cuts]
     for name, record in BUILT_IN.items()
-    if record.factors or Trait.REGROUPS in record.traits
+    if (record.factors or Trait.REGROUPS in record.traits) and is_in_runtime(name)
 }
 OPERATORS = sorted(EXAMPLES)
 _EXAMPLES = [(name, text) for name in OPERATORS for text in EXAMPLES[name]]
@@ -25,7 +33,10 @@ _LETTERS = "BHWD"
 _TRIES = 12
 # What these make of a NaN depends on where in a vector register it falls.
 _UNSURE_OF_NAN = re.compile("Max|Min|Hardmax|LogSoftmax|TopK|Quantize")
-_DIES_IF_EMPTY = re.compile("LSTM|GRU|RNN|Einsum|InstanceNorm|GroupQuery")
+_DIES_IF_EMPTY = re.compile("LSTM|GRU|RNN|Einsum|InstanceNorm|GroupQuery|FeatureVectorizer")
+_FORESTS = {  # no version of their domain has both kinds
+    f"ai.onnx.ml.TreeEnsemble{kind}": bool(kind) for kind in ("", "Classifier", "Regressor")
+}
 
 
 @dataclass
@@ -89,6 +100,8 @@ class Chain:
     def _append(self, call):
         """Add the call if it fits, and keep the trials on which it runs."""
         first = next(iter(call.inputs))
+        if len({_FORESTS.get(name) for name in (*self.operators, call.operator)} - {None}) > 1:
+            return False
         if self.last is not None:
             spec, given = call.inputs[first], self.trials[0].values[self.last]
             pairs = zip(spec.dims[::-1], given.shape[::-1], strict=False)

@@ -14,7 +14,7 @@ CORNERS = '<coordinate_transformation_mode="align_corners">'
         ("Resize", f"{CORNERS} [B,H] _ =[1.,2]", 1, "Resize with align_corners has no rule"),
         ("Resize", f"{CORNERS} [B,H] _ =[1.,2]", 0, ""),
         ("Resize", '<mode="linear"> [B,H] _ =[1.,3]', 1, "Resize by 3 in linear mode has no rule"),
-        ("GridSample", "[B,4,H,H] [B,H,H,2]", 0, "GridSample has no rule"),
+        ("EyeLike", "[B,H]", 0, "EyeLike has no rule"),
         ("Softmax", "[B,H]", 1, "Softmax needs this axis whole"),
         ("Dropout", "[B,H] =0.5 bool=1", 0, "Dropout in training mode has no rule"),
         ("CumSum", "[B,H] int64[]=H-H", 0, "CumSum needs its axis to be known before a run"),

@@ -14,7 +14,7 @@ from onnx_memopt.ops.families import BUILT_IN
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.scratch import scratch_bytes
-from tests.fuzz.calls import Call, variants, with_output_types
+from tests.fuzz.calls import Call, is_in_runtime, variants, with_output_types
 from tests.fuzz.differences import assert_shapes_hold, sizes_of
 from tests.fuzz.graphs import is_defined
 from tests.helpers import assert_same_outputs, session
@@ -43,7 +43,7 @@ def calls(name):
 
 EVERY_CALL = [
     pytest.param(call, cuts, id=f"{name} {call.text}")
-    for name in BUILT_IN
+    for name in filter(is_in_runtime, BUILT_IN)
     for call, cuts in calls(name)
 ]
 
@@ -135,6 +135,8 @@ def test_scratch_is_what_the_kernel_takes(call, cuts, tmp_path):
     model, feed = call.model(), call.feed(LARGE)
     claimed = scratch_bytes(model.graph[-1], infer_shapes(model, sizes_of(feed)))
     measured = measured_scratch(model, feed, tmp_path)
+    if not all(each.is_in_arena for each in BUILT_IN[call.operator].scratch.values()):
+        claimed = 0  # test_scratch.py measures the process
     if measured is None:
         assert claimed == 0
     elif claimed:

@@ -1,10 +1,16 @@
+import re
+import sys
+from pathlib import Path
+
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.ops import scratch
-from tests.helpers import parse
+from tests.fuzz.calls import Call
+from tests.fuzz.differences import sizes_of
+from tests.helpers import parse, session
 
 
 def one_node(call):
@@ -28,3 +34,25 @@ def test_requests_of_a_user_are_told_apart_by_lifetime():
 def test_a_size_must_be_a_function():
     with pytest.raises(InputError, match="function"):
         scratch.register_scratch("Neg", 64)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_support_vectors_take_their_scratch_from_the_heap():
+    count = 1024
+    call = Call(
+        "ai.onnx.ml.SVMClassifier",
+        f"<classlabels_ints=[0,1], vectors_per_class=[1,{count - 1}], rho=[0.], "
+        f"kernel_params=[1.,0.,1.], support_vectors={[1.0] * count}, "
+        f"coefficients={[1.0] * count}> [H,1] ->xx",
+    )
+    model, feed = call.model(), call.feed({"H": 2**14})
+    running = session(model)
+
+    def status_bytes(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status_bytes("VmRSS")
+    running.run(None, feed)
+    claimed = scratch.scratch_bytes(model.graph[0], infer_shapes(model, sizes_of(feed)))
+    assert claimed == pytest.approx(status_bytes("VmHWM") - before, rel=0.25)

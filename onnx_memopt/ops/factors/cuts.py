@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -68,9 +69,12 @@ def why_not_cut(node: ir.Node, shapes: Shapes, axis: int) -> str:
     rule, name = record_of(node).factors, node.op_type
     if rule is None and not has_trait(node, Trait.REGROUPS):
         return f"{name} has no rule"
-    if shapes.dims(node.outputs[0]) is None:
-        return f"{name} has a shape that only a run can tell"
     try:
+        if shapes.dims(node.outputs[0]) is None:
+            with contextlib.suppress(NotKnownError, LookupError, ValueError):
+                if rule is not None:
+                    rule(node, shapes)  # a form without a rule may be why
+            return f"{name} has a shape that only a run can tell"
         found = rule(node, shapes) if rule else ()
     except NoRuleError as form:
         return f"{name} {form} has no rule"

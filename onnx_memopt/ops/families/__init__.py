@@ -8,6 +8,7 @@ from onnx_memopt.ops.families import (
     attention,
     convolution,
     elementwise,
+    fused,
     indexing,
     layout,
     normalisation,
@@ -16,8 +17,12 @@ from onnx_memopt.ops.families import (
     recurrent,
     reductions,
     resampling,
+    sampling,
+    scatters,
     slicing,
     sources,
+    spectral,
+    tabular,
 )
 from onnx_memopt.ops.families.convolution import POOLS as POOLS
 from onnx_memopt.ops.families.normalisation import LAYER_NORMS as LAYER_NORMS
@@ -27,6 +32,7 @@ from onnx_memopt.ops.record import UNKNOWN, Operator, Trait
 _FAMILIES = (
     *(attention, convolution, elementwise, indexing, layout, normalisation),
     *(products, quantisation, recurrent, reductions, resampling, slicing, sources),
+    *(fused, sampling, scatters, spectral, tabular),
 )
 BUILT_IN: dict[str, Operator] = {
     name: record for family in _FAMILIES for name, record in family.TABLE.items()

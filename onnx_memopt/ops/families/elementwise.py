@@ -37,6 +37,7 @@ from onnx_memopt.ops.record import (
     one_scratch,
 )
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of
+from onnx_memopt.ops.signature import signature
 
 _FIRST_OPSET_OF_NUMPY_BROADCAST = 7
 
@@ -69,6 +70,10 @@ def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 def _cast_like(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return [Fact(shapes.dtype(node.inputs[1]), dims_of(node, shapes))]
+
+
+def _hash_type(node: ir.Node, _: Shapes) -> ir.DataType:
+    return ir.DataType.UINT32 if attribute(node, "positive", 1) else ir.DataType.INT32
 
 
 def _arithmetic(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
@@ -190,6 +195,16 @@ TABLE.add(
     work=WorkKind.VIEW,
 )
 TABLE.add(contrib("BiasAdd BiasSplitGelu"))
+TABLE.add(
+    "BitCast",
+    **signature("...->...", lambda node, _: ir.DataType(attribute(node, "to"))),
+    examples={"<to=6> int32[B,H] @26": 2},
+)
+TABLE.add(
+    contrib("MurmurHash3"),
+    **signature("...->...", _hash_type),
+    examples={"<positive={0|1}> int32[B,H]": 2},
+)
 TABLE.add(
     "Where",
     scratch={f"side {side}": Scratch(partial(_selection, side=side)) for side in (1, 2)},

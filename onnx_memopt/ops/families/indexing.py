@@ -13,7 +13,7 @@ from onnx_memopt.ops.dims import unknown
 from onnx_memopt.ops.factors.records import Factor, labels, output_rank, parallel, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import attribute
-from onnx_memopt.ops.record import Table, Trait, WorkKind, contrib, in_place
+from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
 from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
 
 
@@ -103,18 +103,12 @@ TABLE.add(
     factors=_gather_nd,
     examples={"<batch_dims=1> [B,4,3] int64[B,H,1]": 2},
 )
-TABLE.add("ReverseSequence ScatterElements ScatterND Trilu", shape=same_shape)
-TABLE.add("Compress ReverseSequence ScatterElements ScatterND TensorScatter", Trait.HALF_KERNEL)
-TABLE.add("ScatterElements TensorScatter Trilu", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
-TABLE.add("ScatterElements", examples={"[B,H,W] int64[1,2,3]=0 [1,2,3]": 0})
-TABLE.add("TensorScatter", examples={"[B,4,H,8] [B,4,2,8] int64[B] @24": 0})
+TABLE.add("Trilu", Trait.OVERWRITES, shape=same_shape, pairs=in_place(0, only="cpu"))
 TABLE.add(
     "Trilu",
     Trait.CHEAP,
     factors=_trilu,
     examples={"<upper={0|1}> [B,H,W]{| =1| =-2| =2**63-1| =-2**63| int64[]=H//2}": 3},
 )
-TABLE.add(
-    "Compress DFT GridSample NonZero OneHot RoiAlign STFT" + contrib("GatherBlockQuantized"),
-    Trait.COPIES_LENGTHS,
-)
+TABLE.add("Compress", Trait.HALF_KERNEL)
+TABLE.add("Compress NonZero", Trait.COPIES_LENGTHS)

@@ -146,4 +146,9 @@ TABLE.add(
     factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),
     examples={"[B,H,8]": 2},
 )
+TABLE.add(
+    "MeanVarianceNormalization",
+    factors=lambda node, shapes: first_only(node, shapes, attribute(node, "axes", [0, 2, 3])),
+    examples={"<axes=[2,3]> [B,4,H,W]": 2},
+)
 TABLE.add(contrib("BiasSoftmax GroupNorm SkipGroupNorm"))

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import broadcast, dim
 from onnx_memopt.ops.factors.records import Factor, Term, first_only, labels, parallel, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operator_name
+from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand, operator_name
 from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of, element_count, like_input, product_type
+from onnx_memopt.ops.signature import signature
 
 
 def _right_index(node: ir.Node) -> int:
@@ -114,6 +115,17 @@ def _einsum_scratch(call: KernelCall) -> int:
     return products + sum(map(call.nbytes, range(len(terms))))
 
 
+def _quantised_gemm(node: ir.Node, shapes: Shapes) -> str:
+    left = "Km" if attribute(node, "transA") else "mK"
+    right = "NK" if attribute(node, "transB") else "KN"
+    bias = () if operand(node, 6) is None else dims_of(node, shapes, 6)
+    return f"{left},*,*,{right},*,*,{'m_' if len(bias) == 2 and bias[0] != 1 else '*'},*,*->mN"
+
+
+def _quantised_gemm_type(node: ir.Node, shapes: Shapes) -> ir.DataType | None:
+    return ir.DataType.FLOAT if operand(node, 8) is None else shapes.dtype(node.inputs[8])
+
+
 def _packed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, (*dims_of(node, shapes)[:-1], dim(attribute(node, "N"))))
 
@@ -129,7 +141,7 @@ _add = partial(
     matrices=(1,),
 )
 _add("MatMul", examples={"[B,H,4] {[4,W]|[B,4,W]}": 3, "[B,H,8] [8,8]": 2})
-_add(contrib("FusedMatMul"), examples={"<transA=1, transB=1> [B,4,H] [B,W,4]": 3})
+_add(contrib("FusedMatMul TransposeMatMul"), examples={"<transA=1, transB=1> [B,4,H] [B,W,4]": 3})
 _add("Gemm" + contrib("FusedGemm"), shape=_gemm_shape, factors=_gemm)
 TABLE.add(
     "Gemm",
@@ -152,6 +164,20 @@ _add(
     examples={"<K=16, N=4, bits=4, block_size=16> [B,H,16] uint8[4,1,8] [4]": 2},
 )
 
+_add(
+    contrib("MatMulBnb4"),
+    shape=_packed_shape,
+    factors=partial(first_only, whole=[-1]),
+    examples={"<K=16, N=4, block_size=16, quant_type=1> [B,H,16] uint8[32] [4]": 2},
+)
+_add(
+    contrib("CDist"),
+    **signature("mK,nK->mn"),
+    examples={'<metric="{sqeuclidean|euclidean}"> [H,8] [W,8]': 2},
+)
+TABLE.add("Det", **signature("...MM->..."), examples={"[B,H,2,2]": 2})
+TABLE.add(contrib("Inverse"), **signature("...MM->...MM"), examples={"[B,H,1,1]": 2})
+
 _add = partial(_add, work=WorkKind.INTEGER_PRODUCT)
 _add("MatMulInteger", examples={f"{_BYTES} uint8[4,4] uint8=2": 2})
 _add(
@@ -160,4 +186,18 @@ _add(
 _add(contrib("MatMulIntegerToFloat"), examples={f"{_BYTES} uint8[4,4] =0.05 =0.05": 2})
 # It quantises by the range of its whole input.
 _add(contrib("DynamicQuantizeMatMul"), factors=None, examples={"[B,H,4] uint8[4,4] =0.05": 0})
-TABLE.add(contrib("GemmFastGelu QGemm"))
+_add(
+    contrib("MatMulInteger16"),
+    **signature("...mK,KN->...mN", ir.DataType.INT32),
+    examples={"int16[B,H,4] int16[4,4]": 2},
+)
+_add(
+    contrib("QGemm"),
+    **signature(_quantised_gemm, _quantised_gemm_type),
+    matrices=(3,),
+    examples={
+        f"uint8[H,4] {_SCALE} uint8[4,2] {_SCALE}{{| int32[2] {_SCALE}| int32[H,2]}}": 1,
+        f"<transA=1, transB=1> uint8[4,H] {_SCALE} uint8[2,4] {_SCALE}": 1,
+    },
+)
+TABLE.add(contrib("GemmFastGelu"))

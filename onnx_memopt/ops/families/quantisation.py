@@ -1,14 +1,23 @@
-"""Conversions to and from quantised integers."""
+"""Conversions to and from quantised integers, and the runtime's operators on them."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
+from typing import Any
+
 import onnx_ir as ir
 
+from onnx_memopt.ops.dims import ZERO, Dim
 from onnx_memopt.ops.factors.records import Combiner, Factor, first_only, over_axes, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute, operand
-from onnx_memopt.ops.record import Table, Trait, contrib
+from onnx_memopt.ops.families import convolution
+from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand
+from onnx_memopt.ops.record import Table, Trait, WorkKind, contrib, one_scratch
 from onnx_memopt.ops.shaping import dims_of
+from onnx_memopt.ops.signature import letters, signature
+
+_FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX = 13
 
 
 def _quantised(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -43,6 +52,47 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     return first_only(node, shapes, [] if is_per_tensor else [attribute(node, "axis", 1)])
 
 
+def _softmax(node: ir.Node, shapes: Shapes) -> str:
+    rank = len(dims_of(node, shapes))
+    axis = attribute(node, "axis", -1) % rank
+    is_single = attribute(node, "opset") >= _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX
+    axes = letters(rank, *range(axis, axis + 1 if is_single else rank))
+    return f"{axes},*,*,*,*->{axes}"
+
+
+def _concat(node: ir.Node, shapes: Shapes) -> str:
+    """The result's scale and zero point come first, and then each part with its own."""
+    rank = len(dims_of(node, shapes, 2))
+    axes = letters(rank, attribute(node, "axis"))
+    result = "".join("{total}" if name.isupper() else name for name in axes)
+    return "*,*" + f",{axes},*,*" * (len(node.inputs) // 3) + f"->{result}"
+
+
+def _joined_length(node: ir.Node, shapes: Shapes) -> Dim:
+    parts = (dims_of(node, shapes, index) for index in range(2, len(node.inputs), 3))
+    return sum((part[attribute(node, "axis")] for part in parts), ZERO)
+
+
+def _global_pool(node: ir.Node, shapes: Shapes) -> str:
+    ones = " 1" * (len(dims_of(node, shapes)) - 2)
+    data, result = (
+        ("n*c", f"n{ones}c") if attribute(node, "channels_last") else ("nc*", f"nc{ones}")
+    )
+    return f"{data},*,*,*,*->{result}"
+
+
+def _as_float_pool(rule: Any) -> Callable[[ir.Node, Shapes], Any]:
+    def apply(node: ir.Node, shapes: Shapes) -> Any:
+        if attribute(node, "channels_last") or attribute(node, "ceil_mode"):
+            raise NotKnownError("layout")
+        standard = copy.copy(node)  # Shallow, so that the inputs gain no user.
+        standard.domain, standard.op_type = "", "AveragePool"
+        return rule(standard, shapes)
+
+    return apply
+
+
+_POOL, _SCALE = convolution.TABLE["AveragePool"], "float32=0.05 uint8=2"
 TABLE = Table()
 TABLE.add("DequantizeLinear QuantizeLinear", Trait.HALF_KERNEL, factors=_factors)
 TABLE.add(
@@ -54,7 +104,62 @@ TABLE.add("QuantizeLinear", shape=_quantised, examples={"<axis=1> [B,4,H,W] =[0.
 TABLE.add(
     "DynamicQuantizeLinear", shape=_dynamic_shape, factors=_dynamic, examples={"[B,H] ->xxx": 2}
 )
-TABLE.add(contrib("DequantizeLinear QuantizeLinear QLinearAdd QLinearAveragePool QLinearConcat"))
 TABLE.add(
-    contrib("QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearSigmoid QLinearSoftmax")
+    contrib("DequantizeLinear"),
+    shape=_dequantised,
+    factors=_factors,
+    examples={"uint8[B,H] =0.05 uint8=2": 2},
+)
+TABLE.add(
+    contrib("QuantizeLinear"), shape=_quantised, factors=_factors, examples={f"[B,H] {_SCALE}": 2}
+)
+
+_MAP = "uint8[B,4,H,W]"
+TABLE.add(
+    contrib("QLinearAdd QLinearMul"),
+    **signature("...,*,*,...,*,*,*,*->..."),
+    examples={f"{_MAP} {_SCALE} {{{_MAP}|uint8[B,4,1,1]}} {_SCALE} float32=0.003 uint8=9": 4},
+)
+TABLE.add(
+    contrib("QLinearLeakyRelu QLinearSigmoid"),
+    **signature("...,*,*,*,*->..."),
+    examples={f"{_MAP} {_SCALE} float32=0.003 uint8=9": 4},
+)
+TABLE.add(
+    contrib("QLinearWhere"),
+    **signature("...,...,*,*,...,*,*,*,*->...", 1),
+    work=WorkKind.SELECTION,
+    examples={f"bool[B,H] uint8[B,H] {_SCALE} uint8[H] {_SCALE} {_SCALE}": 2},
+)
+TABLE.add(
+    contrib("QLinearSoftmax"),
+    **signature(_softmax),
+    work=WorkKind.SOFTMAX,
+    examples={
+        f"<opset=13, axis=-1> {_MAP} {_SCALE} float32=0.004 uint8=0": 3,
+        f"<opset=11, axis=2> {_MAP} {_SCALE} float32=0.004 uint8=0": 2,
+    },
+)
+TABLE.add(
+    contrib("QLinearConcat"),
+    **signature(_concat, 1, total=_joined_length),
+    work=WorkKind.COPY,
+    examples={f"<axis=1> {_SCALE} {_MAP} {_SCALE} uint8[B,2,H,W] float32=0.1 uint8=0": 3},
+)
+TABLE.add(
+    contrib("QLinearGlobalAveragePool"),
+    **signature(_global_pool),
+    work=WorkKind.REDUCTION,
+    examples={f"<channels_last={{0|1}}> {_MAP} {_SCALE} {_SCALE}": 2},
+)
+TABLE.add(
+    contrib("QLinearAveragePool"),
+    shape=_as_float_pool(_POOL.shape),
+    factors=_as_float_pool(_POOL.factors),
+    work=WorkKind.POOL,
+    scratch=one_scratch(lambda call: call.nbytes() * ir.DataType.FLOAT.bitwidth // 8),
+    examples={
+        "<kernel_shape=[3,2], strides={[1,1]|[2,2]}, pads={[1,1,1,1]|[0,0,0,0]}, "
+        f"count_include_pad={{0|1|1}}> {_MAP} {_SCALE} {_SCALE}": 3
+    },
 )

@@ -7,23 +7,37 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.factors.records import Factor, Term, parallel
+from onnx_memopt.ops.factors.records import Factor, proven_dims
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute, is_used
-from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, one_scratch
+from onnx_memopt.ops.nodes import NoRuleError, attribute
+from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import element_count
+
+_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}  # by input: the steps, their lengths and the first states
 
 
 def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    if attribute(node, "layout") or not node.outputs[0].name or not is_used(node.outputs[0]):
-        raise NoRuleError("with the batch first, or without its first output")
-    rows: Term = ("rows", None)
-    return parallel(node, shapes, [rows, (), (), (), ["rows"], rows, rows], [rows] * 3)
+    """The batch. Any output may be left out, so the first does not tell its length."""
+    if attribute(node, "layout"):
+        raise NoRuleError("with the batch first")
+    batch = proven_dims(node, shapes)[1]
+    inputs = tuple(
+        None if value is None else _BATCH_AXES.get(i) for i, value in enumerate(node.inputs)
+    )
+    sizes = [proven_dims(node, shapes, i)[a] for i, a in enumerate(inputs) if a is not None]
+    outputs = tuple(a if v.name else None for v, a in zip(node.outputs, (2, 1, 1), strict=False))
+    guards = tuple((size, batch) for size in sizes if size != batch)
+    return [Factor(inputs, outputs, guards)] if (batch.hint or 0) > 1 else []
 
 
 def _projections(call: KernelCall) -> int:
     """The input projections of all steps, in one direction."""
     return math.prod(call.shape(0)[:2] + call.shape(1)[1:2]) * call.itemsize
+
+
+def _unreturned_steps(call: KernelCall) -> int:
+    """The states of all steps are kept even if they are no output."""
+    return 0 if call.node.outputs[0].name else _projections(call) * call.shape(1)[0]
 
 
 def _second_direction(call: KernelCall) -> int:
@@ -46,6 +60,7 @@ def _flops(node: ir.Node, shapes: Shapes) -> float:
 def _examples(rows: int) -> dict[str, int]:
     return {
         f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]{{| _ int32[B]| _ _ [1,B,4]}} ->xx": 1,
+        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4] ->_x": 1,
         f'<hidden_size=4, direction="bidirectional"> [H,B,8] [2,{rows},8] [2,{rows},4]': 1,
     }
 
@@ -65,6 +80,10 @@ TABLE.add(
     flops=_flops,
     matrices=(1, 2),
 )
-TABLE.add("RNN", scratch=one_scratch(_projections), examples=_examples(4))
+TABLE.add(
+    "RNN",
+    scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)},
+    examples=_examples(4),
+)
 TABLE.add("GRU", scratch=_GATED, examples=_examples(12))
 TABLE.add("LSTM", scratch=_GATED, examples=_examples(16))

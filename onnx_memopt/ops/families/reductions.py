@@ -117,6 +117,12 @@ TABLE.add(
     "CumSum", shape=same_shape, factors=_cumulative, examples={"<reverse={0|1}> [B,H,W] =1": 2}
 )
 TABLE.add(
+    "CumProd",
+    shape=same_shape,
+    factors=lambda node, shapes: first_only(node, shapes, integers(node, shapes, "axis", 1) or [0]),
+    examples={"[B,4,W] =1 @26": 2},
+)
+TABLE.add(
     "TopK",
     shape=_top_k,
     factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),

@@ -1,0 +1,88 @@
+"""Operators that write elements at given positions."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.nodes import NotKnownError, attribute
+from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
+from onnx_memopt.ops.shaping import dims_of, same_shape, stated_dims
+from onnx_memopt.ops.signature import letters, signature
+
+
+def _by_element(node: ir.Node, shapes: Shapes) -> str:
+    axes = letters(len(dims_of(node, shapes)), attribute(node, "axis", 0))
+    return f"{axes},{axes},{axes}->{axes}"
+
+
+def _by_slice(node: ir.Node, shapes: Shapes) -> str:
+    """Only the axes that no index addresses can be cut."""
+    *outer, depth = dims_of(node, shapes, 1)
+    if depth.value is None:
+        raise NotKnownError("depth of indices")
+    axes = letters(len(dims_of(node, shapes)), *range(depth.value))
+    return f"{axes},*,{'_' * len(outer)}{axes[depth.value :]}->{axes}"
+
+
+def _into_cache(node: ir.Node, shapes: Shapes) -> str:
+    axes = letters(len(dims_of(node, shapes)), attribute(node, "axis", -2))
+    return f"{axes},{axes},{axes[0]}->{axes}"
+
+
+def _one_hot(node: ir.Node, shapes: Shapes) -> str:
+    axes = letters(len(dims_of(node, shapes)))
+    axis = attribute(node, "axis", -1) % (len(axes) + 1)
+    return f"{axes},*,*->{axes[:axis]}{{depth}}{axes[axis:]}"
+
+
+def _depth(node: ir.Node, shapes: Shapes) -> Dim | int:
+    if (constant := shapes.constant(node.inputs[1])) is not None:
+        return int(constant.item())
+    return (shapes.elements(node.inputs[1]) or stated_dims(node, shapes, 1))[0]
+
+
+def _reversed(node: ir.Node, _: Shapes) -> str:
+    return "Tn...,n->Tn..." if attribute(node, "batch_axis", 1) else "nT...,n->nT..."
+
+
+TABLE = Table()
+TABLE.add(
+    "ReverseSequence ScatterElements ScatterND TensorScatter",
+    Trait.HALF_KERNEL,
+    shape=same_shape,
+    work=WorkKind.SHUFFLE,
+)
+TABLE.add("ScatterElements TensorScatter", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
+TABLE.add(
+    "ScatterElements",
+    factors=signature(_by_element)["factors"],
+    examples={
+        "[B,H,W] int64[1,2,3]=0 [1,2,3]": 0,
+        '<axis=1, reduction="{none|add|max}"> [B,4,W] int64[B,D,W] [B,D,W]': 2,
+    },
+)
+TABLE.add(
+    "ScatterND",
+    factors=signature(_by_slice)["factors"],
+    examples={'<reduction="{none|add}"> [4,H,W] =[[2],[0]] [2,H,W]': 2},
+)
+TABLE.add(
+    "TensorScatter",
+    factors=signature(_into_cache)["factors"],
+    work=WorkKind.COPY,
+    examples={"[B,4,H,8] [B,4,2,8] int64[B] @24": 3},
+)
+TABLE.add(
+    "OneHot",
+    Trait.CHEAP,
+    **signature(_one_hot, 2, depth=_depth),
+    work=WorkKind.SELECTION,
+    examples={"<axis={-1|1|0}> int64[B,H] =3 float32=[-1,2]": 2},
+)
+TABLE.add(
+    "ReverseSequence",
+    factors=signature(_reversed)["factors"],
+    examples={"{<batch_axis=0, time_axis=1> [B,4,W]|[4,B,W]} int64[B]": 2},
+)
