@@ -113,22 +113,13 @@ def lengths_source(node: ir.Node, *, may_sort: bool = False) -> ir.Value:
     return value
 
 
-def _needed_nodes(site: Site) -> list[ir.Node]:
-    needed, nodes = set(site.graph.outputs), []
-    for node in reversed(site.graph):
-        if not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(site.needs(node))
-    return nodes[::-1]
-
-
 def _followers(site: Site) -> tuple[list[ir.Node], dict[ir.Value, _Rows], set[ir.Value]]:
     """All nodes from the kernel on that keep its rows apart, and the values that others read."""
     members: list[ir.Node] = []
     found: dict[ir.Value, _Rows] = {}
     outside = set(site.graph.outputs)
     mixed: set[ir.Value] = set()
-    for node in _needed_nodes(site):
+    for node in site.cone(site.graph, site.graph.outputs)[0]:
         if not members and node is not site.node:
             continue
         needs = site.needs(node)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -48,20 +47,6 @@ class LoopView:
     @property
     def condition(self) -> ir.Value | None:
         return self.body.outputs[0] if self.scan_steps is None else None
-
-    def cone(
-        self,
-        roots: Iterable[ir.Value],
-        needs: Callable[[ir.Node], Iterable[ir.Value]],
-        given: Collection[ir.Value] = (),
-    ) -> tuple[list[ir.Node], dict[ir.Value, None]]:
-        """The body's nodes that make `roots` from `given`, and all the values on the way."""
-        values, nodes = dict.fromkeys(roots), []
-        for node in reversed(self.body):
-            if any(value in values and value not in given for value in node.outputs):
-                nodes.append(node)
-                values.update(dict.fromkeys(needs(node)))
-        return nodes[::-1], values
 
 
 def without_identities(value: ir.Value) -> ir.Value:

@@ -112,7 +112,7 @@ def control_cone(
     roots = [*(mask.value for mask in masks), *filter(None, [loop.condition])]
     states: list[State] = []
     while True:
-        nodes, values = loop.cone([*roots, *(state.next for state in states)], site.needs)
+        nodes, values = site.cone(loop.body, [*roots, *(state.next for state in states)])
         reached = [state for state in loop.states if state.current in values]
         if len(reached) == len(states):
             return nodes, states, values
@@ -182,7 +182,7 @@ def _rejoins_for(
 ) -> dict[ir.Value, Rejoin]:
     """Where the making of outputs, which is done for all rows, takes over from the live rows."""
     site, masks = reader.site, _masks(known)
-    cell = {node for node in loop.cone(known, site.needs)[0] if computed.issuperset(node.outputs)}
+    cell = {node for node in site.cone(loop.body, known)[0] if computed.issuperset(node.outputs)}
     found: dict[ir.Value, Rejoin] = {}
     wanted = set(roots)
     for node in reversed(loop.body):
@@ -221,7 +221,7 @@ def _trace(
     bound: set[ir.Value],
 ) -> Trace:
     sources = filter(None, (rejoin.settled.source for rejoin in rejoins.values()))
-    around = loop.cone([*whole_roots, *sources], site.needs, given=rejoins)[1]
+    around = site.cone(loop.body, [*whole_roots, *sources], given=rejoins)[1]
     control = [
         v
         for v in control_cone(site, loop, masks)[2]

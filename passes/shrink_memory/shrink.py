@@ -158,7 +158,7 @@ def _by_steps(builder: Builder, plan: Shrinking, live: LiveRows) -> list[ir.Valu
         part = replica.part(value, rows_at(rejoin.axis))
         replica.made[value, ()] = rows.put(finished, part, rejoin.axis, len(site.dims(value)))
     roots = [*(state.next for state in loop.states), *(output.value for output in plan.outputs)]
-    replica.copy_whole(loop.cone(roots, site.needs, given=plan.rejoins)[0])
+    replica.copy_whole(site.cone(loop.body, roots, given=plan.rejoins)[0])
     return repeat.finish([replica.whole(value) for value in roots])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -14,11 +14,13 @@ from onnx_memopt.ops.dims import Atom, Dim, Kind, Symbol
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.facts import Dims, Shapes
 
-_CALLS = {
+_CALLS: dict[Kind, Callable[..., Dim]] = {
     Kind.FLOORDIV: Dim.__floordiv__,
     Kind.MIN: dims.minimum,
     Kind.MAX: dims.maximum,
     Kind.BROADCAST: dims.broadcast,
+    Kind.CHOICE: dims.choice,
+    Kind.FLOAT32: dims.as_float32,
 }
 
 
@@ -83,6 +85,17 @@ class Site:
             return reads(node)
         return [symbol.anchor for size in stated for symbol in size.symbols if symbol.anchor]
 
+    def cone(
+        self, graph: ir.Graph, roots: Iterable[ir.Value], given: Collection[ir.Value] = ()
+    ) -> tuple[list[ir.Node], dict[ir.Value, None]]:
+        """The graph's nodes that make `roots` from `given`, and all the values on the way."""
+        values, nodes = dict.fromkeys(roots), []
+        for node in reversed(graph):
+            if any(value in values and value not in given for value in node.outputs):
+                nodes.append(node)
+                values.update(dict.fromkeys(self.needs(node)))
+        return nodes[::-1], values
+
     def _size_before(self, size: Dim) -> Dim | None:
         total = dims.ZERO
         for monomial, scale in size.terms.items():
@@ -96,7 +109,7 @@ class Site:
     def _atom_before(self, atom: Atom) -> Dim | None:
         if not isinstance(atom, Symbol):
             arguments = self.before(atom.args)
-            return None if arguments is None else _CALLS[atom.kind](*arguments)  # type: ignore[operator]
+            return None if arguments is None else _CALLS[atom.kind](*arguments)
         anchor = atom.anchor
         if anchor in self.steady_states and anchor is not None and atom.axis is not None:
             initial = self.shapes.dims(self.steady_states[anchor])

@@ -248,3 +248,13 @@ def test_says_why_it_leaves_a_kernel(opset, lengths, reason):
     result, (note,) = shrink(model, layer_feed(lengths, STEPS))
     assert reason in note
     assert ir.to_proto(result) == ir.to_proto(model)
+
+
+def test_steps_that_were_resized_by_an_inexact_scale():
+    text = f"""g (float[T, B, 3] x, int32[B] lengths) => (float[1, B, {HIDDEN}] h)
+    <float[3] scales = {{1.3, 1, 1}}> {{
+        longer = Resize(x, "", scales)
+        "", h = GRU<hidden_size = {HIDDEN}>(longer, w, r, "", lengths) }}"""
+    model = parse(text, kernel_weights("GRU", 3))
+    feeds = [{"x": signal(steps, 64, 3), "lengths": np.int32(RAGGED)} for steps in (STEPS, 31)]
+    assert_same_outputs(model, shrunk(model, feeds[0]), feeds)
