@@ -15,10 +15,10 @@ from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
 from onnx_memopt.runtime.memory import HOST, Device
 
 CPU = "CPUExecutionProvider"
+ERRORS_ONLY = 3
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 _RUNS_NO_KERNELS = "AzureExecutionProvider"
-_ERRORS_ONLY = 3
 _BORROWING = threading.Lock()
 
 
@@ -32,7 +32,10 @@ class Launcher:
             if name == CUDA:
                 prepare_cuda()
                 self.device = Device("cuda", int(settings.get("device_id", 0)))
-                settings.update(cuda_settings(settings))
+                settings.setdefault("arena_extend_strategy", "kSameAsRequested")
+                # Otherwise each subgraph gets a stream, with its own cuBLAS and cuDNN handles.
+                if "user_compute_stream" not in settings:
+                    settings.setdefault("use_ep_level_unified_stream", "1")
 
     @property
     def obstacle(self) -> str | None:
@@ -99,7 +102,7 @@ class Launcher:
         unchanged = {
             "graph_optimization_level": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
             "enable_mem_pattern": False,
-            "log_severity_level": _ERRORS_ONLY,
+            "log_severity_level": ERRORS_ONLY,
         }
         return self.open(model, {**unchanged, **(settings or {})}, lent=lent)
 
@@ -132,13 +135,6 @@ class Launcher:
         for name, value in kept.items():
             setattr(copy, name, value)
         return copy
-
-
-def cuda_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The caller's CUDA provider options, over defaults that suit a graph of many subgraphs."""
-    # Otherwise each subgraph gets a stream of its own, with its own cuBLAS and cuDNN handles.
-    one_stream = {} if "user_compute_stream" in given else {"use_ep_level_unified_stream": "1"}
-    return {**one_stream, "arena_extend_strategy": "kSameAsRequested", **given}
 
 
 @contextlib.contextmanager

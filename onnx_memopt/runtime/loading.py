@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
 import weakref
@@ -12,23 +11,19 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.analysis.planning_shapes import planning_shapes
-from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.modelio.walk import all_nodes
 from onnx_memopt.modelio.workspace import workspace_of
-from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.plan.records import PLAN_KEY, read_plan
 from onnx_memopt.runtime.interface import Interface
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import lower, return_freed_memory
-from onnx_memopt.runtime.memory import PLAIN_TYPES, Device
+from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape
 from onnx_memopt.runtime.operators import PythonOperator, registered_operators
 from onnx_memopt.runtime.program import Program
-from onnx_memopt.runtime.segments import Segment, cut, largeness_on_gpu, largeness_on_host
-from onnx_memopt.runtime.shape_rules import runtime_rules
 from onnx_memopt.runtime.source import Source
 
 _MAX_PLANNED_NODES = 20_000
@@ -68,8 +63,7 @@ class Loaded:
     def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
         folder = workspace_of(self)
         model, interface = lower(self.source, self.launcher, operators, folder)
-        cutter = functools.partial(_cut_for, model, self.launcher.device, operators)
-        self.program = Program(model, cutter, self.launcher, operators, folder)
+        self.program = Program(model, self.launcher, operators, folder)
         return interface
 
     def _load_whole(self) -> Interface:
@@ -82,11 +76,13 @@ class Loaded:
             raise self.source.refusal or refusal from error
         return Interface.of(self.session)
 
-    def shapes_at(self, sizes: Sizes) -> tuple[ir.Graph, Shapes] | None:
-        if self.program is not None:
-            return self.program.model.graph, self.program.shapes_at(sizes)
-        model = self.source.model
-        return None if model is None else (model.graph, planning_shapes(model, sizes))
+    def output_shapes(self, sizes: Sizes) -> list[Shape | None]:
+        """Those that can be inferred, in the model's order; none if there is no graph."""
+        model = self.program.model if self.program else self.source.model
+        if model is None:
+            return []
+        shapes = self.program.shapes_at(sizes) if self.program else planning_shapes(model, sizes)
+        return [shapes.concrete(value) for value in model.graph.outputs]
 
 
 _LOADED: weakref.WeakValueDictionary[Hashable, Loaded] = weakref.WeakValueDictionary()
@@ -150,17 +146,3 @@ def _reason_not_to_cut(source: Source) -> str | None:
     if inner > len(graph) or (inner and PLAN_KEY in source.model.metadata_props):
         return "its work is inside If, Loop or Scan nodes"
     return None
-
-
-def _cut_for(
-    model: ir.Model,
-    device: Device,
-    operators: Mapping[str, PythonOperator],
-    graph: ir.Graph,
-    shapes: Shapes,
-) -> list[Segment]:
-    largeness = largeness_on_host(shapes)
-    if not device.is_host:
-        typical = planning_shapes(model, resolve_sizes(model), runtime_rules(operators))
-        largeness = largeness_on_gpu(graph, typical)
-    return cut(list(graph), shapes, largeness, operators)

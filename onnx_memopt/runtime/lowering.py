@@ -18,7 +18,7 @@ from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.modelio import load_model, save_model
 from onnx_memopt.ops.nodes import is_used, operator_name
 from onnx_memopt.runtime.interface import Interface
-from onnx_memopt.runtime.launcher import Launcher
+from onnx_memopt.runtime.launcher import ERRORS_ONLY, Launcher
 from onnx_memopt.runtime.memory import PLAIN_TYPES
 from onnx_memopt.runtime.operators import PythonOperator
 from onnx_memopt.runtime.shape_rules import runtime_rules
@@ -31,7 +31,8 @@ _SAVING = {
     "session.optimized_model_external_initializers_file_name": "weights.data",
     "session.disable_prepacking": "1",
 }
-_ERRORS_ONLY = 3
+_Lifted = dict[ir.Node, list[str | None]]
+"""Nodes that were taken out of a graph, with the names of their inputs."""
 
 
 def lower(
@@ -42,7 +43,7 @@ def lower(
     model = source.model.clone() if operators else source.model
     input_names = {value.name for value in model.graph.inputs}
     output_count = len(model.graph.outputs)
-    lifted = _lift_out(model, operators) if operators else []
+    lifted = _lift_out(model, operators) if operators else {}
 
     # The runtime holds embedded weights twice while it loads them; from a data file, once.
     staged = source.path if source.has_data_files and not lifted else folder / "staged" / "in.onnx"
@@ -51,7 +52,7 @@ def lower(
     settings = {
         "optimized_model_filepath": str(folder / "lowered.onnx"),
         "enable_profiling": False,
-        "log_severity_level": _ERRORS_ONLY,  # It warns that the file suits only this machine.
+        "log_severity_level": ERRORS_ONLY,  # It warns that the file suits only this machine.
     }
     interface = Interface.of(launcher.open(staged, settings, _SAVING))
     shutil.rmtree(folder / "staged", ignore_errors=True)
@@ -73,16 +74,10 @@ def return_freed_memory() -> None:
         library.malloc_trim(0)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lifted:
-    node: ir.Node
-    input_names: list[str | None]
-
-
-def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> list[_Lifted]:
+def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> _Lifted:
     """The runtime cannot load a Python operator: its inputs leave the graph, its outputs enter."""
     graph, shapes = model.graph, planning_shapes(model, Sizes(), runtime_rules(operators))
-    lifted = []
+    lifted = {}
     for node in [node for node in graph if operator_name(node) in operators]:
         used = [
             value for value in (*node.inputs, *node.outputs) if value is not None and value.name
@@ -95,7 +90,7 @@ def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> list[
                     "booleans, integers or floats, of a known type"
                 )
             value.dtype = dtype
-        lifted.append(_Lifted(node, [value.name if value else None for value in node.inputs]))
+        lifted[node] = [value.name if value else None for value in node.inputs]
         graph.outputs.extend(dict.fromkeys(v for v in node.inputs if v and not v.is_graph_output()))
         for value in node.outputs:
             if value.name:
@@ -108,18 +103,17 @@ def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> list[
     return lifted
 
 
-def _put_back(model: ir.Model, lifted: list[_Lifted], output_count: int) -> None:
+def _put_back(model: ir.Model, lifted: _Lifted, output_count: int) -> None:
     graph = model.graph
     named = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     while len(graph.outputs) > output_count:
         graph.outputs.pop()
-    for entry in lifted:
-        node = entry.node
+    for node, input_names in lifted.items():
         outputs = [named[value.name] if value.name else ir.Value(name="") for value in node.outputs]
         for value in outputs:
             if value.name:
                 graph.inputs.remove(value)
-        inputs = [named[name] if name else None for name in entry.input_names]
+        inputs = [named[name] if name else None for name in input_names]
         attributes = node.attributes.values()
         graph.append(
             ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=node.name)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.solvers.placement import ALIGNMENT_BYTES
+from onnx_memopt.solvers.placement import ALIGNMENT_BYTES, align
 from onnx_memopt.units import KIB
 
 Array = npt.NDArray[Any]
@@ -25,13 +25,6 @@ PLAIN_TYPES = frozenset(ir.DataType.from_numpy(np.dtype(name)) for name in _NUMB
 
 # From this size on memory comes straight from the system, and goes back to it when dropped.
 _LEAST_MAPPED_BYTES = 128 * KIB
-
-
-class Memory(NamedTuple):
-    address: int
-    nbytes: int
-    owner: object
-    """Keeps the bytes allocated."""
 
 
 @dataclass(frozen=True)
@@ -46,24 +39,20 @@ class Device:
     def is_host(self) -> bool:
         return self.kind == "cpu"
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int) -> Tensor:
         """Aligned bytes. Even none have an address, since the runtime refuses a null one."""
         if not self.is_host:
-            value = ort.OrtValue.ortvalue_from_shape_and_type(
-                [max(nbytes, 1)], np.uint8, self.kind, self.index
-            )
-            return Memory(value.data_ptr(), nbytes, value)
+            return self.empty((max(nbytes, 1),), ir.DataType.UINT8)._replace(shape=(nbytes,))
         if nbytes < _LEAST_MAPPED_BYTES:
-            array = np.empty(nbytes + ALIGNMENT_BYTES, np.uint8)
-            return Memory(array.ctypes.data + -array.ctypes.data % ALIGNMENT_BYTES, nbytes, array)
+            padded = Tensor.of_array(np.empty(nbytes + ALIGNMENT_BYTES, np.uint8))
+            return padded._replace(address=align(padded.address), shape=(nbytes,))
         try:
             pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
         except OSError as error:
             raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from error
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and may refuse.
             pages.madvise(mmap.MADV_HUGEPAGE)
-        array = np.frombuffer(pages, np.uint8)
-        return Memory(array.ctypes.data, nbytes, array)
+        return Tensor.of_array(np.frombuffer(pages, np.uint8))
 
     def empty(self, shape: Shape, dtype: ir.DataType) -> Tensor:
         """A tensor with memory of its own, which `to_numpy` can hand to a caller."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.liveness import analyse_liveness
 from onnx_memopt.analysis.planning_shapes import planning_shapes
+from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.modelio.walk import tensors
@@ -19,13 +20,18 @@ from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, Tensor
 from onnx_memopt.runtime.operators import PythonOperator
 from onnx_memopt.runtime.probe import Prober
-from onnx_memopt.runtime.segments import LEAST_LARGE_BYTES, Segment, fixed_bytes_of
+from onnx_memopt.runtime.segments import (
+    LEAST_LARGE_BYTES,
+    Segment,
+    cut,
+    fixed_bytes_of,
+    largeness_on_gpu,
+    largeness_on_host,
+)
 from onnx_memopt.runtime.shape_rules import runtime_rules
 
 # Each leaf of the dispatch tree gives every output slot a value, so loading grows with the product.
 _MAX_LEAF_OUTPUTS = 200_000
-
-Cutter = Callable[[ir.Graph, Shapes], list[Segment]]
 
 
 class Program:
@@ -34,7 +40,6 @@ class Program:
     def __init__(
         self,
         model: ir.Model,
-        cutter: Cutter,
         launcher: Launcher,
         operators: Mapping[str, PythonOperator],
         folder: Path,
@@ -42,7 +47,11 @@ class Program:
         self.model, self.device, self.operators = model, launcher.device, operators
         self._rules = runtime_rules(operators)
         shapes = self.shapes_at(Sizes())
-        self.segments = [segment for segment in cutter(model.graph, shapes) if segment.outputs]
+        largeness = largeness_on_host(shapes)
+        if not self.device.is_host:
+            largeness = largeness_on_gpu(model.graph, self.shapes_at(resolve_sizes(model)))
+        segments = cut(list(model.graph), shapes, largeness, operators)
+        self.segments = [segment for segment in segments if segment.outputs]
         self.segment_of = {
             node: index for index, segment in enumerate(self.segments) for node in segment.nodes
         }

@@ -58,7 +58,7 @@ class Session:
         self._executor: Executor[Any] | WholeExecutor
         if loaded.program is None:
             self._executor = self._whole_executor()
-        elif evict:
+        elif evict and budget_bytes is not None:
             heuristic = heuristic or cost_over_size_and_staleness
             self._executor = EvictingExecutor(loaded.program, budget_bytes, heuristic)
         else:
@@ -118,11 +118,9 @@ class Session:
 
     def _check_output_shapes(self, call: Call) -> None:
         sizes = Sizes({name: tensor.shape for name, tensor in call.inputs.items()})
-        inferred = self._loaded.shapes_at(sizes) if call.outputs else None
-        for position, tensor in call.outputs.items() if inferred else ():
-            assert inferred is not None
-            shape = inferred[1].concrete(inferred[0].outputs[position])
-            if shape is not None and shape != tensor.shape:
+        for position, shape in enumerate(self._loaded.output_shapes(sizes) if call.outputs else ()):
+            tensor = call.outputs.get(position)
+            if tensor and shape is not None and shape != tensor.shape:
                 raise InputError(
                     f"output {self._interface.outputs[position].name!r} is "
                     f"{format_shape(shape)} for these inputs, not {format_shape(tensor.shape)}"

@@ -109,10 +109,11 @@ class Stepper:
 
         handed = self.kept_scratch.pop(node.name or "", {})
         for request in requests_at(KernelCall(node, input_shapes, tuple(shapes), itemsize, opset)):
-            size = (request.nbytes or 0,)
-            handed[request.name] = scratch.get(request.name) or self._program.device.empty(
-                size, ir.DataType.UINT8
-            )
+            nbytes = request.nbytes or 0
+            block = scratch.get(request.name)
+            if block is None or block.nbytes < nbytes:
+                block = self._program.device.allocate(nbytes)
+            handed[request.name] = block._replace(shape=(nbytes,))
             if request.until is not None:
                 self.kept_scratch.setdefault(request.until, {})[request.name] = handed[request.name]
         operator.run(node, operands, results, handed)

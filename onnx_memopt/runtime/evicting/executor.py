@@ -20,7 +20,7 @@ from onnx_memopt.runtime.evicting.policy import (
     Task,
 )
 from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
-from onnx_memopt.runtime.memory import Device, Memory, Tensor
+from onnx_memopt.runtime.memory import Device, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing, bytes_read
 from onnx_memopt.runtime.steps import Stepper
@@ -42,14 +42,16 @@ class _Problem:
 
 
 class EvictingExecutor(Executor[_Problem]):
-    def __init__(self, program: Program, budget_bytes: int | None, heuristic: Heuristic) -> None:
+    budget_bytes: int
+
+    def __init__(self, program: Program, budget_bytes: int, heuristic: Heuristic) -> None:
         super().__init__(program, budget_bytes)
         self._heuristic = heuristic
         self._blocks = _Blocks(program.device)
 
     def prepare(self, sizing: Sizing) -> _Problem:
         problem = _describe(self.program, sizing)
-        if self.budget_bytes is not None and not self._fits(problem, self._room_bytes(problem)):
+        if not self._fits(problem, self._room_bytes(problem)):
             raise self._refusal(problem)
         return problem
 
@@ -76,9 +78,7 @@ class EvictingExecutor(Executor[_Problem]):
             recomputations=evictor.recomputations,
         )
 
-    def _room_bytes(self, problem: _Problem) -> float:
-        if self.budget_bytes is None:
-            return math.inf
+    def _room_bytes(self, problem: _Problem) -> int:
         return usable_bytes(self.budget_bytes) - fixed_bytes(self.program, problem.sizing)
 
     def _fits(self, problem: _Problem, room_bytes: float) -> bool:
@@ -92,14 +92,14 @@ class EvictingExecutor(Executor[_Problem]):
         """Rehearse at other budgets, to name one that works while 1% less does not."""
         unlimited = Evictor(problem.tasks, problem.storages, math.inf, self._heuristic, Machine())
         unlimited.run()
-        failing, working = max(int(self._room_bytes(problem)), -1), unlimited.peak_bytes
+        failing, working = max(self._room_bytes(problem), -1), unlimited.peak_bytes
         while working - failing > max(working // 100, 1):
             middle = (failing + working) // 2
             failing, working = (
                 (failing, middle) if self._fits(problem, middle) else (middle, working)
             )
         least_bytes = budget_for(fixed_bytes(self.program, problem.sizing) + working)
-        return BudgetError(self.budget_bytes or 0, least_bytes, advice)
+        return BudgetError(self.budget_bytes, least_bytes, advice)
 
 
 def _describe(program: Program, sizing: Sizing) -> _Problem:
@@ -156,27 +156,27 @@ class _Blocks:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._spare: list[Memory] = []
-        self._room_bytes = 0.0
+        self._spare: list[Tensor] = []
+        self._room_bytes = 0
 
-    def start(self, room_bytes: float) -> None:
+    def start(self, room_bytes: int) -> None:
         self._room_bytes = room_bytes - sum(block.nbytes for block in self._spare)
         self.claim(0)
 
     def claim(self, nbytes: int) -> None:
         """Count memory that is, or when negative was, allocated elsewhere."""
         self._room_bytes -= nbytes
-        while self._spare and (self._room_bytes < 0 or self._room_bytes == math.inf):
+        while self._spare and self._room_bytes < 0:
             self._room_bytes += self._spare.pop(0).nbytes
 
-    def take(self, nbytes: int) -> Memory:
+    def take(self, nbytes: int) -> Tensor:
         for position in reversed(range(len(self._spare))):
-            if self._spare[position].nbytes == nbytes:
+            if self._spare[position].shape == (nbytes,):
                 return self._spare.pop(position)
         self.claim(nbytes)
         return self._device.allocate(nbytes)
 
-    def give_back(self, block: Memory) -> None:
+    def give_back(self, block: Tensor) -> None:
         self._spare.append(block)
 
 
@@ -193,11 +193,10 @@ class _Kernels(Machine):
         self._program, self._stepper, self._problem = program, stepper, problem
         self._blocks, self._given, self._run_options = blocks, given, run_options
         self._shapes = dict(problem.sizing.shapes)
-        self._memory: dict[int, Memory] = {}
+        self._memory: dict[int, Tensor] = {}
         self._own: dict[int, Tensor] = {}
         """Storages outside the blocks: outputs, those on the host, and those of unknown size."""
-        self._nowhere = program.device.allocate(0)
-        self._scratch_bytes = {(s.first_step, s.name): s.size_bytes for s in problem.sizing.scratch}
+        self._nowhere = program.device.allocate(0)._replace(shape=())
 
     def allocate(self, storage: int) -> None:
         program, value = self._program, self._problem.values.get(storage)
@@ -231,11 +230,9 @@ class _Kernels(Machine):
         storage = self._problem.storage_of.get(value)
         if storage is None:
             home = self._given[self._problem.sizing.viewed.get(value, value)]
-        elif storage in self._own:
-            home = self._own[storage]
         else:
-            block, device = self._memory.get(storage, self._nowhere), self._program.device_of(value)
-            home = Tensor(block.address, (), ir.DataType.UINT8, device, block.owner)
+            nowhere = self._nowhere._replace(device=self._program.device_of(value))
+            home = self._own.get(storage) or self._memory.get(storage, nowhere)
         shape = self._shapes.get(value, home.shape)
         return home._replace(shape=shape, dtype=self._program.dtypes[value])
 
@@ -250,14 +247,11 @@ class _Kernels(Machine):
             self.tensor_of(value) if placed else program.device_of(value)
             for value, placed in zip(segment.outputs, is_placed, strict=True)
         ]
-        scratch = {}
-        for storage in plan.makes:
-            if storage not in problem.values:
-                name, block = problem.storages[storage].name, self._memory[storage]
-                size = (self._scratch_bytes[task, name],)
-                scratch[name] = Tensor(
-                    block.address, size, ir.DataType.UINT8, program.device, block.owner
-                )
+        scratch = {
+            problem.storages[storage].name: self._memory[storage]
+            for storage in plan.makes
+            if storage not in problem.values
+        }
         inputs = [self.tensor_of(value) for value in segment.inputs]
         made = self._stepper.run(task, inputs, outputs, scratch, self._run_options)
 

@@ -9,17 +9,16 @@ import onnxruntime as ort
 
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
 from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
-from onnx_memopt.runtime.memory import Device, Memory, Tensor
+from onnx_memopt.runtime.memory import Device, Shape, Tensor
 from onnx_memopt.runtime.program import Program
 from onnx_memopt.runtime.sizing import Sizing
 from onnx_memopt.runtime.static.layout import Layout, lay_out
-from onnx_memopt.runtime.steps import Stepper
 
 
 class StaticExecutor(Executor[tuple[Layout, Stats]]):
     def __init__(self, program: Program, budget_bytes: int | None) -> None:
         super().__init__(program, budget_bytes)
-        self.arena: Memory | None = None
+        self.arena: Tensor | None = None
 
     def prepare(self, sizing: Sizing) -> tuple[Layout, Stats]:
         program = self.program
@@ -50,41 +49,33 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
         if self.arena is None or self.arena.nbytes < layout.arena_bytes:
             self.arena = None  # First, so that the two are never held together.
             self.arena = self.program.device.allocate(layout.arena_bytes)
-        _run_layout(self.program, self.stepper, layout, self.arena, tensors, run_options)
+        program, arena = self.program, self.arena
 
+        def in_arena(offset: int, shape: Shape, dtype: ir.DataType) -> Tensor:
+            return arena._replace(address=arena.address + offset, shape=shape, dtype=dtype)
 
-def _run_layout(
-    program: Program,
-    stepper: Stepper,
-    layout: Layout,
-    arena: Memory,
-    tensors: dict[ir.Value, Tensor],
-    run_options: ort.RunOptions | None,
-) -> None:
-    def in_arena(offset: int, shape: tuple[int, ...], dtype: ir.DataType) -> Tensor:
-        return Tensor(arena.address + offset, shape, dtype, program.device, arena.owner)
+        def home_of(value: ir.Value) -> Tensor | Device:
+            if value in layout.offsets:
+                return in_arena(layout.offsets[value], layout.shapes[value], program.dtypes[value])
+            host = layout.hosts.get(value)
+            if host is None:
+                return tensors.get(value) or program.device_of(value)
+            if host not in tensors:
+                device = program.device_of(host)
+                tensors[host] = device.empty(layout.shapes[host], program.dtypes[host])
+            return tensors[host]._replace(shape=layout.shapes[value], dtype=program.dtypes[value])
 
-    def home_of(value: ir.Value) -> Tensor | Device:
-        if value in layout.offsets:
-            return in_arena(layout.offsets[value], layout.shapes[value], program.dtypes[value])
-        host = layout.hosts.get(value)
-        if host is None:
-            return tensors.get(value) or program.device_of(value)
-        if host not in tensors:
-            tensors[host] = program.device_of(host).empty(layout.shapes[host], program.dtypes[host])
-        return tensors[host]._replace(shape=layout.shapes[value], dtype=program.dtypes[value])
-
-    scratch: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for block in layout.scratch:
-        view = in_arena(block.offset, (block.size_bytes,), ir.DataType.UINT8)
-        scratch[block.first_step][block.name] = view
-    lasting = {*program.liveness.outputs, *layout.hosts.values()}
-    for index, segment in enumerate(program.segments):
-        inputs = [tensors[value] for value in segment.inputs]
-        outputs = [home_of(value) for value in segment.outputs]
-        made = stepper.run(index, inputs, outputs, scratch[index], run_options)
-        tensors.update(zip(segment.outputs, made, strict=True))
-        del inputs, outputs, made
-        for value in (*segment.inputs, *segment.outputs):
-            if program.last_use[value] == index and value not in lasting:
-                del tensors[value]
+        scratch: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for block in layout.scratch:
+            view = in_arena(block.offset, (block.size_bytes,), ir.DataType.UINT8)
+            scratch[block.first_step][block.name] = view
+        lasting = {*program.liveness.outputs, *layout.hosts.values()}
+        for index, segment in enumerate(program.segments):
+            inputs = [tensors[value] for value in segment.inputs]
+            outputs = [home_of(value) for value in segment.outputs]
+            made = self.stepper.run(index, inputs, outputs, scratch[index], run_options)
+            tensors.update(zip(segment.outputs, made, strict=True))
+            del inputs, outputs, made
+            for value in (*segment.inputs, *segment.outputs):
+                if program.last_use[value] == index and value not in lasting:
+                    del tensors[value]
