@@ -12,7 +12,7 @@ from onnx_memopt.solvers.ordering_heuristics import costliest_first, least_growt
 # a dozen blocks, and for far larger ones that have few branches.
 _TRIALS_PER_PART = 30_000
 _TRIALS_PER_BLOCK = 20
-_LARGEST_EXACT_PART = 300
+_LARGEST_EXACT_PART = 300  # The search recurses once for each block.
 
 
 def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> list[int]:
@@ -89,45 +89,37 @@ class _Search:
 
     def better_orders(self, peak_bytes: int) -> Iterator[tuple[list[int], int]]:
         """Ever better orders of the part, with their peaks; the last is the best if trials last."""
-        while found := self._order_below(peak_bytes):
+        ready = [block for block in self._part if not self._needs[block - self._part.start]]
+        while found := self._rest_below(peak_bytes, 0, ready):
             peak_bytes = found[1]
             yield found
 
-    def _order_below(self, limit_bytes: int) -> tuple[list[int], int] | None:
+    def _rest_below(
+        self, limit_bytes: int, done: int, ready: list[int]
+    ) -> tuple[list[int], int] | None:
+        """An order of the blocks whose bits are not in `done`, and its peak."""
+        if not ready:
+            return [], 0
         memory, start = self._memory, self._part.start
-        ready = [block for block in self._part if not self._needs[block - start]]
-        path: list[tuple[int, int, int]] = []  # block, bytes alive before it, peak in it
-        choices = [(ready, self._moves(ready, limit_bytes))]
-        done = 0
-        while choices and len(path) < len(self._part) and self.trials < self._most_trials:
-            ready, moves = choices[-1]
-            if not moves:
-                # A set that fails under one limit fails under every lower one.
-                self._dead_ends.add(done)
-                choices.pop()
-                if path:
-                    block, before, _ = path.pop()
-                    memory.undo(block, before)
-                    done ^= 1 << (block - start)
+        for block in self._moves(ready, limit_bytes):
+            if self.trials >= self._most_trials:
+                return None
+            if (after := done | 1 << (block - start)) in self._dead_ends:
                 continue
-            block = moves.pop()
-            if done | 1 << (block - start) in self._dead_ends:
-                continue
-            done |= 1 << (block - start)
-            path.append((block, memory.live_bytes, memory.run(block)))
-            ready = [other for other in ready if other != block]
-            ready += [
-                c for c in self._consumers[block - start] if not self._needs[c - start] & ~done
+            following = [other for other in ready if other != block]
+            following += [
+                c for c in self._consumers[block - start] if not self._needs[c - start] & ~after
             ]
-            choices.append((ready, self._moves(ready, limit_bytes)))
-        for block, before, _ in reversed(path):
+            before, peak = memory.live_bytes, memory.run(block)
+            rest = self._rest_below(limit_bytes, after, following)
             memory.undo(block, before)
-        if len(path) < len(self._part):
-            return None
-        return [block for block, _, _ in path], max(peak for _, _, peak in path)
+            if rest:
+                return [block, *rest[0]], max(peak, rest[1])
+        self._dead_ends.add(done)  # A set that fails under one limit fails under every lower one.
+        return None
 
     def _moves(self, ready: list[int], limit_bytes: int) -> list[int]:
-        """The blocks worth running next, the most promising last."""
+        """The blocks worth running next, the most promising first."""
         moves = []
         for block in ready:
             self.trials += 1
@@ -136,4 +128,4 @@ class _Search:
                 if after <= self._memory.live_bytes:
                     return [block]  # It fits and leaves no more alive: waiting cannot help.
                 moves.append((after, block))
-        return [block for _, block in sorted(moves, reverse=True)]
+        return [block for _, block in sorted(moves)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,23 +19,12 @@ _MOST_BAND_ROWS = 1024
 Bits = npt.NDArray[Any]
 
 
-class _Hasher:
-    """A file that only remembers a digest of what was written to it."""
-
-    def __init__(self) -> None:
-        self.state = hashlib.sha256()
-
-    def write(self, data: bytes) -> None:
-        self.state.update(data)
-
-
 def digest(tensor: ir.TensorProtocol) -> bytes:
-    hasher = _Hasher()
-    if isinstance(tensor, ir.ExternalTensor):
-        tensor.tofile(hasher)
-    else:
-        hasher.write(tensor.tobytes())
-    return hasher.state.digest()
+    if not isinstance(tensor, ir.ExternalTensor):
+        return hashlib.sha256(tensor.tobytes()).digest()
+    state = hashlib.sha256()
+    tensor.tofile(SimpleNamespace(write=state.update))
+    return state.digest()
 
 
 def has_whole_bytes(tensor: ir.TensorProtocol) -> bool:
