@@ -73,7 +73,7 @@ class Subject:
     def further_sizes(self) -> dict[str, Sizes]:
         """Those at which the time is held as well, by their descriptions."""
         asked = {", ".join(f"{k}={n}" for k, n in dims.items()): dims for dims in self.also_at}
-        found = {}
+        found: dict[str, Sizes] = {}
         for label, dims in {_STEP: step_dims(self.model, self.sizes), **asked}.items():
             sizes = with_dims(self.model, self.sizes, dims, self.given) if dims else self.sizes
             if all(sizes.shapes != known.shapes for known in (self.sizes, *found.values())):
