@@ -32,8 +32,7 @@ class WholeExecutor:
         budget_bytes: int | None,
     ) -> None:
         self.stats = Stats(unplanned=reason)
-        self._session, self._source, self._device = session, source, device
-        self._budget_bytes = budget_bytes
+        self._session, self._device, self._budget_bytes = session, device, budget_bytes
         self._peak_bytes = functools.lru_cache(CACHED_SIZES)(
             functools.partial(_estimate_bytes, source, device)
         )

@@ -1,0 +1,11 @@
+# The public names. They are read from here at run time too.
+# ruff: noqa: TID251 (lazy_loader reads only relative imports)
+from .base import MemoryPass as MemoryPass
+from .buffer_share import BufferSharePass as BufferSharePass
+from .inplace_inferer import InplaceInfererPass as InplaceInfererPass
+from .no_pattern import NoPatternPass as NoPatternPass
+from .rematerialize import RematerializePass as RematerializePass
+from .schedule import SchedulePass as SchedulePass
+from .shrink_memory import ShrinkMemoryPass as ShrinkMemoryPass
+from .tile import TilePass as TilePass
+from .weights import WeightsPass as WeightsPass
