@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -64,3 +65,11 @@ def test_a_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path):
     command = [sys.executable, site / "bin" / "onnx-memopt", EXAMPLE, *flags]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "out.onnx").exists()
+
+
+def test_no_dependency_is_pinned_or_imported_by_a_private_name():
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [requirement for requirement in wanted if "==" in requirement] == []
+    private = re.compile(r"^\s*(?:from|import) [\w.]+(?:\._| import _)[a-zA-Z].*", re.MULTILINE)
+    files = (file for folder in SOURCES.values() for file in (ROOT / folder).rglob("*.py"))
+    assert [line for file in files for line in private.findall(file.read_text("utf-8"))] == []
