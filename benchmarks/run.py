@@ -87,8 +87,7 @@ def benchmark(workload: Workload, folder: Path, args: argparse.Namespace) -> Res
     return result
 
 
-def print_result(name: str, result: Result) -> None:
-    workload = WORKLOADS[name]
+def print_result(name: str, workload: Workload, result: Result) -> None:
     print_row(
         name,
         f"{result.before.peak_mib:,.0f}",
@@ -104,13 +103,13 @@ def print_result(name: str, result: Result) -> None:
     )
 
 
-def print_comparison(results: dict[str, Result]) -> None:
+def print_comparison(workloads: dict[str, Workload], results: dict[str, Result]) -> None:
     print("\nPeak in MiB, with the time as a share of the original's:\n")
     print_header("Workload", "Original", *RIVALS, "onnx-memopt")
     for name, result in results.items():
         ours = Outcome(result.after.peak_mib, result.slowdown * result.before.run_s, result.error)
         cells = [
-            describe(outcome, result.before.run_s, WORKLOADS[name].tolerance)
+            describe(outcome, result.before.run_s, workloads[name].tolerance)
             for outcome in (*result.rivals.values(), ours)
         ]
         print_row(name, f"{result.before.peak_mib:,.0f}", *cells)
@@ -125,23 +124,26 @@ def describe(outcome: Outcome, original_s: float, tolerance: float) -> str:
     return f"{outcome.peak_mib:,.0f} ({'; '.join(filter(None, details))})"
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+def parse_arguments(workloads: dict[str, Workload], description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave feeds and results there")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     parser.add_argument("--compare", action="store_true", help=f"add {', '.join(RIVALS)}")
     parser.add_argument("--fresh", action="store_true", help="measure cached figures again")
     parser.add_argument("--flags", default="", help="more for onnx-memopt: --flags='--no-measure'")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(WORKLOADS):
+    if unknown := set(args.names) - set(workloads):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
     return args
 
 
-def main() -> int:
-    args = parse_arguments()
-    names = args.names or list(WORKLOADS)
+def run_workloads(
+    workloads: dict[str, Workload], description: str
+) -> tuple[dict[str, Result], bool]:
+    """Those that the command line names: their results, and whether all hold their targets."""
+    args = parse_arguments(workloads, description)
+    names = args.names or list(workloads)
     print(f"ONNX Runtime {ort.__version__} on {harness.processor()}, 2 threads\n")
     print_header(
         *("Workload", "Before, MiB", "After, MiB", "Weights + outputs, MiB", "Lower (target)"),
@@ -151,18 +153,22 @@ def main() -> int:
     for name in names:
         try:
             with harness.work_folder(args.keep, name) as folder:
-                results[name] = benchmark(WORKLOADS[name], folder, args)
+                results[name] = benchmark(workloads[name], folder, args)
         except StepError as failure:
             print_row(name, *[""] * 9, failure)
             continue
-        print_result(name, results[name])
+        print_result(name, workloads[name], results[name])
         if args.json:  # after every workload, so that an interrupted run keeps its figures
             stored = {done: asdict(result) for done, result in results.items()}
             args.json.write_text(json.dumps(stored, indent=2))
     if args.compare:
-        print_comparison(results)
-    held = [name for name, result in results.items() if not result.misses(WORKLOADS[name])]
-    return 0 if held == names else 1
+        print_comparison(workloads, results)
+    held = [name for name, result in results.items() if not result.misses(workloads[name])]
+    return results, held == names
+
+
+def main() -> int:
+    return 0 if run_workloads(WORKLOADS, __doc__)[1] else 1
 
 
 if __name__ == "__main__":
