@@ -217,11 +217,15 @@ class Builder:
             factors = [Dim({(atom,): 1}) for atom in monomial] + [dims.dim(scale)] * (scale != 1)
             return self._fold("Mul", factors)
         own = [term for term in terms if self._is_own(term)]
-        if self.parent is not None and len(own) < len(terms):
-            terms = [*own, size - sum(own)]
-        return self._fold("Add", terms)
+        rest = [size - sum(own)] if self.parent is not None and len(own) < len(terms) else []
+        terms = own if rest else terms
+        taken = [term for term in terms if min(term.terms.values()) < 0 and term.value is None]
+        if not (added := [term for term in terms if term not in taken] + rest):
+            added, taken = taken[:1], taken[1:]
+        total = self._fold("Add", added)
+        return self._fold("Sub", [total, *(-term for term in taken)])
 
-    def _fold(self, op_type: str, sizes: Iterable[Dim]) -> ir.Value:
+    def _fold(self, op_type: str, sizes: Iterable[Size]) -> ir.Value:
         return functools.reduce(functools.partial(self.op, op_type), map(self.dim, sizes))
 
     def _atom(self, atom: Atom) -> ir.Value:

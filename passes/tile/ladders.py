@@ -32,6 +32,7 @@ _ELEMENTS_THAT_A_ROW_COSTS = 4
 _RUNG = 1.4
 _LEAST_WINDOWS_TO_STREAM = 4
 _LEAST_REPEATED_SHARE = 0.1
+_MOST_REMADE = 2
 _COPIES_OF_A_STATE = 4  # the first, the last, and the two that a Scan takes turns with
 
 _Trip = list[tuple[Work, bool]]
@@ -151,7 +152,9 @@ class Ladders:
         costs = [
             (
                 sum(map(busy.__getitem__, segment.nodes)) * sum(segment.halo) / segment.parts,
-                self._prices.seconds(w for w, _ in self._taking(segment, moves_filters)),
+                self._prices.seconds(w for w, _ in self._taking(segment, moves_filters))
+                + self._prices.copy_seconds(self._bytes(segment.nodes[-1].outputs[0]))
+                * (not segment.is_exact),
             )
             for _, _, segment in partitions.options
         ]
@@ -159,7 +162,7 @@ class Ladders:
             rung = Tiling(math.ceil((stage.units.hint or 0) / trips), trips, 0, 0, 0)
             segments = partitions.cheapest([halo / rung.units + edge for halo, edge in costs])
             stream = stream_of(stage, segments) if len(segments) > 1 else None
-            for _ in range(2):
+            for _ in range(1 + _MOST_REMADE):
                 if stream is not None:
                     yield self._priced(stage, stream, rung, unit_share, moves_filters)
                     stream = with_longest_wait_remade(
@@ -167,9 +170,10 @@ class Ladders:
                     )
 
     def _taking(self, segment: Segment, moves_filters: bool) -> _Trip:
-        """Out of the blocked layout, a Slice, a Concat, and in again."""
+        """Out of the blocked layout, a Concat, and in again."""
         pooled = {v for node in self._followers.intersection(segment.nodes) for v in node.inputs}
-        trip = self._crossing(segment.taken, 1, moves_filters) * 2
+        trip = self._crossing(segment.taken, 1, moves_filters)
+        trip += self._crossing(segment.taken, 0, moves_filters)
         return trip + self._crossing(
             (v for v in segment.taken if v in pooled), moves_filters, False
         )
@@ -193,6 +197,8 @@ class Ladders:
             share = min(core_share + sum(segment.halo) / segment.parts * unit_share, 1)
             trip = self._work(stage, segment.nodes, moves_filters)
             trip += self._taking(segment, moves_filters)
+            reads = ((index, v, rows) for v in segment.taken for rows in segment.paddings(v))
+            trip += self._crossing((r[1] for r in reads if r not in stream.uncropped), 1, False)
             trip += [(Work("arithmetic", 0, 0), False)] * _NODES_PER_WINDOW * len(segment.taken)
             seconds += self._seconds(trip, np.array([share + row_share]))
             waiting = (v for maker, v in stream.carried if maker < index <= last_reader.get(v, 0))

@@ -37,6 +37,17 @@ class Segment:
     unpadded: Mapping[ir.Node, tuple[int, int]]
     """Convolutions that read rows of an earlier segment in place of padding, and how many."""
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it makes only right rows, and only those that are due."""
+        return self.halo == (0, 0) and self.least == 1
+
+    def paddings(self, value: ir.Value) -> list[tuple[int, int]]:
+        """For each way in which it reads a value: the rows that it needs beyond its window."""
+        found = [rows for node, rows in self.unpadded.items() if node.inputs[0] is value]
+        others = (n for n in self.nodes if value in n.inputs[n in self.unpadded :])
+        return list(dict.fromkeys(found + [(0, 0)] * any(True for _ in others)))
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -47,6 +58,8 @@ class Stream:
     """For each segment and value that it hands on: the rows that are kept for later segments."""
     nodes: Sequence[ir.Node]
     """All of its stage."""
+    uncropped: set[tuple[int, ir.Value, tuple[int, int]]]
+    """The reads that end with all of their maker's tile: by segment, value and rows for padding."""
 
     @property
     def lead_units(self) -> int:
@@ -59,6 +72,10 @@ class _Need(NamedTuple):
     ahead: Fraction
     back: Fraction
     least: Fraction
+    read: tuple[int, ir.Value, tuple[int, int]] | None = None
+    """Given if the window ends exactly at `ahead` whenever it is of use."""
+    shortest: Fraction = Fraction(0)
+    """Its length at the end of the whole."""
 
 
 def results_of(stage: Stage) -> list[ir.Value]:
@@ -135,28 +152,35 @@ class Partitions:
 def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
     """A segment reads each value from the latest before it that makes it."""
     needs = {value: [_Need(Fraction(0), Fraction(0), Fraction(0))] for value in results_of(stage)}
-    leads, carried = [0] * len(segments), {}
+    leads, carried, uncropped = [0] * len(segments), {}, set()
     for index, segment in reversed(list(enumerate(segments))):
         made = {v: needs.pop(v) for node in segment.nodes for v in node.outputs if v in needs}
         ahead = max((need.ahead for found in made.values() for need in found), default=0)
         lead = leads[index] = math.ceil(ahead * segment.parts)
+        part = Fraction(1, segment.parts)
         for value, found in made.items():
-            units = max(
-                max(Fraction(lead, segment.parts) - back, least) for _, back, least in found
-            )
+            units = max(max(lead * part - need.back, need.least) for need in found)
             carried[index, value] = math.ceil(units * (stage.made[value].step.value or 1))
+            uncropped |= {
+                need.read
+                for need in found
+                if need.read and segment.is_exact
+                if need.ahead == lead * part and need.shortest >= part
+            }
         (before, after), least = segment.halo, segment.least
-        reach = lead + max(after, least - 1), lead - before - least, before + after + least
-        need = _Need(*(Fraction(count, segment.parts) for count in reach))
         for value in segment.taken:
-            pads = [rows for node, rows in segment.unpadded.items() if node.inputs[0] is value]
-            step = stage.made[value].step.value or 1
-            needs.setdefault(value, []).extend(
-                _Need(need.ahead + down, need.back - up, need.least + up + down)
-                for rows in pads or [(0, 0)]
-                for up, down in [(Fraction(rows[0], step), Fraction(rows[1], step))]
-            )
-    return Stream(segments, leads, dict(reversed(carried.items())), list(stage.placements))
+            for rows in segment.paddings(value):
+                up, down = (Fraction(count, stage.made[value].step.value or 1) for count in rows)
+                need = _Need(
+                    ahead=(lead + max(after, least - 1)) * part + down,
+                    back=(lead - before - least) * part - up,
+                    least=(before + after + least) * part + up + down,
+                    read=(index, value, rows) if least - 1 <= after else None,
+                    shortest=(before + least) * part + up,
+                )
+                needs.setdefault(value, []).append(need)
+    in_order = dict(reversed(carried.items()))
+    return Stream(segments, leads, in_order, list(stage.placements), uncropped)
 
 
 def moved_to(stage: Stage, stream: Stream) -> Stream | None:

@@ -33,6 +33,8 @@ class _Rows:
     """How many rows further the next trip begins."""
     tail: Dim
     """The rows of the whole beyond its units, which every tile has too."""
+    dropped: Dim
+    """The rows of the whole that the tile lacks."""
 
 
 class StreamingLoop(Loop):
@@ -46,6 +48,7 @@ class StreamingLoop(Loop):
         results, kept = self.window, []
         for index, (segment, lead) in enumerate(zip(stream.segments, stream.leads, strict=True)):
             begin, finish = self._enter(segment, lead)
+            self._uncropped = {read[1:] for read in stream.uncropped if read[0] == index}
             for node in segment.nodes:
                 self.run(node, self.stage.placements[node])
             for (maker, value), count in stream.carried.items():
@@ -53,7 +56,7 @@ class StreamingLoop(Loop):
                     self._at_hand[value] = self._keep(value, count, begin, finish)
                     kept.append(self._at_hand[value])
         self.enter(results)
-        self._unpadded = {}
+        self._unpadded, self._uncropped = {}, set()
         for value in self.stage.exports:
             self.tile(None, value, self.stage.made[value])
         # The runtime works back from the end of the file, so each state is made before it goes on.
@@ -106,6 +109,7 @@ class StreamingLoop(Loop):
             window.rows(begin - window.start, cut),
             window.rows(finish - begin, cut),
             self.outer.named(tiles.extent(value, cut) - tiles.units * cut.step),
+            window.rows(window.dropped, cut),
         )
 
     def run(self, node: ir.Node, placement: Placement) -> None:
@@ -132,6 +136,11 @@ class StreamingLoop(Loop):
         rows, window, named = self._at_hand[value], self.window, self.body.named
         start, dropped = (window.rows(count, rows.cut) for count in (window.start, window.dropped))
         zeros = named(maximum(after + start - dropped, 0)) if after else ZERO
+        if (value, (before, after)) in self._uncropped:
+            end = named(rows.carried - rows.skipped)
+            offset = end - (rows.dropped - dropped + before + after - zeros)
+            head = self.body.slice(rows.state, rows.cut.axis, offset, end)
+            return self._joined(rows, head, rows.tile, zeros)
         length = named(self.tiles.extent(value, rows.cut) - dropped + before + after - zeros)
         # A segment that has nothing to do yet reads any rows, as long as there are enough.
         offset = rows.carried + minimum(
@@ -143,6 +152,9 @@ class StreamingLoop(Loop):
         body, axis = self.body, rows.cut.axis
         end = body.named(offset + length)
         bounds = (rows.skipped + maximum(bound - rows.carried, 0) for bound in (offset, end))
-        parts = [body.slice(rows.state, axis, offset, end), body.slice(rows.tile, axis, *bounds)]
-        parts += [body.slice(rows.blank, axis, 0, zeros)] if zeros != 0 else []
-        return body.op("Concat", *parts, axis=axis)
+        head = body.slice(rows.state, axis, offset, end)
+        return self._joined(rows, head, body.slice(rows.tile, axis, *bounds), zeros)
+
+    def _joined(self, rows: _Rows, head: ir.Value, rest: ir.Value, zeros: Dim) -> ir.Value:
+        padding = [self.body.slice(rows.blank, rows.cut.axis, 0, zeros)] if zeros != 0 else []
+        return self.body.op("Concat", head, rest, *padding, axis=rows.cut.axis)
