@@ -13,7 +13,7 @@ from onnx_memopt.passes.tile.segments import (
     can_stream,
     segments_from,
     stream_of,
-    with_longest_wait_remade,
+    with_skip_remade,
 )
 from onnx_memopt.target.timeline import build_timeline
 
@@ -54,11 +54,8 @@ def random_stream(stage, rng):
         return None
     partitions = Partitions(stage, set(stage.placements))
     stream = stream_of(stage, partitions.cheapest(rng.random() - 0.3 for _ in partitions.options))
-    # Most of what is carried has one reader, so it takes a few draws to hit a skip.
-    for _ in range(rng.choice([0, 12, 12])):
-        if remade := with_longest_wait_remade(stage, stream, lambda _: rng.random() ** 8):
-            return remade
-    return stream
+    remade = [with_skip_remade(stage, stream, value) for _, value in stream.carried]
+    return rng.choice([stream, *filter(None, remade * 2)])
 
 
 def finest_stream(stage):

@@ -21,7 +21,7 @@ from onnx_memopt.passes.tile.segments import (
     can_stream,
     results_of,
     stream_of,
-    with_longest_wait_remade,
+    with_skip_remade,
 )
 from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.prices import PRICES, Floats
@@ -32,7 +32,7 @@ _ELEMENTS_THAT_A_ROW_COSTS = 4
 _RUNG = 1.4
 _LEAST_WINDOWS_TO_STREAM = 4
 _LEAST_REPEATED_SHARE = 0.1
-_MOST_REMADE = 2
+_SHARE_WORTH_REMAKING = 0.1
 _COPIES_OF_A_STATE = 4  # the first, the last, and the two that a Scan takes turns with
 
 _Trip = list[tuple[Work, bool]]
@@ -161,13 +161,17 @@ class Ladders:
         for trips in trip_counts:
             rung = Tiling(math.ceil((stage.units.hint or 0) / trips), trips, 0, 0, 0)
             segments = partitions.cheapest([halo / rung.units + edge for halo, edge in costs])
-            stream = stream_of(stage, segments) if len(segments) > 1 else None
-            for _ in range(1 + _MOST_REMADE):
-                if stream is not None:
+            if len(segments) > 1:
+                for stream in self._with_remakes(stage, stream_of(stage, segments)):
                     yield self._priced(stage, stream, rung, unit_share, moves_filters)
-                    stream = with_longest_wait_remade(
-                        stage, stream, lambda v: self._row_bytes(stage, v)
-                    )
+
+    def _with_remakes(self, stage: Stage, stream: Stream) -> Iterator[Stream]:
+        """As it is, and with each value made again that holds a large share of the state."""
+        yield stream
+        held = {v: n * self._row_bytes(stage, v) for (_, v), n in stream.carried.items()}
+        least_bytes = _SHARE_WORTH_REMAKING * sum(held.values())
+        skips = (value for value, nbytes in held.items() if nbytes >= least_bytes)
+        yield from filter(None, (with_skip_remade(stage, stream, value) for value in skips))
 
     def _taking(self, segment: Segment, moves_filters: bool) -> _Trip:
         """Out of the blocked layout, a Concat, and in again."""

@@ -8,7 +8,7 @@ units, as fractions; a segment whose tensors are all large moves in parts of a u
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -120,6 +120,10 @@ def segments_from(stage: Stage, nodes: Sequence[ir.Node]) -> Iterator[Segment]:
         )
 
 
+def segment_of(stage: Stage, nodes: Sequence[ir.Node]) -> Segment:
+    return list(segments_from(stage, nodes))[-1]
+
+
 class Partitions:
     """The ways to part a stage's nodes, before any of those in `starts`."""
 
@@ -159,21 +163,25 @@ def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
         lead = leads[index] = math.ceil(ahead * segment.parts)
         part = Fraction(1, segment.parts)
         for value, found in made.items():
-            units = max(max(lead * part - need.back, need.least) for need in found)
-            carried[index, value] = math.ceil(units * (stage.made[value].step.value or 1))
             uncropped |= {
                 need.read
                 for need in found
                 if need.read and segment.is_exact
                 if need.ahead == lead * part and need.shortest >= part
             }
+            # A reader that has not begun takes any rows, of which a whole tile gives some.
+            units = max(
+                max(lead * part - n.back, n.shortest, n.least - part * (n.read in uncropped))
+                for n in found
+            )
+            carried[index, value] = math.ceil(units * (stage.made[value].step.value or 1))
         (before, after), least = segment.halo, segment.least
         for value in segment.taken:
             for rows in segment.paddings(value):
                 up, down = (Fraction(count, stage.made[value].step.value or 1) for count in rows)
                 need = _Need(
                     ahead=(lead + max(after, least - 1)) * part + down,
-                    back=(lead - before - least) * part - up,
+                    back=(lead - before - max(least - 1 - after, 0)) * part - up,
                     least=(before + after + least) * part + up + down,
                     read=(index, value, rows) if least - 1 <= after else None,
                     shortest=(before + least) * part + up,
@@ -189,28 +197,28 @@ def moved_to(stage: Stage, stream: Stream) -> Stream | None:
         return None
     twin = dict(zip(stream.nodes, stage.placements, strict=True))
     groups = ([twin[node] for node in segment.nodes] for segment in stream.segments)
-    return stream_of(stage, [list(segments_from(stage, nodes))[-1] for nodes in groups])
+    return stream_of(stage, [segment_of(stage, nodes) for nodes in groups])
 
 
-def with_longest_wait_remade(
-    stage: Stage, stream: Stream, row_bytes: Callable[[ir.Value], float]
-) -> Stream | None:
-    """What is carried in most bytes, such as a skip connection, made again for its last reader."""
-    _, value = max(stream.carried, key=lambda key: stream.carried[key] * row_bytes(key[1]))
+def with_skip_remade(stage: Stage, stream: Stream, value: ir.Value) -> Stream | None:
+    """The value made again for its last reader, so that it is not carried until then."""
     readers = [index for index, segment in enumerate(stream.segments) if value in segment.taken]
-    wanted, cone = {value}, []
+    wanted, cone = {value}, set()
     for node in reversed(stage.placements):
         if not wanted.isdisjoint(node.outputs):
-            cone.append(node)
+            cone.add(node)
             wanted.update(
                 v
                 for v, cut in zip(node.inputs, stage.placements[node].inputs, strict=True)
                 if v and cut
             )
-    if len(readers) < 2 or 2 * len(cone) > len(stage.placements):
+    if not readers or len(value.consumers()) < 2 or 2 * len(cone) > len(stage.placements):
         return None
+    segments, last = list(stream.segments), readers[-1]
+    groups = [[node for node in each.nodes if node in cone] for each in segments[:last]]
+    *groups, tail = filter(None, groups)
     # In the reader's own segment, it stays in the layout that the reader needs.
-    segments = list(stream.segments)
-    nodes = {*cone, *segments[readers[-1]].nodes}
-    *_, segments[readers[-1]] = segments_from(stage, [n for n in stage.placements if n in nodes])
+    nodes = {*tail, *segments[last].nodes}
+    groups.append([node for node in stage.placements if node in nodes])
+    segments[last : last + 1] = [segment_of(stage, group) for group in groups]
     return stream_of(stage, segments)
