@@ -49,6 +49,12 @@ def _serials(model: ir.Model) -> Iterator[int]:
     return serials
 
 
+def declared_size_name(value: ir.Value, axis: int) -> str | None:
+    """One from `Builder.size_name`. An exporter's names are not trusted."""
+    stored = str(value.shape[axis]) if value.shape and axis < len(value.shape) else ""
+    return stored if _SERIAL_IN_NAME.search(stored) else None
+
+
 def restart_serials(model: ir.Model) -> None:
     """Let new names depend only on those that the model has, and not on edits that were undone."""
     model.meta.pop(_SERIALS, None)
@@ -75,6 +81,10 @@ class Builder:
 
     def name(self, stem: str | None) -> str:
         return f"{stem or ''}/memopt_{next(self._serials)}"
+
+    def size_name(self) -> str:
+        """Lengths that are declared under one such name are equal in any run that succeeds."""
+        return self.name("size").replace("/", "_")
 
     def add(self, node: ir.Node) -> ir.Node:
         self.nodes.append(node)

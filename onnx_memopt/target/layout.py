@@ -21,7 +21,9 @@ CHANNEL_BLOCK = 16
 """With AVX-512. Other processors use 8, which changes little."""
 _CHANNEL_ALIGNMENT = 4
 _POOLS = frozenset({"MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"})
-_FOLLOWERS = ACTIVATIONS - {"LeakyRelu", "Clip"} | {"Resize", "Upsample", "BatchNormalization"}
+ACTIVATIONS_AFTER_A_SUM = ACTIVATIONS - {"LeakyRelu", "Clip"}
+"""The others are fused only straight after a convolution, and alone they leave the layout."""
+_FOLLOWERS = ACTIVATIONS_AFTER_A_SUM | {"Resize", "Upsample", "BatchNormalization"}
 BLOCKED_OPERATORS = _POOLS | _FOLLOWERS | {"Conv", "Concat"}
 
 

@@ -9,6 +9,7 @@ from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.search import SearchPass
+from onnx_memopt.passes.tile.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
@@ -49,6 +50,10 @@ class TilePass(SearchPass):
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
             gather_rows(site.model, shapes, node, site.goal.device)
+        joins = [node for node in large if node.graph and is_worth_splitting(site, node)]
+        for node in joins:
+            split_readers(site, node)
+        notes += ["a convolution of joined channels into a sum"] * len(joins)
         return notes + [
             f"{node.op_type} into a form with separate rows" for node in nodes + resizes
         ]

@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.graph.builder import declared_size_name
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
@@ -205,14 +206,15 @@ class Loop:
         self._tile_of[value, cut] = tile
         lengths: list[int | str] = []
         for axis, size in enumerate(self.shapes.dims(value) or ()):
-            key = (size, cut.step, cut.runs) if axis == cut.axis else size
+            whole = declared_size_name(value, axis) or size
+            key = (whole, cut.step, cut.runs) if axis == cut.axis else whole
             known = (
                 size - self.window.rows(self.window.dropped, cut) * cut.runs
                 if axis == cut.axis
                 else size
             ).value
             if known is None and key not in self._dim_names:
-                self._dim_names[key] = self.body.name("size").replace("/", "_")
+                self._dim_names[key] = self.body.size_name()
             lengths.append(self._dim_names[key] if known is None else known)
         if (dtype := self.shapes.dtype(value)) is not None:
             tile.type, tile.shape = ir.TensorType(dtype), ir.Shape(lengths)
