@@ -110,11 +110,18 @@ def image_samples(elements: int) -> Iterator[Sample]:
             "v": (channels,),
             "twice": np.float32([1, 1, 2, 2]),
             "halve": np.float32([1, 1, 0.5, 0.5]),
+            "first": ints(0),
+            "rows": ints(width),
+            "height": ints(2),
         }
         pool = "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>"
         floor = 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'
+        # Between kernels on several threads, a copy finds its rows in another core's cache.
+        handed = "{u} = Concat<axis = 2>({t}, {t}) {y} = Slice({u}, first, rows, height)"
         steps = [
             "{y} = Conv({x}, point)",
+            "{t} = Conv({x}, point) " + handed,
+            f"{{t}} = Conv<{same}, group = {channels}>({{x}}, each) " + handed,
             "{t} = Conv({x}, point) {y} = Neg({t})",
             f"{{y}} = Conv<{same}, group = {channels}>({{x}}, each)",
             f"{{y}} = Conv<pads = [3, 3, 3, 3], group = {channels}>({{x}}, broad)",
@@ -126,6 +133,7 @@ def image_samples(elements: int) -> Iterator[Sample]:
         ]
         if 18 * pixels * channels**2 <= MOST_FLOPS:
             steps += [f"{{y}} = Conv<{same}>({{x}}, full)"]
+            steps += [f"{{t}} = Conv<{same}>({{x}}, full) " + handed]
             steps += [f"{{y}} = ConvTranspose<{same}>({{x}}, full)"]
         yield from ((step, shape, weights) for step in steps)
         for step in (

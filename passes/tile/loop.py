@@ -15,6 +15,7 @@ from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
+from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.segments import Stream
@@ -69,9 +70,15 @@ class Loop:
         first, current, following = ([state[index] for state in states] for index in range(3))
         # What makes the states stays last in the file.
         body.nodes.sort(key=lambda node: not {*following}.isdisjoint(node.outputs))
-        graph = body.graph([*current, tiles.index_input], [*following, *results])
+        indices = tiles.indices()
+        scanned = (hoist_bounds(tiles, indices) if stream else {}) | {tiles.index_input: indices}
+        graph = body.graph([*current, *scanned], [*following, *results])
         stacked = self.outer.ops(
-            "Scan", [*first, tiles.indices()], len(graph.outputs), body=graph, num_scan_inputs=1
+            "Scan",
+            [*first, *scanned.values()],
+            len(graph.outputs),
+            body=graph,
+            num_scan_inputs=len(scanned),
         )[len(states) :]
 
         wholes = {

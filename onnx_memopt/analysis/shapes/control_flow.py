@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import onnx_ir as ir
 
 from onnx_memopt.ops import contents
-from onnx_memopt.ops.dims import ONE, Dim, unknown
+from onnx_memopt.ops.arithmetic import ARITHMETIC
+from onnx_memopt.ops.dims import ONE, Dim, dim, unknown
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.nodes import NotKnownError, attribute, operand
+from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name
 
 Walk: TypeAlias = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
 FIRST_OPSET_OF_PLAIN_SCAN = 9
@@ -113,15 +115,29 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
     return [*carried, *(_stacked(fact, trips) for fact in loose)]
 
 
+def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int]:
+    """What tables hold for the step that is numbered zero, if they are computed from the steps."""
+
+    @functools.cache
+    def first_row(value: ir.Value | None) -> int:
+        elements, maker = shapes.elements(value) or (), value and value.producer()
+        if len(elements) == 1:
+            return elements[0].hint or 0
+        if maker is None or (rule := ARITHMETIC.get(operator_name(maker))) is None:
+            return 0
+        return rule(shapes, *(dim(first_row(each)) for each in maker.inputs)).hint or 0
+
+    return first_row
+
+
 def _scan(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
     if shapes.opset < FIRST_OPSET_OF_PLAIN_SCAN:
         raise NotKnownError("Scan with a batch axis")
     count = attribute(node, "num_scan_inputs")
     facts = [shapes.fact(value) for value in node.inputs]
     trips, steps = unknown(), []
-    for fact, axis in zip(
-        facts[-count:], attribute(node, "scan_input_axes", [0] * count), strict=True
-    ):
+    axes, first_row = attribute(node, "scan_input_axes", [0] * count), _first_rows(shapes)
+    for value, fact, axis in zip(node.inputs[-count:], facts[-count:], axes, strict=True):
         if fact.dims is None:
             steps.append(Fact(fact.dtype))
             continue
@@ -129,7 +145,7 @@ def _scan(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
         trips, dims = fact.dims[axis], (*fact.dims[:axis], *fact.dims[axis + 1 :])
         # A scanned index is sized as on the first step.
         is_index = fact.dtype == ir.DataType.INT64 and all(size == 1 for size in dims)
-        first = contents.array([unknown(0)], [1] * len(dims)) if is_index else None
+        first = contents.array([unknown(first_row(value))], [1] * len(dims)) if is_index else None
         steps.append(Fact(fact.dtype, dims, first, fact.guessed))
     carried, per_step = _iterate(attribute(node, "body"), shapes, walk, [], facts[:-count], steps)
     axes = attribute(node, "scan_output_axes", [0] * len(per_step))

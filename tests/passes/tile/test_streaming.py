@@ -8,6 +8,7 @@ import pytest
 
 from onnx_memopt.graph.editing import remove_unused_weights
 from onnx_memopt.passes.tile.segments import can_stream, segments_from, stream_of
+from onnx_memopt.target.control import carried_count
 from tests.fuzz.differences import load
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile
@@ -56,7 +57,7 @@ def along_rows(model, **options):
 
 
 def states_of(model):
-    return sum(len(node.inputs) - 1 for node in model.graph if node.op_type == "Scan")
+    return sum(map(carried_count, model.graph))
 
 
 @pytest.mark.parametrize("nodes", NETWORKS.values(), ids=NETWORKS)
