@@ -57,7 +57,8 @@ def split_readers(site: Site, concat: ir.Node) -> None:
 def _split(site: Site, conv: ir.Node, parts: list[ir.Value]) -> None:
     builder, shapes, result = Builder(site.model), site.shapes, conv.outputs[0]
     _, filters, *bias = conv.inputs
-    assert filters is not None and (tensor := weight_of(filters)) is not None
+    tensor = weight_of(filters) if filters else None
+    assert filters is not None and tensor is not None
     ends = np.cumsum([(shapes.concrete(part) or ())[1] for part in parts])
     pieces = np.split(tensor.numpy(), ends[:-1], axis=1)
     # The runtime fuses the sum only if it is told that the shapes are equal.

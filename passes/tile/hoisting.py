@@ -29,10 +29,10 @@ def hoist_bounds(tiles: Tiles, indices: ir.Value) -> dict[ir.Value, ir.Value]:
 
     moved = []
     for node in body.nodes:
-        if node.op_type in ARITHMETIC and not tables.keys().isdisjoint(node.inputs):
-            if all(inputs := list(map(outside, node.inputs))):
-                tables[node.outputs[0]] = copy_node(outer, node, inputs).outputs[0]
-                moved.append(node)
+        is_bound = node.op_type in ARITHMETIC and not tables.keys().isdisjoint(node.inputs)
+        if is_bound and all(inputs := list(map(outside, node.inputs))):
+            tables[node.outputs[0]] = copy_node(outer, node, inputs).outputs[0]
+            moved.append(node)
     body.nodes[:] = [node for node in body.nodes if node.outputs[0] not in tables]
     for node in moved:
         node.resize_inputs(0)

@@ -120,7 +120,7 @@ def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int]:
 
     @functools.cache
     def first_row(value: ir.Value | None) -> int:
-        elements, maker = shapes.elements(value) or (), value and value.producer()
+        elements, maker = shapes.elements(value) or (), value.producer() if value else None
         if len(elements) == 1:
             return elements[0].hint or 0
         if maker is None or (rule := ARITHMETIC.get(operator_name(maker))) is None:
