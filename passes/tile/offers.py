@@ -194,6 +194,7 @@ class Surveyor:
             streams=streams,
             moves_filters=price.moves_filters,
             device=site.goal.device,
+            least_hidden_bytes=site.floor_bytes,
         )
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
         summary = f"{nodes} into {loops} of {trips} {kind}"

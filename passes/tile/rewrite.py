@@ -15,6 +15,7 @@ from onnx_memopt.ops.dims import product
 from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.tile.hiding import hide_sizes
 from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
@@ -34,6 +35,7 @@ def apply_region(
     moves_filters: bool,
     device: str = "cpu",
     streams: Sequence[Stream | None] = (),
+    least_hidden_bytes: int = 0,
 ) -> None:
     """Leaves the graph unsorted."""
     outer = Builder(model)
@@ -63,6 +65,8 @@ def apply_region(
     sources = [value for node in region.placements for value in node.inputs]
     remove_unused([*outer.nodes, *region.placements, *readers])
     read_from_stacks(model, [*sources, *replacements.values()])
+    later = [*outer.nodes, *timeline.order[region.span.start :]]
+    hide_sizes(model, timeline.graph, shapes, later, least_hidden_bytes)
 
 
 def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterable[ir.Node]:

@@ -1,0 +1,36 @@
+"""Dead buffers between loops are given back, whatever the file says of their shapes."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tests.helpers import assert_same_outputs, parse, signal
+from tests.profiling import most_in_use
+from tests.tiling import forced_tilings
+
+SIDES = [(256, 1024), (512, 512), (1024, 256), (128, 2048), (2048, 128), (64, 4096)]
+FEED = {"x": signal(512, 512)}
+
+
+def regrouping_layers(*, stores_shapes):
+    """Two layers, each of which takes one tensor through the same six shapes."""
+    lines = [
+        f"r{i} = Reshape(v{i}, s{i % len(SIDES)}) v{i + 1} = CumSum(r{i}, zero)"
+        for i in range(2 * len(SIDES))
+    ]
+    text = f"g (float[512, 512] x) => (float y) {{ a = Sin(x) v0 = Cos(a) {' '.join(lines)}"
+    weights = {f"s{i}": np.array(side) for i, side in enumerate(SIDES)} | {"zero": np.array(0)}
+    model = parse(f"{text} y = ReduceMax<keepdims = 0>(v{len(lines)}) }}", weights)
+    for index, node in enumerate(list(model.graph)[2:-1] if stores_shapes else ()):
+        node.outputs[0].dtype = ir.DataType.FLOAT
+        node.outputs[0].shape = ir.Shape(SIDES[index // 2 % len(SIDES)])
+    return model
+
+
+@pytest.mark.parametrize("stores_shapes", [False, True])
+def test_no_buffer_waits_for_the_next_layer(stores_shapes):
+    model = regrouping_layers(stores_shapes=stores_shapes)
+    tiled, _ = next(forced_tilings(model, FEED, seed_index=0, units=64, span=range(2)))
+    assert_same_outputs(model, tiled, [FEED])
+    before, after = most_in_use(model, FEED), most_in_use(tiled, FEED)
+    assert before >= 6 * FEED["x"].nbytes > 2 * after
