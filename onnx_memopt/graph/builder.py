@@ -55,6 +55,11 @@ def declared_size_name(value: ir.Value, axis: int) -> str | None:
     return stored if _SERIAL_IN_NAME.search(stored) else None
 
 
+def is_built(node: ir.Node) -> bool:
+    """Whether a builder made the node, in this run or an earlier one."""
+    return bool(_SERIAL_IN_NAME.search(node.name or ""))
+
+
 def restart_serials(model: ir.Model) -> None:
     """Let new names depend only on those that the model has, and not on edits that were undone."""
     model.meta.pop(_SERIALS, None)

@@ -22,6 +22,8 @@ def truncated(shapes: Shapes, a: Dim, b: Dim) -> Dim:
 def _less(shapes: Shapes, a: Dim, b: Dim) -> Dim:
     if shapes.is_nonnegative(a - b):
         return dim(0)
+    if a == 0 and b.is_nonnegative:
+        return minimum(b, 1)
     is_less = shapes.is_nonnegative(b - a - 1) or (
         shapes.is_nonnegative(b) and (-a - 1).is_nonnegative
     )

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.graph.dependencies import reads_bytes
+from onnx_memopt.graph.dependencies import captured, reads_bytes
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut, Placement, factors_of, place
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.record import Trait
+from onnx_memopt.passes.tile.bodies import factors_through, has_own_bodies, operands
 from onnx_memopt.target.timeline import Timeline
 
 _LEAST_SHARE_OF_UNITS = 0.7  # a crop to less is a selection, which tiles cannot share
@@ -45,12 +46,17 @@ class Grower:
         self._factors: dict[ir.Node, Sequence[Factor]] = {}
         self._followed: set[tuple[ir.Node, tuple[int | None, ...]]] = set()
         self._generators: dict[tuple[ir.Value, Cut], Placements | None] = {}
+        self._captures: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
+        for node in filter(has_own_bodies, timeline.body_of):
+            for index, value in enumerate(captured(node), len(node.inputs)):
+                self._captures.setdefault(value, []).append((node, index))
 
     def place(self, node: ir.Node, index: int, cut: Cut, *, is_input: bool) -> Placement | None:
         if node not in self._factors:
             if node not in self.timeline.step_of or not self._can_move(node):
                 return None
-            self._factors[node] = factors_of(node, self.shapes)
+            rule = factors_through if has_own_bodies(node) else factors_of
+            self._factors[node] = rule(node, self.shapes)
         return place(node, self.shapes, self._factors[node], index, cut, is_input=is_input)
 
     def _can_move(self, node: ir.Node) -> bool:
@@ -94,7 +100,7 @@ class Grower:
 
         def enter(node: ir.Node, placement: Placement) -> None:
             growth.placements[node] = placement
-            for neighbour, index, cut, is_input in _neighbours(node, placement):
+            for neighbour, index, cut, is_input in self._neighbours(node, placement):
                 if neighbour in step_of:
                     distance = abs(step_of[neighbour] - step_of[seed])
                     heapq.heappush(queue, (distance, next(ticket), neighbour, index, cut, is_input))
@@ -115,7 +121,8 @@ class Grower:
                     continue
             elif cut.matches((placement.inputs if is_input else placement.outputs)[index]):
                 continue
-            if is_input and (self.shapes.nbytes(node.inputs[index]) or 0) >= small_bytes:
+            read = (*node.inputs, *captured(node))[index] if is_input else None
+            if is_input and (self.shapes.nbytes(read) or 0) >= small_bytes:
                 if side:
                     stop_step = min(stop_step, step_of[node])
                 else:
@@ -128,6 +135,20 @@ class Grower:
             if step_of[node] in growth.stretch
         )
         return growth
+
+    def _neighbours(
+        self, node: ir.Node, placement: Placement
+    ) -> Iterator[tuple[ir.Node, int, Cut, bool]]:
+        """Who else makes or reads the node's cut operands, and as which operand."""
+        for value, cut in zip(operands(node, placement), placement.inputs, strict=True):
+            if value is not None and cut is not None and (producer := value.producer()) is not None:
+                yield producer, value.index() or 0, cut, False
+        for value, cut in zip(node.outputs, placement.outputs, strict=True):
+            if cut is not None:
+                yield from ((u.node, u.idx, cut, True) for u in value.uses() if reads_bytes(u.node))
+                yield from (
+                    (holder, index, cut, True) for holder, index in self._captures.get(value, ())
+                )
 
     def _keeps_units(self, node: ir.Node, placement: Placement, seed_length: int) -> bool:
         for value, cut in cut_operands(node, placement):
@@ -178,18 +199,9 @@ class Grower:
 
 
 def cut_operands(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Value, Cut]]:
-    operands = zip((*node.inputs, *node.outputs), placement.inputs + placement.outputs, strict=True)
-    return ((value, cut) for value, cut in operands if value is not None and cut is not None)
-
-
-def _neighbours(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Node, int, Cut, bool]]:
-    """Who else makes or reads the node's cut operands, and as which operand."""
-    for value, cut in zip(node.inputs, placement.inputs, strict=True):
-        if value is not None and cut is not None and (producer := value.producer()) is not None:
-            yield producer, value.index() or 0, cut, False
-    for value, cut in zip(node.outputs, placement.outputs, strict=True):
-        if cut is not None:
-            yield from ((u.node, u.idx, cut, True) for u in value.uses() if reads_bytes(u.node))
+    values = (*operands(node, placement), *node.outputs)
+    pairs = zip(values, placement.inputs + placement.outputs, strict=True)
+    return ((value, cut) for value, cut in pairs if value is not None and cut is not None)
 
 
 def _axes(placement: Placement) -> tuple[int | None, ...]:

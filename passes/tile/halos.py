@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.factors import Window
 from onnx_memopt.ops.factors.cuts import Placement
+from onnx_memopt.passes.tile.bodies import operands
 
 _NONE = Fraction(0), Fraction(0)
 
@@ -31,7 +32,7 @@ class Halos:
 
     def add(self, node: ir.Node, placement: Placement, window: Window | None) -> None:
         start, end = margin = self.widest(
-            v for v, c in zip(node.inputs, placement.inputs, strict=True) if c
+            v for v, c in zip(operands(node, placement), placement.inputs, strict=True) if c
         )
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is None:

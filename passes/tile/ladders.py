@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors.cuts import Placement
 from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.bodies import added_seconds
 from onnx_memopt.passes.tile.growth import cut_operands
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.segments import (
@@ -55,7 +56,7 @@ class Ladders:
 
     def __init__(self, site: Site) -> None:
         self._shapes, self._prices = site.shapes, PRICES[site.goal.device]
-        self._floor_bytes = site.floor_bytes
+        self._floor_bytes, self._timeline = site.floor_bytes, site.timeline
         kernels = {n: site.timeline.kernels_of.get(n, ()) for n in site.timeline.order}
         self.works: Mapping[ir.Node, list[Work]] = {
             node: [work for kernel in found for work in kernel.work]
@@ -89,11 +90,16 @@ class Ladders:
         trip += self._crossing((value for value, _ in stage.sliced), 1, moves_filters)
         is_cropped = any(stage.halo) or cut.runs != 1
         trip += self._crossing(stage.exports, is_cropped, moves_filters)
+        in_bodies = sum(
+            added_seconds(self._timeline, self._shapes, self._prices, node, shares)
+            for node in stage.placements
+            if node in self._timeline.body_of
+        )
         rungs = zip(
             cores.tolist(),
             trips.tolist(),
             shares,
-            *self._seconds(trip, shares + self._row_share(stage)),
+            *(each + in_bodies for each in self._seconds(trip, shares + self._row_share(stage))),
             strict=True,
         )
         tilings = [
@@ -232,5 +238,5 @@ def _trip_counts(units: int, tile: int, rung: float) -> list[int]:
 
 def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:
     matrices = node_matrices(node)
-    pairs = zip(node.inputs[1:], placement.inputs[1:], strict=True)
+    pairs = zip(node.inputs[1:], placement.inputs[1:], strict=False)
     return any(cut is not None and value in matrices for value, cut in pairs)

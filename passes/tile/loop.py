@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import declared_size_name
+from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
@@ -15,6 +16,7 @@ from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions
+from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
 from onnx_memopt.passes.tile.region import Stage
@@ -41,6 +43,7 @@ class Loop:
         self.edges, self._followers = edges, followers
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
+        self._invariants: dict[ir.Value, ir.Value] = {}
         self.enter(Window(tiles.start, tiles.dropped))
 
     def enter(self, window: Window) -> None:
@@ -61,6 +64,7 @@ class Loop:
         stage, tiles, body = self.stage, self.tiles, self.body
         states = self.run_nodes(stream)
         results = [self._piece(value) for value in stage.exports]
+        results += [self._invariants[value] for value in stage.invariants]
         parts: dict[ir.Node, slice] = {}
         for node, placement in stage.reducers.items():
             partial = self._partial_results(node, placement)
@@ -85,6 +89,8 @@ class Loop:
             value: self.edges.leave(value, join(tiles, pieces, value, stage.made[value]))
             for value, pieces in zip(stage.exports, stacked, strict=False)
         }
+        for value, copies in zip(stage.invariants, stacked[len(stage.exports) :], strict=False):
+            wholes[value] = self.outer.op("Gather", copies, self.outer.constant(0))
         for node, placement in stage.reducers.items():
             combiner = placement.factor.combiner
             assert combiner is not None
@@ -122,7 +128,14 @@ class Loop:
     def run(self, node: ir.Node, placement: Placement) -> None:
         inputs, factor = self._inputs(node, placement), placement.factor
         self._restate_lengths(node, placement, inputs)
-        if factor.combiner is None:
+        if isinstance(factor, BodyFactor):
+            along = next(filter(None, placement.outputs))
+            dropped = self.window.rows(self._dropped, along) * along.runs
+            outputs = list(
+                copy_for_tile(self.body, self.shapes, node, factor, inputs, dropped).outputs
+            )
+            self._invariants.update(zip(node.outputs, outputs, strict=True))
+        elif factor.combiner is None:
             outputs = list(copy_node(self.body, node, inputs).outputs)
         else:
             outputs = [
@@ -140,7 +153,7 @@ class Loop:
             else self._whole(node, value)
             if cut is None
             else self.edges.rounded(self.body, value, self.tile(node, value, cut), node)
-            for value, cut in zip(node.inputs, placement.inputs, strict=True)
+            for value, cut in zip((*node.inputs, *captured(node)), placement.inputs, strict=True)
         ]
 
     def _whole(self, reader: ir.Node, value: ir.Value) -> ir.Value:

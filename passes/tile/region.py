@@ -20,6 +20,7 @@ from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.passes.tile.bodies import BodyFactor, invariants, operands, uses
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
 from onnx_memopt.passes.tile.halos import Halos
 
@@ -46,6 +47,8 @@ class Stage:
     least_units: int
     takes_zeros: bool
     """Whether zeros can stand in for any value that it makes, without failing a node."""
+    invariants: list[ir.Value]
+    """Results of nodes with bodies that are the same in every tile."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def build_region(
 
 def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None:
     """The node of the region that hands this input over as a tile."""
-    value, cut = node.inputs[index], placements[node].inputs[index]
+    value, cut = operands(node, placements[node])[index], placements[node].inputs[index]
     producer = None if value is None else value.producer()
     if value is None or cut is None or producer is None or producer not in placements:
         return None
@@ -102,7 +105,7 @@ def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None
 
 
 def _sources(placements: Placements, node: ir.Node) -> list[ir.Node | None]:
-    return [_source(placements, node, index) for index in range(len(node.inputs))]
+    return [_source(placements, node, index) for index in range(len(placements[node].inputs))]
 
 
 def _component(
@@ -111,11 +114,13 @@ def _component(
     found, pending = {seed: placements[seed]}, [seed]
     while pending:
         node = pending.pop()
-        uses = [use for value in node.outputs for use in value.uses() if use.node in placements]
-        readers = [use.node for use in uses if _source(placements, use.node, use.idx) is node]
+        found_uses = [use for value in node.outputs for use in uses(value, placements)]
+        readers = [
+            n for n, i in found_uses if n in placements and _source(placements, n, i) is node
+        ]
         # A convolution left outside would need the same input again, in its own layout.
         inputs = (
-            v for v, cut in zip(node.inputs, placements[node].inputs, strict=True) if v and cut
+            v for v, cut in zip(node.inputs, placements[node].inputs, strict=False) if v and cut
         )
         readers += [
             n
@@ -132,17 +137,18 @@ def _component(
 
 def _is_needed_whole(placements: Placements, value: ir.Value, staying: set[ir.Node]) -> bool:
     return value.is_graph_output() or any(
-        use.node in staying or _source(placements, use.node, use.idx) is None
-        if use.node in placements
-        else reads_bytes(use.node) or use.node.graph is not value.graph
-        for use in value.uses()
+        node in staying or _source(placements, node, index) is None
+        if node in placements
+        else reads_bytes(node) or node.graph is not value.graph
+        for node, index in uses(value, placements)
     )
 
 
 def _boundary(placements: Placements) -> Iterator[tuple[ir.Value, Cut]]:
     """The cut values that come from outside, or are needed there."""
     for node, placement in list(placements.items()):
-        for index, (value, cut) in enumerate(zip(node.inputs, placement.inputs, strict=True)):
+        inputs = zip(operands(node, placement), placement.inputs, strict=True)
+        for index, (value, cut) in enumerate(inputs):
             if value is not None and cut is not None and _source(placements, node, index) is None:
                 yield value, cut
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
@@ -195,15 +201,16 @@ class _Staging:
         self.whole_ready.update(dict.fromkeys(node.outputs, max(waits, default=0)))
         if (placement := self.placements.get(node)) is None:
             return
+        inputs = zip(operands(node, placement), _sources(self.placements, node), strict=True)
         stage = self.stage_of[node] = max(
             self.whole_ready.get(value, 0) if source is None else self.tile_ready[value]
-            for value, source in zip(node.inputs, _sources(self.placements, node), strict=True)
+            for value, source in inputs
             if value is not None
         )
         is_reducer = placement.factor.combiner is not None
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             self.tile_ready[value] = stage + is_reducer
-            if value in self.exports or (is_reducer and cut is None):
+            if value in self.exports or cut is None:
                 self.whole_ready[value] = stage + 1 + (is_reducer and cut is not None)
 
     def stages(self) -> list[Stage]:
@@ -219,8 +226,10 @@ class _Staging:
                 for node, placement in self.placements.items()
                 if placement.factor.combiner is not None and self.stage_of[node] == number
             }
-            if exports or reducers:
-                stage = self._stage(number, exports, reducers)
+            placed = (item for item in self.placements.items() if self.stage_of[item[0]] == number)
+            alike = [value for node, placement in placed for value in invariants(node, placement)]
+            if exports or reducers or alike:
+                stage = self._stage(number, exports, reducers, alike)
                 if stage is None:
                     return []
                 stages.append(stage)
@@ -232,15 +241,18 @@ class _Staging:
         pending = [*found, *reducers]
         while pending:
             node = pending.pop()
-            for value, source in zip(node.inputs, _sources(self.placements, node), strict=True):
+            inputs = operands(node, self.placements[node])
+            for value, source in zip(inputs, _sources(self.placements, node), strict=True):
                 is_joined = value in self.exports and self.whole_ready[value] <= number
                 if source is not None and source not in found and not is_joined:
                     found.add(source)
                     pending.append(source)
         return {node: placement for node, placement in self.placements.items() if node in found}
 
-    def _stage(self, number: int, exports: list[ir.Value], reducers: Placements) -> Stage | None:
-        cone = self._cone(number, exports, reducers)
+    def _stage(
+        self, number: int, exports: list[ir.Value], reducers: Placements, alike: list[ir.Value]
+    ) -> Stage | None:
+        cone = self._cone(number, exports + alike, reducers)
         steps = {cut.step for n, p in (cone | reducers).items() for _, cut in cut_operands(n, p)}
         unit = ONE * math.gcd(*(scale for step in steps for scale in step.terms.values()))
         scaled = {step: step // unit for step in steps}
@@ -257,7 +269,7 @@ class _Staging:
         guards: dict[Guard, None] = {}
         for node, placement in (*cone.items(), *reducers.items()):
             guards.update(dict.fromkeys(placement.factor.guards))
-            for value, cut in zip(node.inputs, placement.inputs, strict=True):
+            for value, cut in zip(operands(node, placement), placement.inputs, strict=True):
                 if value is not None and cut is not None and cut.matches(made.get(value)):
                     guards[cut.step, made[value].step] = guards[cut.runs, made[value].runs] = None
                 elif value is not None and cut is not None:
@@ -285,7 +297,10 @@ class _Staging:
         types = {value: self.shapes.dtype(value) for value in made}
         checked = (types.get(n.inputs[1]) for n in cone if n.op_type in _CHECK_THEIR_INTEGERS)
         zeros = {*types.values()} <= _HAVE_ZEROS and not any(t and t.is_integer() for t in checked)
-        return Stage(cone, reducers, made, [*sliced], exports, checks, units, halo, least, zeros)
+        zeros = zeros and not any(isinstance(each.factor, BodyFactor) for each in cone.values())
+        return Stage(
+            cone, reducers, made, [*sliced], exports, checks, units, halo, least, zeros, alike
+        )
 
     def _is_known(self, size: Dim, number: int) -> bool:
         """Whether a size can be computed before this loop starts."""

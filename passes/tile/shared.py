@@ -38,7 +38,7 @@ class Family:
             node in region.placements
             and all(
                 cut is not None and value in made
-                for value, cut in zip(node.inputs, region.placements[node].inputs, strict=True)
+                for value, cut in zip(node.inputs, region.placements[node].inputs, strict=False)
                 if value in self.values
             )
             for node, step in zip(self.readers, self.shared.readers, strict=True)

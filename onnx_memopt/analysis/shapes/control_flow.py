@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnx_memopt.ops import contents
 from onnx_memopt.ops.arithmetic import ARITHMETIC
-from onnx_memopt.ops.dims import ONE, Dim, dim, unknown
-from onnx_memopt.ops.facts import Fact, Shapes
+from onnx_memopt.ops.dims import ONE, Dim, dim, minimum, symbol, unknown
+from onnx_memopt.ops.facts import Dims, Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name
 
 Walk: TypeAlias = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
@@ -93,6 +93,63 @@ def _stacked(fact: Fact, trips: Dim, axis: int = 0) -> Fact:
     return Fact(fact.dtype, (*fact.dims[:axis], trips, *fact.dims[axis:]), guessed=fact.guessed)
 
 
+def _number(shapes: Shapes, value: ir.Value | None) -> Dim | None:
+    """The one integer that a value holds, if it is proven and never negative."""
+    elements = shapes.elements(value) or ()
+    is_proven = len(elements) == 1 and not elements[0].is_loose and elements[0].is_nonnegative
+    return elements[0] if is_proven else None
+
+
+def _proven_trips(node: ir.Node, shapes: Shapes, walk: Walk) -> Dim | None:
+    """The count of trips, where no condition but the first can end the loop before its limit."""
+    body, limit = attribute(node, "body"), _number(shapes, operand(node, 0))
+    is_entered = ONE if operand(node, 1) is None else _number(shapes, node.inputs[1])
+    if limit is None or is_entered is None:
+        return None
+    states, formal = node.inputs[2:], body.inputs[2:]
+    firsts = {i: n for i, value in enumerate(states) if (n := _number(shapes, value)) is not None}
+
+    def step(trip: Dim, counters: dict[int, Dim]) -> list[Dim | None]:
+        """The condition and the states after a trip, of which only these are known."""
+        facts = [_holding(ir.DataType.INT64, trip, ()), _holding(ir.DataType.BOOL, ONE, ())]
+        for index, fact in enumerate(map(shapes.fact, states)):
+            is_known = index in counters and all(size == 1 for size in fact.dims or ())
+            facts.append(
+                _holding(fact.dtype, counters[index], fact.dims) if is_known else Fact(fact.dtype)
+            )
+        walk(body, facts)
+        return [_number(shapes, value) for value in body.outputs]
+
+    # Counters are the states that each trip raises by a constant.
+    before = {index: symbol(first.hint, formal[index]) for index, first in firsts.items()}
+    after = step(unknown(0), before)[1:]
+    rises = {i: (size - before[i]).value for i in before if (size := after[i]) is not None}
+    # Any trip but the last.
+    trip = limit - 2 - symbol(0, body.inputs[0])
+    counters = {i: firsts[i] + n * trip for i, n in rises.items() if n is not None and n >= 0}
+    return limit * is_entered if step(trip, counters)[0] == 1 else None
+
+
+def _holding(dtype: ir.DataType | None, number: Dim, dims: Dims | None) -> Fact:
+    return Fact(dtype, dims, contents.array([number], [1] * len(dims or ())))
+
+
+def _step(fact: Fact, result: ir.Value, trips: Dim) -> Fact:
+    """With no trips, the runtime keeps the lengths that it knows as constants. Others are 0."""
+    if fact.dims is None or minimum(trips, 1) == 1:
+        return fact
+    is_ranked = result.shape is not None and len(result.shape) == len(fact.dims)
+
+    def length(axis: int, size: Dim) -> Dim:
+        declared = result.shape[axis] if result.shape is not None and is_ranked else None
+        if isinstance(declared, int):
+            return size if size == declared else unknown(size.hint)
+        return size * minimum(trips, 1) if size.value is None else unknown(size.hint)
+
+    dims = tuple(length(axis, size) for axis, size in enumerate(fact.dims))
+    return Fact(fact.dtype, dims, guessed=fact.guessed)
+
+
 def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
     body = attribute(node, "body")
 
@@ -104,7 +161,12 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
 
     before = [scalar(0, ir.DataType.INT64, 0), scalar(1, ir.DataType.BOOL, 1)]
     start = [shapes.fact(value) for value in node.inputs[2:]]
+    has_stacks = len(node.outputs) > len(start)
+    proven = _proven_trips(node, shapes, walk) if has_stacks else None
     carried, per_step = _iterate(body, shapes, walk, before, start, [])
+    if proven is not None:
+        stacks = zip(per_step, body.outputs[1 + len(start) :], strict=True)
+        return [*carried, *(_stacked(_step(*stack, proven), proven) for stack in stacks)]
     limit = (shapes.elements(operand(node, 0)) or (unknown(),))[0].hint
     trips = unknown(limit if limit is not None and limit < 2**31 - 1 else None)
     # With no trips, the runtime makes up the other lengths of a per-step output.
