@@ -74,6 +74,10 @@ def _machine_flops(node: ir.Node, shapes: Shapes) -> float:
     return 2.0 * element_count(shapes, node.inputs[0]) * max(_vectors(node), 1)
 
 
+def _extraction(node: ir.Node, shapes: Shapes) -> str:
+    return "F,*->1{picked}" if len(dims_of(node, shapes)) == 1 else "...F,*->...{picked}"
+
+
 def _picked(node: ir.Node, shapes: Shapes) -> Dim:
     return product(dims_of(node, shapes, 1))
 
@@ -115,9 +119,9 @@ TABLE.add(
 )
 TABLE.add(
     _ml("ArrayFeatureExtractor"),
-    **signature("...nF,*->...n{picked}", picked=_picked),
+    **signature(_extraction, picked=_picked),
     work=WorkKind.SHUFFLE,
-    examples={"[B,H,8] ={[5,0]|[[1],[7],[2]]}": 2},
+    examples={"[B,H,8] ={[5,0]|[[1],[7],[2]]}": 2, "[4] int64[H,W]": 0},
 )
 TABLE.add(
     _ml("FeatureVectorizer"),
