@@ -268,6 +268,8 @@ class Builder:
     def _symbol(self, symbol: Symbol) -> ir.Value:
         if symbol.anchor is None:
             raise ValueError("a loose size cannot be computed in the graph")
+        if isinstance(symbol, dims.RoundedNumber):
+            return self.reshape(self.op("Cast", symbol.anchor, to=int(ir.DataType.INT64)), [1])
         if symbol.axis is None:
             return symbol.anchor
         key = ("shape", symbol.anchor)

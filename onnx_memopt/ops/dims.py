@@ -44,6 +44,15 @@ class Symbol:
         return f"{self.anchor.name}[{self.axis}]" if self.anchor else f"?{self.hint}"
 
 
+class RoundedNumber(Symbol):
+    """The whole number that a float tensor of one element holds.
+
+    Float arithmetic rounds large lengths, so the result is read, and not computed again.
+    """
+
+    __slots__ = ()
+
+
 class Kind(enum.IntEnum):
     FLOORDIV = 0
     MIN = 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -22,7 +23,7 @@ from onnx_memopt.ops.contents import (
     numbers_of,
     tensor_fact,
 )
-from onnx_memopt.ops.dims import Dim, ceil_div, dim
+from onnx_memopt.ops.dims import Dim, RoundedNumber, ceil_div, dim, unknown
 from onnx_memopt.ops.factors.records import aligned, first_only
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
@@ -40,6 +41,7 @@ from onnx_memopt.ops.shaping import broadcast_dims, dims_of
 from onnx_memopt.ops.signature import signature
 
 _FIRST_OPSET_OF_NUMPY_BROADCAST = 7
+_EXACT_FLOATS = 2**24  # float32 holds every integer up to here
 
 _PREDICATES = "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"
 _TRANSCENDENTAL = (
@@ -90,7 +92,7 @@ def _whole_root(node: ir.Node, shapes: Shapes, shape: Sequence[int]) -> Contents
     squares = numbers_of(contents_of(node, shapes).flat)
     square = squares[0] if len(squares) == 1 else -1
     is_root = node.op_type == "Sqrt" or list(contents_of(node, shapes, 1).flat) == [0.5]
-    if not (is_root and 0 <= square < 2**24 and math.isqrt(square) ** 2 == square):
+    if not (is_root and 0 <= square < _EXACT_FLOATS and math.isqrt(square) ** 2 == square):
         raise NotKnownError("a fraction")
     return array([dim(math.isqrt(square))], shape)
 
@@ -107,6 +109,42 @@ def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -
         lambda a, b: divide(as_size(a), as_size(b)),
         *(contents_of(source, shapes, i) for i in (0, 1)),
     )
+
+
+def _fraction(value: ir.Value | None, shapes: Shapes) -> tuple[Dim, int]:
+    """A float that is computed from lengths and whole constants, as if nothing were rounded."""
+    contents, maker = shapes.fact(value).contents, value.producer() if value else None
+    if contents is not None:
+        return as_size(contents.item()), 1
+    if (
+        maker is None
+        or maker.op_type not in ("Add", "Sub", "Div")
+        or shapes.dtype(value) not in FLOATS
+    ):
+        raise NotKnownError("contents")
+    (a, b), (c, d) = (_fraction(each, shapes) for each in maker.inputs)
+    if maker.op_type != "Div":
+        if min(b, d) > 1:  # two rounded fractions need not add up to the whole number
+            raise NotKnownError("a sum of fractions")
+        return a * d + c * (b if maker.op_type == "Add" else -b), b * d
+    if (c.value or 0) <= 0:
+        raise NotKnownError("the divisor's sign")
+    return a * d, b * (c.value or 0)
+
+
+def _whole(
+    node: ir.Node, shapes: Shapes, shape: list[int], divide: Callable[[Dim, Dim], Dim]
+) -> Contents:
+    """Ceil or Floor. A longer sum of fractions, as for a count of frames, gets a symbol."""
+    with contextlib.suppress(NotKnownError):
+        return _rounded(node, shapes, divide)
+    top, bottom = _fraction(node.inputs[0], shapes)
+    exact = divide(top, dim(bottom))
+    if exact.value is not None and abs(top.value or 0) < _EXACT_FLOATS // bottom:
+        return array([exact], shape)
+    if exact.is_loose or not shapes.is_nonnegative(top):
+        return array([unknown(exact.hint)], shape)
+    return array([Dim({(RoundedNumber(exact.hint, node.outputs[0]),): 1})], shape)
 
 
 def _cast(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
@@ -148,8 +186,8 @@ TABLE.add(
 TABLE.add(_TRANSCENDENTAL, work=WorkKind.TRANSCENDENTAL)
 TABLE.add(" ".join(ARITHMETIC), contents=_arithmetic)
 TABLE.add("Pow Sqrt", contents=_whole_root)
-TABLE.add("Ceil", contents=lambda node, shapes, _: _rounded(node, shapes, ceil_div))
-TABLE.add("Floor", contents=lambda node, shapes, _: _rounded(node, shapes, operator.floordiv))
+TABLE.add("Ceil", contents=partial(_whole, divide=ceil_div))
+TABLE.add("Floor", contents=partial(_whole, divide=operator.floordiv))
 TABLE.add(
     "Cast CastLike Celu Clip Identity IsInf IsNaN Max Min Mod Round Shrink Sign", Trait.HALF_KERNEL
 )

@@ -9,8 +9,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, as_float32, minimum, unknown
-from onnx_memopt.ops.factors.records import Factor, Gap, Window, proven_dims, sliding
+from onnx_memopt.ops.dims import Dim, as_float32, dim, maximum, minimum, unknown
+from onnx_memopt.ops.factors.records import Factor, Gap, Guard, Window, proven_dims, sliding
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.geometry import stated_sizes
 from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
@@ -85,15 +85,28 @@ def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _pad(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
-    mode = attribute(node, "mode", "constant")
-
-    def window(before: int | None, after: int | None) -> Window | str:
-        if before is None or after is None or mode == "wrap":
-            return "in wrap mode" if mode == "wrap" else "by a computed amount"
-        return Window(_SAME_RATE, before, after, min_length=2 * (abs(before) + abs(after)) + 1)
-
-    pads = _paddings(node, shapes, len(proven_dims(node, shapes)))
-    return sliding(node, shapes, {axis: window(a.value, b.value) for axis, (a, b) in pads.items()})
+    windows: dict[int, Window | str] = {}
+    guards: dict[int | None, tuple[Guard, ...]] = {}
+    for axis, sides in _paddings(node, shapes, len(proven_dims(node, shapes))).items():
+        if attribute(node, "mode") == "wrap":
+            windows[axis] = "in wrap mode"
+        elif any(side.is_loose or side.hint is None for side in sides):
+            windows[axis] = "by a computed amount"
+        else:
+            # An amount that depends on the length makes up for a stride, so it varies little.
+            most = max(abs(side.hint or 0) for side in sides) + 1
+            before, after = (most if side.value is None else side.value for side in sides)
+            least = 2 * (abs(before) + abs(after)) + 1
+            windows[axis] = Window(_SAME_RATE, before, after, min_length=least)
+            guards[axis] = tuple(
+                (maximum(n, -n, most), dim(most)) for n in sides if n.value is None
+            )
+    return [
+        dataclasses.replace(each, guards=each.guards + guards.get(each.outputs[0], ()))
+        if isinstance(each, Factor)
+        else each
+        for each in sliding(node, shapes, windows)
+    ]
 
 
 def _is_power_of_two(ratio: Fraction) -> bool:
