@@ -44,5 +44,6 @@ def workspace() -> Iterator[Path]:
 def workspace_of(owner: object) -> Path:
     """A workspace that lasts as long as `owner`."""
     stack = contextlib.ExitStack()
-    weakref.finalize(owner, stack.close)
-    return stack.enter_context(workspace())
+    folder = stack.enter_context(workspace())
+    weakref.finalize(owner, stack.close)  # Made last, so that it runs first when Python exits.
+    return folder
