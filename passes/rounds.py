@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import drop_unproven_sizes, working_copy
 from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.passes.further import Further, further_sizes
 from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
 from onnx_memopt.target.control import trip_count
@@ -98,6 +100,10 @@ class Round:
         self._edits: list[tuple[str, Callable[[], Edit | None]]] = []
         self._shared: list[tuple[dict[int, int], Shared]] = []
 
+    @functools.cached_property
+    def further(self) -> list[Further]:
+        return further_sizes(self.model, self.goal, self.estimate.seconds)
+
     def gather_offers(self, proposers: Proposers, floor_bytes: int) -> None:
         self._add_scope(proposers, self.timeline, floor_bytes, held_bytes=0, runs=1)
 
@@ -148,7 +154,7 @@ class Round:
         floor = max(floor_bytes - held_bytes, int(RESOLUTION * held_bytes))
         if timeline.peak_bytes <= floor:
             return
-        site = Site(self.model, self.goal, self.shapes, timeline, floor)
+        site = Site(self.model, self.goal, self.shapes, timeline, floor, self.further)
         for name, propose in proposers.items():
             proposal, known = propose(site), len(self._shared)
             for each in proposal.shared:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ class Point:
     """None leaves the model as it is."""
     peak_bytes: int
     time_ratio: float
+    """At the target size, or at a further one where that is clearly slower."""
     summaries: Summaries = ()
 
 
@@ -92,7 +94,9 @@ class Search:
         self._seconds = max(estimate.seconds, 1e-9)
         self._fixed_bytes = estimate.weight_bytes + estimate.runtime_bytes
         self._floor_bytes = int(RESOLUTION * (self._fixed_bytes + estimate.output_bytes))
-        self.untouched = self._point(None, estimate, ())
+        self._further = [dataclasses.replace(goal, sizes=sizes) for sizes in goal.also_at]
+        self._further_seconds = [each.seconds for each in first.further]
+        self.untouched = self._point(None, first.model, estimate, ())
         count = _NODES_TO_MAKE // (len(first.shapes.facts) + 1)
         self._most_made = min(max(count, _LEAST_PLANS_MADE), _MOST_PLANS_MADE)
         self._points: dict[Plan, Point] = {}
@@ -123,7 +127,7 @@ class Search:
                 return
             with base.applied() as (model, summaries):
                 current = Round(working_copy(model), self._goal, base, summaries)
-            self._points[base] = self._point(base, current.estimate, summaries)
+            self._points[base] = self._point(base, current.model, current.estimate, summaries)
 
     def _ratio(self, plan: Plan) -> float:
         return plan.seconds / self._seconds
@@ -131,17 +135,24 @@ class Search:
     def _merit(self, plan: Plan) -> float:
         return (self._fixed_bytes + plan.level_bytes) * self._ratio(plan)
 
-    def _point(self, plan: Plan | None, estimate: Estimate, summaries: Summaries) -> Point:
+    def _point(
+        self, plan: Plan | None, model: ir.Model, estimate: Estimate, summaries: Summaries
+    ) -> Point:
         """With `no-pattern`, if that pass is going to act."""
-        peak_bytes, seconds = estimate.peak_bytes, estimate.seconds
-        if is_worth_wrapping(estimate, self._goal):
-            peak_bytes, seconds = estimate.wrapped.peak_bytes, estimate.wrapped.seconds
-        return Point(plan, peak_bytes, seconds / self._seconds, summaries)
+        is_wrapped = is_worth_wrapping(estimate, self._goal)
+        figures = estimate.wrapped if is_wrapped else estimate
+        ratio = figures.seconds / self._seconds
+        for goal, seconds in zip(self._further if plan else (), self._further_seconds, strict=False):
+            further = estimate_peak(model, goal)
+            slower = (further.wrapped if is_wrapped else further).seconds / seconds
+            ratio = max(ratio, slower) if slower > min(1 + RESOLUTION, goal.max_slowdown) else ratio
+        return Point(plan, figures.peak_bytes, ratio, summaries)
 
     def made(self, plan: Plan) -> Point:
         if plan not in self._points:
             with plan.applied() as (model, summaries):
-                self._points[plan] = self._point(plan, estimate_peak(model, self._goal), summaries)
+                estimate = estimate_peak(model, self._goal)
+                self._points[plan] = self._point(plan, model, estimate, summaries)
         return self._points[plan]
 
     def pick(self, goal: Goal) -> Point:
@@ -168,7 +179,9 @@ class Search:
         plans, delay = self._plans, 0.0
         for _ in range(self._most_made):
             timely = [plan for plan in plans if self._ratio(plan) + delay <= limit]
-            plan = min(timely or plans[: not points and not delay], key=self._merit, default=None)
+            # A delay at a further size comes from one kind of loop, and says little of the others.
+            fastest = plans[: not points and (not delay or bool(self._further))]
+            plan = min(timely or fastest, key=self._merit, default=None)
             if plan is None or any(_merit(point) <= self._merit(plan) for point in points):
                 break
             point = self.made(plan)

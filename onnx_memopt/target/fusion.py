@@ -126,10 +126,12 @@ class OperationGraph:
 
 def is_folded_transpose(node: ir.Node) -> bool:
     """Whether the runtime hands this Transpose to its only reader, a MatMul, as a flag."""
+    return _swaps_last_axes(node) and [u.node.op_type for u in node.outputs[0].uses()] == ["MatMul"]
+
+
+def _swaps_last_axes(node: ir.Node) -> bool:
     order = list(attribute(node, "perm", ())) if node.op_type == "Transpose" else []
-    if len(order) < 2 or order != [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
-        return False
-    return [use.node.op_type for use in node.outputs[0].uses()] == ["MatMul"]
+    return len(order) > 1 and order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
 def fuse(graph: OperationGraph, is_static: Callable[[ir.Value], bool]) -> None:
@@ -261,7 +263,7 @@ def _fuse_neighbours(graph: OperationGraph, operation: Operation) -> None:
 def _fuse_into_matmul(graph: OperationGraph, matmul: Operation) -> None:
     for operand in matmul.inputs[:2]:
         while (maker := graph.private_maker(operand)) and maker is not matmul:
-            if not (_is_scaling(graph, maker) or is_folded_transpose(maker.node)):
+            if not (_is_scaling(graph, maker) or _swaps_last_axes(maker.node)):
                 break
             operand = graph.variables(maker)[0]
             graph.merge(matmul, [maker])

@@ -49,7 +49,12 @@ def reordering(nbytes: int) -> Work:
 
 
 def unpacked(work: Work) -> Work:
-    return work._replace(kind=work.kind.removeprefix("packed "))
+    return work if _is_one_row(work) else work._replace(kind=work.kind.removeprefix("packed "))
+
+
+def _is_one_row(work: Work) -> bool:
+    """A single row is multiplied without packing: two operations for each float of the matrix."""
+    return 2 * work.flops <= work.matrix_bytes
 
 
 def kernel_work(
@@ -77,6 +82,7 @@ def kernel_work(
         kind, traffic = WorkKind.COPY, 2 * (shapes.nbytes(node.outputs[0]) or 0)
     if kind in (WorkKind.VIEW, WorkKind.COPY, WorkKind.REDUCTION):
         flops = 0
+    is_packed |= _is_one_row(Work("", flops, 0, matrix))
     name = "packed product" if is_packed and kind is WorkKind.PRODUCT else kind.value
     name = f"blocked {name}" if is_blocked and kind in (WorkKind.POOL, WorkKind.RESIZE) else name
     return [Work(name, flops, traffic - matrix, matrix)]

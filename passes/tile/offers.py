@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.passes.offers import Edit, Proposal, Site
+from onnx_memopt.passes.tile.bypass import Tolls
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
 from onnx_memopt.passes.tile.region import Region, build_region
@@ -35,6 +36,7 @@ class _Quote:
     is_growing: bool
     """Whether its axis grows with the input. Along a fixed one, the tiles grow instead."""
     prices: list[Price]
+    tolls: Tolls
 
 
 class Surveyor:
@@ -101,7 +103,7 @@ class Surveyor:
                 offer = Offer(
                     span,
                     price.peak_bytes,
-                    price.added_seconds,
+                    price.added_seconds + quote.tolls.seconds(price.tilings[0].trips),
                     quote.replaces,
                     price.doubtful_seconds,
                 )
@@ -150,9 +152,8 @@ class Surveyor:
                 index for index, each in enumerate(self._families) if each.is_replaced_by(region)
             )
             is_growing = any(stage.units.value is None for stage in region.stages)
-            yield _Quote(
-                generates, replaces, is_growing, self._pricer.prices(region, growth, streams)
-            )
+            prices = self._pricer.prices(region, growth, streams)
+            yield _Quote(generates, replaces, is_growing, prices, Tolls(self._site, region))
             if not region.generated:
                 return
 
@@ -195,6 +196,7 @@ class Surveyor:
             moves_filters=price.moves_filters,
             device=site.goal.device,
             least_hidden_bytes=site.floor_bytes,
+            bypass=Tolls(site, region).bypass(trips),
         )
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
         summary = f"{nodes} into {loops} of {trips} {kind}"

@@ -16,6 +16,7 @@ from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile.hiding import hide_sizes
+from onnx_memopt.passes.tile.bypass import Bypass, with_bypass
 from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
@@ -36,10 +37,12 @@ def apply_region(
     device: str = "cpu",
     streams: Sequence[Stream | None] = (),
     least_hidden_bytes: int = 0,
+    bypass: Bypass | None = None,
 ) -> None:
     """Leaves the graph unsorted."""
     outer = Builder(model)
-    edges = Edges(outer, shapes, device)
+    loops = Builder(model) if bypass else outer  # no parent may take its arithmetic out of the If
+    edges = Edges(loops, shapes, device)
     readers = _shape_readers(timeline, shapes, region)
     replacements = {
         node.outputs[0]: rebuilt_shape(outer, shapes, node, region.placements)
@@ -48,14 +51,16 @@ def apply_region(
     }
     followers = timeline.blocked_followers if moves_filters else set()
     statistics: dict[ir.Node, list[ir.Value]] = {}
+    wholes: dict[ir.Value, ir.Value] = {}
     for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
         if stream is None:
-            kind, tiles = Loop, Tiles(outer, shapes, stage, units)
+            kind, tiles = Loop, Tiles(loops, shapes, stage, units)
         else:
             results = dataclasses.replace(stage, halo=(0, 0), least_units=1)
-            kind, tiles = StreamingLoop, Tiles(outer, shapes, results, units, stream.lead_units)
+            kind, tiles = StreamingLoop, Tiles(loops, shapes, results, units, stream.lead_units)
         weights = LocalWeights(tiles.body, shapes, moves_filters=moves_filters)
-        replacements.update(kind(tiles, stage, weights, edges, statistics, followers).build(stream))
+        wholes.update(kind(tiles, stage, weights, edges, statistics, followers).build(stream))
+    replacements |= with_bypass(outer, loops, shapes, bypass, region, wholes) if bypass else wholes
 
     last = next(node for node in reversed(region.placements) if node.graph is not None)
     timeline.graph.insert_after(last, outer.nodes)
@@ -63,7 +68,7 @@ def apply_region(
         shapes.record(new, shapes.fact(old))
         replace_value(old, new)
     sources = [value for node in region.placements for value in node.inputs]
-    remove_unused([*outer.nodes, *region.placements, *readers])
+    remove_unused([*outer.nodes, *loops.nodes, *region.placements, *readers])
     read_from_stacks(model, [*sources, *replacements.values()])
     later = [*outer.nodes, *timeline.order[region.span.start :]]
     hide_sizes(model, timeline.graph, shapes, later, least_hidden_bytes)

@@ -1,0 +1,170 @@
+"""What a loop costs at the further sizes, and a way around it for small inputs.
+
+A loop of one trip still works out its tiles and copies them, which a decoder's step cannot afford
+in every layer. An If on the size of one input runs the original nodes instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.editing import copy_node
+from onnx_memopt.ops.cost import node_matrices
+from onnx_memopt.ops.dims import product
+from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.passes.edges import Edges, is_requantised
+from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.region import Region
+from onnx_memopt.target.prices import PRICES, node_seconds
+
+_NODES_OF_A_LOOP, _NODES_OF_A_GUARD = 80, 20  # their arithmetic
+
+
+@dataclass(frozen=True)
+class Bypass:
+    measured: ir.Value
+    """The input that shrinks most at a further size."""
+    most_elements: int
+    """Up to which it takes the original nodes: about those of one tile."""
+    nodes: Sequence[ir.Node]
+    """The region's, and those outside it that the runtime fuses with them."""
+
+
+class Tolls:
+    """For one region. Seconds are counted as the same share of a run at the target size."""
+
+    def __init__(self, site: Site, region: Region) -> None:
+        self._site, self._region, self._prices = site, region, PRICES[site.goal.device]
+        self._further = [each for each in site.further if site.timeline.graph in each.running]
+        self._nodes = _with_fused(site, region) if self._further else []
+        self._measured = self._most_shrinking() if self._nodes and self._can_bypass() else None
+        self._looping_seconds = [self._seconds_of_one_trip(each.shapes) for each in self._further]
+
+    def bypass(self, trips: int) -> Bypass | None:
+        if (measured := self._measured) is None:
+            return None
+        most = _elements(self._site.shapes, measured) // trips
+        is_taken = any(_elements(each.shapes, measured) <= most for each in self._further)
+        return Bypass(measured, most, self._nodes) if is_taken else None
+
+    def seconds(self, trips: int) -> float:
+        bypass, total = self.bypass(trips), 0.0
+        for each, looping in zip(self._further, self._looping_seconds, strict=True):
+            total += each.worth * self._prices.seconds_per_trip
+            if not bypass or _elements(each.shapes, bypass.measured) > bypass.most_elements:
+                total += each.worth * looping
+        return total
+
+    def _seconds_of_one_trip(self, shapes: Shapes) -> float:
+        stages = self._region.stages
+        nodes = sum(_NODES_OF_A_LOOP + _NODES_OF_A_GUARD * len(stage.guards) for stage in stages)
+        copied = [v for stage in stages for v in (*stage.exports, *(v for v, _ in stage.sliced))]
+        copies = (self._prices.copy_seconds(shapes.nbytes(value) or 0) for value in copied)
+        # A node runs once more in each later loop that needs it, and if it is no longer fused.
+        runs = Counter(node for stage in stages for node in stage.placements)
+        again = (
+            (runs[node] - 1 if runs[node] else 1) * node_seconds(node, shapes, self._site.goal.device)
+            for node in self._nodes
+            if runs[node] != 1
+        )
+        return nodes * self._prices.seconds_per_node + sum(copies) + sum(again)
+
+    def _most_shrinking(self) -> ir.Value | None:
+        target = self._site.shapes
+        inputs = [v for v in self._site.model.graph.inputs if target.dims(v) and target.nbytes(v)]
+        shares = {
+            value: min(_elements(each.shapes, value) for each in self._further)
+            / _elements(target, value)
+            for value in inputs
+        }
+        return min(shares, key=shares.__getitem__, default=None)
+
+    def _can_bypass(self) -> bool:
+        """A loop inside an If is too far from weights to have them packed. A GPU pays for an If."""
+        shapes, (stage, *more) = self._site.shapes, self._region.stages
+        operands = [v for node in self._nodes for v in (*node.inputs, *node.outputs) if v]
+        return not (
+            more
+            or stage.reducers
+            or self._prices.bytes_per_subgraph
+            or any(v in shapes.fixed for node in self._nodes for v in node_matrices(node))
+            or any(map(is_dequantiser, self._nodes))
+            or any(shapes.dtype(v) == ir.DataType.FLOAT16 or is_requantised(v) for v in operands)
+        )
+
+
+def _elements(shapes: Shapes, value: ir.Value) -> int:
+    return math.prod(shapes.concrete(value) or ())
+
+
+def _with_fused(site: Site, region: Region) -> list[ir.Node]:
+    """Such as the scaling and the Transpose of keys, which a loop reads whole."""
+    timeline, nodes = site.timeline, {n for stage in region.stages for n in stage.placements}
+    kernels = (kernel for node in nodes for kernel in timeline.kernels_of.get(node, ()))
+    fused = {node for kernel in kernels for node in kernel.fused} - nodes
+    pending = list(nodes)
+    while pending:
+        makers = fused.intersection(value.producer() for value in pending.pop().inputs if value)
+        pending += makers - nodes
+        nodes |= makers
+    return sorted(nodes, key=timeline.step_of.__getitem__)
+
+
+def with_bypass(
+    outer: Builder,
+    loop: Builder,
+    shapes: Shapes,
+    bypass: Bypass,
+    region: Region,
+    results: Mapping[ir.Value, ir.Value],
+) -> dict[ir.Value, ir.Value]:
+    """Makes `loop`, which computes `results`, one branch of an If in `outer`."""
+    small, large, edges = outer.nested(), outer.nested(), Edges(outer, shapes, "cpu")
+    originals = _copied(small, edges, shapes, bypass.nodes)
+    # Left outside, they would run unfused for small inputs too.
+    moved = _copied(large, edges, shapes, (n for n in bypass.nodes if n not in region.placements))
+    inner = set(map(large.add, loop.nodes))
+    inner.update(n for node in loop.nodes for body in subgraphs(node) for n in body.all_nodes())
+    sources = (v for node in bypass.nodes for v in node.inputs if v and v not in shapes.fixed)
+    for old in dict.fromkeys(sources):
+        for use in [use for use in old.uses() if use.node in inner]:
+            use.node.replace_input_with(use.idx, moved.get(old) or edges.crossing(old))
+
+    branches = []
+    for builder, made in ((small, originals), (large, results)):
+        builder.without_memory_pattern()
+        for value in results:
+            made[value].dtype = shapes.dtype(value) or ir.DataType.UNDEFINED
+        branches.append(builder.graph([], [made[value] for value in results]))
+    elements = outer.dim(product(shapes.dims(bypass.measured) or ()))
+    is_small = outer.op("Less", elements, outer.dim(bypass.most_elements + 1))
+    chosen = outer.ops(
+        "If", [is_small], len(results), then_branch=branches[0], else_branch=branches[1]
+    )
+    return dict(zip(results, chosen, strict=True))
+
+
+def _copied(
+    branch: Builder, edges: Edges, shapes: Shapes, nodes: Iterable[ir.Node]
+) -> dict[ir.Value, ir.Value]:
+    weights = LocalWeights(branch, shapes, moves_filters=False)
+    copies: dict[ir.Value, ir.Value] = {}
+
+    def source(node: ir.Node, value: ir.Value) -> ir.Value:
+        if value in copies:
+            return copies[value]
+        return weights.local(node, value) if value in shapes.fixed else edges.crossing(value)
+
+    for node in nodes:
+        copy = copy_node(branch, node, [value and source(node, value) for value in node.inputs])
+        copies.update(zip(node.outputs, copy.outputs, strict=True))
+    return copies
