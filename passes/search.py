@@ -125,6 +125,11 @@ class Search:
                 return
             if current.base and self._merit(base) > _WORTH_A_ROUND * self._merit(current.base):
                 return
+            # Further sizes make a round much slower, so it must have room to be worth it.
+            least_bytes = self._fixed_bytes + current.estimate.output_bytes
+            has_room = least_bytes < _WORTH_A_ROUND * self._merit(base)
+            if self._further and not (has_room or self._goal.budget_bytes):
+                return
             with base.applied() as (model, summaries):
                 current = Round(working_copy(model), self._goal, base, summaries)
             self._points[base] = self._point(base, current.model, current.estimate, summaries)
@@ -142,7 +147,9 @@ class Search:
         is_wrapped = is_worth_wrapping(estimate, self._goal)
         figures = estimate.wrapped if is_wrapped else estimate
         ratio = figures.seconds / self._seconds
-        for goal, seconds in zip(self._further if plan else (), self._further_seconds, strict=False):
+        for goal, seconds in zip(
+            self._further if plan else (), self._further_seconds, strict=False
+        ):
             further = estimate_peak(model, goal)
             slower = (further.wrapped if is_wrapped else further).seconds / seconds
             ratio = max(ratio, slower) if slower > min(1 + RESOLUTION, goal.max_slowdown) else ratio

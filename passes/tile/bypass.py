@@ -72,7 +72,8 @@ class Tolls:
         # A node runs once more in each later loop that needs it, and if it is no longer fused.
         runs = Counter(node for stage in stages for node in stage.placements)
         again = (
-            (runs[node] - 1 if runs[node] else 1) * node_seconds(node, shapes, self._site.goal.device)
+            (runs[node] - 1 if runs[node] else 1)
+            * node_seconds(node, shapes, self._site.goal.device)
             for node in self._nodes
             if runs[node] != 1
         )

@@ -194,6 +194,8 @@ class _Staging:
         early = [node for node in placements if self.timeline.step_of[node] < span.start]
         for node in (*early, *self.timeline.order[span.start : span.stop]):
             self._number(node)
+            if self.stage_of.get(node, 0) >= _MOST_STAGES:  # which no later node can mend
+                break
 
     def _number(self, node: ir.Node) -> None:
         sources = shape_sources(node, self.shapes)
