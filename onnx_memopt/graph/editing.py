@@ -56,6 +56,14 @@ def copy_node(builder: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]
     return builder.add(copy)
 
 
+def declare_shape(value: ir.Value, dtype: ir.DataType, lengths: Sequence[int | str | None]) -> None:
+    """Tell the runtime a proven shape, unless that would let it run a wrong kernel in place."""
+    maker = value.producer()
+    if maker is not None and has_trait(maker, Trait.WRONG_IF_OVERWRITING):
+        lengths = [None] * len(lengths)
+    value.type, value.shape = ir.TensorType(dtype), ir.Shape(lengths)
+
+
 def replace_value(old: ir.Value, new: ir.Value) -> None:
     """Hand every use of `old` to `new`, with its name and declared type."""
     new.name, old.name = old.name, new.name

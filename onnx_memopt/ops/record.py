@@ -39,6 +39,8 @@ class Trait(enum.Flag):
     """It reads only as much of its first input as it returns."""
     OVERWRITES = enum.auto()
     """The runtime's own CPU planner runs its in-place pair."""
+    WRONG_IF_OVERWRITING = enum.auto()
+    """That planner runs it in place once it knows the shapes, and its kernel is wrong then."""
     HALF_KERNEL = enum.auto()
     """The CPU has a float16 kernel for it, and runs other operators in float32."""
     DROPPED_IF_IDLE = enum.auto()

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
-from onnx_memopt.graph.editing import copy_node
+from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.gates import gate
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose
@@ -92,4 +92,4 @@ def _declare_fixed_shape(copy: ir.Value, original: ir.Value, shapes: Shapes) -> 
     """The runtime cannot infer shapes past a gate, and reuses buffers only where it knows them."""
     dims, dtype = shapes.dims(original), shapes.dtype(original)
     if dims is not None and dtype is not None and all(size.value is not None for size in dims):
-        copy.type, copy.shape = ir.TensorType(dtype), ir.Shape([size.value for size in dims])
+        declare_shape(copy, dtype, [size.value for size in dims])

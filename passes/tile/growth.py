@@ -17,6 +17,7 @@ from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut, Placement, factors_of, place
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.record import Trait
+from onnx_memopt.ops.shaping import element_count
 from onnx_memopt.passes.tile.bodies import factors_through, has_own_bodies, operands
 from onnx_memopt.target.timeline import Timeline
 
@@ -65,7 +66,11 @@ class Grower:
             if not value.name:
                 continue
             dims = self.shapes.dims(value)
-            if dims is None or not self.shapes.nbytes(value) or value in self.shapes.fixed:
+            is_text = self.shapes.dtype(value) == ir.DataType.STRING  # whose bytes are unknown
+            has_elements = (
+                element_count(self.shapes, value) if is_text else self.shapes.nbytes(value)
+            )
+            if dims is None or not has_elements or value in self.shapes.fixed:
                 return False
             if any(symbol.anchor is value for size in dims for symbol in size.symbols):
                 return False

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import declared_size_name
 from onnx_memopt.graph.dependencies import captured
-from onnx_memopt.graph.editing import copy_node
+from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
@@ -237,4 +237,4 @@ class Loop:
                 self._dim_names[key] = self.body.size_name()
             lengths.append(self._dim_names[key] if known is None else known)
         if (dtype := self.shapes.dtype(value)) is not None:
-            tile.type, tile.shape = ir.TensorType(dtype), ir.Shape(lengths)
+            declare_shape(tile, dtype, lengths)

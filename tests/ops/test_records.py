@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
@@ -107,6 +108,32 @@ def test_a_pair_is_right_at_one_address(name, pair, device):
     assert any(outcomes)
     for wanted, got in filter(None, outcomes):
         assert np.array_equal(got, wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if is_in_runtime(name)])
+def test_declaring_shapes_changes_no_value(name):
+    """A loop declares them, and the runtime may then let the output overwrite the input."""
+    is_wrong = False
+    for call, _ in calls(name):
+        model, feed = call.model(), call.feed(SIZES[0])
+        node = model.graph[-1]
+        source, result = node.inputs[0], node.outputs[0]
+        if source.name not in feed or not result.name or not is_repeatable(node):
+            continue
+        wanted = session(model).run([result.name], feed)[0]
+        if (wanted.shape, wanted.itemsize) != (feed[source.name].shape, feed[source.name].itemsize):
+            continue
+        # Neither may be an input or an output of the graph.
+        before = ir.node("Concat", [source], {"axis": 0}, outputs=[ir.Value(name="before")])
+        after = ir.node("Concat", [result], {"axis": 0}, outputs=[ir.Value(name="after")])
+        node.replace_input_with(0, before.outputs[0])
+        model.graph.insert_before(node, before)
+        model.graph.append(after)
+        model.graph.outputs[0] = after.outputs[0]
+        before.outputs[0].dtype, result.dtype = source.dtype, ir.DataType.from_numpy(wanted.dtype)
+        before.outputs[0].shape = result.shape = ir.Shape(wanted.shape)
+        is_wrong |= not np.array_equal(session(model).run(None, feed)[0], wanted, equal_nan=True)
+    assert not is_wrong or Trait.WRONG_IF_OVERWRITING in BUILT_IN[name].traits
 
 
 def measured_scratch(model, feed, folder):

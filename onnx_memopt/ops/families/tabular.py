@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
-from onnx_memopt.ops.record import KernelCall, Scratch, Table, WorkKind, one_scratch
+from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, one_scratch
 from onnx_memopt.ops.shaping import dims_of, element_count
 from onnx_memopt.ops.signature import signature
 
@@ -105,7 +105,10 @@ TABLE.add(
     examples={"<imputed_value_int64s=[5,6,7,8], replaced_value_int64=1> int64[H,4]": 1},
 )
 TABLE.add(
-    _ml("Normalizer"), **signature("nF->nF", _FLOAT), examples={'<norm="{L1|L2|MAX}"> [H,W]': 1}
+    _ml("Normalizer"),
+    Trait.WRONG_IF_OVERWRITING,
+    **signature("nF->nF", _FLOAT),
+    examples={'<norm="{L1|L2|MAX}"> [H,W]': 1},
 )
 TABLE.add(
     _ml("LabelEncoder"),
@@ -142,7 +145,7 @@ TABLE.add(
     _ml("TreeEnsemble"),
     **signature("nF->n{n_targets}"),
     examples={
-        "<n_targets=2, tree_roots=[0], nodes_featureids=[3], nodes_splits=float[1] {0.1}, "
+        "<n_targets={2|4}, tree_roots=[0], nodes_featureids=[3], nodes_splits=float[1] {0.1}, "
         "nodes_modes=uint8[1] {0}, nodes_truenodeids=[0], nodes_trueleafs=[1], "
         "nodes_falsenodeids=[1], nodes_falseleafs=[1], leaf_targetids=[0,1], "
         "leaf_weights=float[2] {0.3,0.9}> [H,4]": 1
@@ -151,20 +154,23 @@ TABLE.add(
 TABLE.add(
     _ml("TreeEnsembleRegressor"),
     **signature("nF->n{n_targets}", _FLOAT),
-    examples={f"<n_targets=2, {_NODES}, {_LEAVES.replace('#', 'target')}[0,1]> [H,4]": 1},
+    examples={f"<n_targets={{2|4}}, {_NODES}, {_LEAVES.replace('#', 'target')}[0,1]> [H,4]": 1},
 )
 TABLE.add(
     _ml("TreeEnsembleClassifier"),
     **signature("nF->n,n{scores}", _label_type, _FLOAT, scores=_classes),
     examples={
         f"<{_NODES}, {_LEAVES.replace('#', 'class')}"
-        "{[0,0], classlabels_int64s=[0,1]|[2,0], classlabels_int64s=[4,5,6]}> [H,4] ->xx": 1
+        "{[0,0], classlabels_int64s=[0,1]|[2,0], classlabels_int64s=[4,5,6,7]}> [H,4] ->xx": 1
     },
 )
 TABLE.add(
     _ml("LinearRegressor"),
     **signature("nF->n{count}", _FLOAT, count=lambda node, _: attribute(node, "targets", 1)),
-    examples={f"<coefficients={_EIGHT}{{, targets=2> [H,4]|> [H,8]}}": 1},
+    examples={
+        f"<coefficients={_EIGHT}{{, targets=2> [H,4]|> [H,8]}}": 1,
+        "<coefficients=[1.,2.,3.,4.], targets=2> [H,2]": 1,
+    },
 )
 TABLE.add(
     _ml("LinearClassifier"),
