@@ -16,6 +16,7 @@ from onnx_memopt.target.fusion import (
     absorb_activation,
     absorb_next,
 )
+from onnx_memopt.target.runtime_shapes import RuntimeShapes
 
 CHANNEL_BLOCK = 16
 """With AVX-512. Other processors use 8, which changes little."""
@@ -36,10 +37,11 @@ class Layout:
 
 
 def choose_layout(
-    graph: OperationGraph, local_constants: set[ir.Value], *, is_main: bool
+    graph: OperationGraph, local_constants: set[ir.Value], known: RuntimeShapes, *, is_main: bool
 ) -> Layout:
     """Only a convolution whose weights are in its own graph can have them reordered."""
-    layout, blocked = Layout(), set[ir.Value]()
+    layout = Layout()
+    blocked: dict[ir.Value, ir.Value] = {}  # each with the first value of its height and width
     for operation in graph.operations():
         variables = graph.variables(operation)
         shape = graph.shapes.concrete(variables[0]) if variables else None
@@ -58,14 +60,19 @@ def choose_layout(
                 operation.kind.startswith("Global") and variables[0] not in blocked
             ):
                 continue
-        elif not (blocked.issuperset(variables) and _keeps_layout(graph, operation, is_aligned)):
+        elif not (blocked.keys() >= {*variables} and _keeps_layout(graph, operation, is_aligned)):
             continue
         layout.writes_blocked.add(operation)
         if operation.kind != "Conv" or shape[1] >= CHANNEL_BLOCK or _groups(operation) > 1:
             layout.reads_blocked.add(operation)
         if operation.kind == "Add":
-            _accumulate(graph, operation, layout)
-        blocked.update(operation.outputs)
+            first, second = operation.inputs
+            shapes = [known.named_shape(first), known.named_shape(second)]
+            if blocked[first] is blocked[second] or (shapes[0] and shapes[0] == shapes[1]):
+                _accumulate(graph, operation, layout)
+        for value in operation.outputs:
+            keeps_size = (graph.shapes.concrete(value) or ())[2:] == shape[2:]
+            blocked[value] = blocked.get(variables[0], value) if keeps_size else value
     return layout
 
 

@@ -137,7 +137,7 @@ class _Lowering:
         fuse(fused, self.known.is_static)
         layout = Layout()
         if self.device == "cpu":
-            layout = choose_layout(fused, local, is_main=holder is None)
+            layout = choose_layout(fused, local, self.known, is_main=holder is None)
         self.found.blocked |= layout.writes_blocked
         emitter = _Emitter(self, layout)
         order = _fused_order(order, operations := fused.operations())

@@ -52,8 +52,12 @@ class RuntimeShapes:
             has_declared_rank = self._add_declared(output)
             if not has_declared_rank and self._loses_rank(node, inputs, output):
                 self._rankless.add(output)
-            elif output not in self._named:
-                self._named[output] = self._inferred(node, output, names)
+                continue
+            inferred = self._inferred(node, output, names)
+            # A number that it can infer replaces a declared name.
+            is_static = inferred is not None and all(isinstance(dim, int) for dim in inferred)
+            if is_static or output not in self._named:
+                self._named[output] = inferred
 
     def _add_declared(self, value: ir.Value) -> bool:
         dims = declared_dims(value) if is_tensor(value) else None

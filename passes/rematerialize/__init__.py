@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from onnx_memopt.passes.hiding import hide_sizes
 from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.passes.rematerialize.copies import write_replay
 from onnx_memopt.passes.rematerialize.options import Option, Options, idle_bytes
@@ -53,5 +54,9 @@ def _edit(site: Site, scope: Scope, option: Option) -> Edit | None:
     copies = sum(len(scope.groups[run.block]) for run in played.runs if run.renews is not None)
     change = f"{format_bytes(site.timeline.peak_bytes)} -> {format_bytes(option.peak_bytes)}"
     action = f"repeated {copies} node{'s' * (copies > 1)}" if copies else "reordered"
-    apply = partial(write_replay, site.model, scope, site.shapes, played, anchoring)
+
+    def apply() -> None:
+        write_replay(site.model, scope, site.shapes, played, anchoring)
+        hide_sizes(site.model, scope.graph, site.shapes, list(scope.graph), site.floor_bytes)
+
     return Edit(f"{action}: planned activations {change}", apply)

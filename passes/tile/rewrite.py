@@ -14,9 +14,9 @@ from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.dims import product
 from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.edges import Edges
+from onnx_memopt.passes.hiding import hide_sizes
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile.bypass import Bypass, with_bypass
-from onnx_memopt.passes.tile.hiding import hide_sizes
 from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, shape_sources
