@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
@@ -16,11 +14,11 @@ from onnx_memopt.graph.editing import (
     remove_unused_weights,
     weight_of,
 )
-from onnx_memopt.ops.dims import dim, minimum, product
 from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.passes.reserving import after_reserving
 from onnx_memopt.passes.widening import widen_convolutions
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
@@ -28,7 +26,6 @@ from onnx_memopt.units import MIB, format_bytes
 _LEAST_GAIN_BYTES = 4 * MIB
 _LEAST_GAIN_SHARE = 0.04
 _SHARE_WORTH_UNPACKING = 0.3
-_LEAST_SHARE_OF_INPUT = 0.75
 
 
 class NoPatternPass(MemoryPass):
@@ -106,7 +103,7 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes
         "Equal", outer.op("SequenceLength", outer.empty_sequence()), outer.constant(0)
     )
     if reserved_bytes:
-        is_empty = _after_reserving(outer, shapes, graph.inputs, reserved_bytes, is_empty)
+        is_empty = after_reserving(outer, shapes, graph.inputs, reserved_bytes, is_empty)
     outputs = [
         ir.Value(name=v.name, type=v.type, shape=v.shape, doc_string=v.doc_string) for v in results
     ]
@@ -126,24 +123,6 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes
     graph.extend(outer.nodes)
     remove_unused_weights(value for value in sources if value in shapes.fixed)
     return True
-
-
-def _after_reserving(
-    outer: Builder, shapes: Shapes, inputs: Iterable[ir.Value], nbytes: int, true: ir.Value
-) -> ir.Value:
-    """`true`, once a branch of its own has made a tensor and freed it. Small inputs skip that."""
-    floats, branch, unused = dim(nbytes // 4), outer.nested(), outer.nested()
-    largest = max(inputs, key=lambda value: shapes.nbytes(value) or 0, default=None)
-    if (dims := shapes.dims(largest)) is not None and (elements := product(dims).hint):
-        floats *= minimum(product(dims) // max(int(_LEAST_SHARE_OF_INPUT * elements), 1), 1)
-    # A sum with this zero is no constant, which the runtime would make into a weight.
-    count = branch.op("Add", branch.dim(floats), branch.without_memory_pattern())
-    size = branch.op("Size", branch.op("ConstantOfShape", count))
-    results = branch.op("Greater", size, branch.constant(-1)), unused.op("Identity", true)
-    for value in results:
-        value.dtype = ir.DataType.BOOL
-    then, otherwise = branch.graph([], results[:1]), unused.graph([], results[1:])
-    return outer.op("If", true, then_branch=then, else_branch=otherwise)
 
 
 def _blank(builder: Builder, shapes: Shapes, value: ir.Value) -> ir.Value:

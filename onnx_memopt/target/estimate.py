@@ -25,7 +25,6 @@ from onnx_memopt.units import MIB
 
 _KERNEL_CODE_BYTES = 3 * MIB
 """The code and thread stacks that the first run touches."""
-_FLOAT_BYTES = 4
 _ROOM_IN_A_REGION = 1.5
 _SLACK_WORTH_RESERVING = 0.1
 
@@ -83,7 +82,7 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
 
     def held_after_each_run(program: Program, reserved_bytes: int = 0) -> list[int]:
         replay, found = Replay(shapes), []
-        for _ in range(2):
+        for _ in range(1 if reserved_bytes else 2):  # one region is the same for each run
             replay.run(program, reserved_bytes)
             held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
             found.append(max(held, activations + scratch))
@@ -100,15 +99,14 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     # Just above a power of two, a request makes the arena take a region of twice its size. One
     # that is nearly filled would spill at the least error of the replay.
     region_bytes = 1 << int(_ROOM_IN_A_REGION * (activations + scratch)).bit_length()
-    for reserved in (0, *[region_bytes // 2 + _FLOAT_BYTES] * on_cpu):
-        held = held_after_each_run(replace(program, has_pattern=False), reserved)[1]
-        filling = prices.copy_seconds(reserved / 2) if reserved else 0
-        wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds + filling, reserved))
-        if wraps[0].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
+    for reserved in (0, *(region_bytes // 2 + 1, region_bytes + 1) * on_cpu):
+        held = held_after_each_run(replace(program, has_pattern=False), reserved)[-1]
+        wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds, reserved))
+        if wraps[-1].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
             break
     return Estimate(
         peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
-        wrapped=min(wraps, key=lambda wrap: wrap.peak_bytes * wrap.seconds),
+        wrapped=min(wraps, key=lambda wrap: wrap.peak_bytes),
         load_peak_bytes=loading.peak_bytes,
         weight_bytes=loading.weight_bytes,
         activation_bytes=activations,

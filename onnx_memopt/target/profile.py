@@ -73,7 +73,7 @@ def _add_program(
     for kernel in program.kernels:
         starts.append(len(profile.steps))
         scratch = held + sum(kernel.scratch_bytes)
-        if (body := kernel.body) and not _only_reserves(body):
+        if body := kernel.body:
             made_at |= _add_body(profile, kernel, body, repeated, held)
             scratch += sum(stacked_bytes(kernel.node, profile.shapes))
         ends.append(len(profile.steps))
@@ -102,8 +102,3 @@ def _add_body(
     )
     pairs = zip(body.outputs, kernel.outputs, strict=False)
     return {outer: made_at[inner] for inner, outer in pairs if op_type == "If" and inner in made_at}
-
-
-def _only_reserves(body: Program) -> bool:
-    """What `no-pattern` takes from the arena and gives back unread is slack, and no tensor."""
-    return [kernel.node.op_type for kernel in body.kernels[-3:-1]] == ["ConstantOfShape", "Size"]

@@ -11,8 +11,12 @@ from onnx_memopt.analysis.interface import is_tensor
 from onnx_memopt.graph.dependencies import reads, runtime_order, subgraphs
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.cost import node_matrices
+from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.target.fusion import (
     Operation,
@@ -49,6 +53,8 @@ class Kernel:
     """Only those that were made in the same graph."""
     outputs: list[Tensor]
     scratch_bytes: list[int] = field(default_factory=list)
+    unwritten_bytes: int = 0
+    """Scratch that it asks for and leaves all but untouched."""
     is_view: bool = False
     source: Tensor | None = None
     """What the first output is a view of, or may overwrite."""
@@ -210,6 +216,10 @@ def _fused_order(order: list[ir.Node], operations: Sequence[Operation]) -> list[
     return sorted(order, key=place.__getitem__)
 
 
+def _runs_one_step(node: ir.Node, shapes: Shapes) -> bool:
+    return has_trait(node, Trait.RECURRENT) and shapes.elements(operand(node, 4)) == (ONE,)
+
+
 def _hashable(attribute: ir.Attr) -> Hashable:
     value = attribute.value
     if isinstance(value, list | tuple):
@@ -251,6 +261,8 @@ class _Emitter:
             is_packed=self._has_packed_matrix(node),
         )
         kernel.work = [*kernel.work, *operation.more_work]
+        if _runs_one_step(node, self._shapes):
+            kernel.scratch_bytes, kernel.unwritten_bytes, kernel.work = [], sum(scratch), ()
         if summand is not None:
             kernel.source = found.get(summand)
         elif (

@@ -47,7 +47,7 @@ class Replay:
     def run(self, program: Program, reserved_bytes: int = 0) -> None:
         """One call of `run`, whose results the caller then drops."""
         if reserved_bytes:
-            self.arena.free(self._take(reserved_bytes))
+            self.arena.free(self.arena.allocate(reserved_bytes))
         for address in self._execute(program, {}):
             self.arena.free(address)
 
@@ -88,6 +88,8 @@ class Replay:
                 self._run_body(kernel, starting, place)
             for buffer in starting:
                 place(buffer)
+            if kernel.unwritten_bytes:
+                self.arena.free(self.arena.allocate(kernel.unwritten_bytes))
             for address in [self._take(nbytes) for nbytes in kernel.scratch_bytes]:
                 self.arena.free(address)
             for buffer in schedule.ending.get(step, ()):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.goal import Goal
-from onnx_memopt.graph.editing import drop_unproven_sizes
+from onnx_memopt.graph.editing import adopt, drop_unproven_sizes, working_copy
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.schedule.anchors import (
     anchor_value,
@@ -19,6 +19,7 @@ from onnx_memopt.passes.schedule.anchors import (
 )
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
+from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.target.timeline import Timeline, build_timeline
 from onnx_memopt.units import KIB, format_bytes
 
@@ -61,6 +62,11 @@ def plan_schedule(
     )
 
 
+def _least_peak_bytes(model: ir.Model, goal: Goal) -> int:
+    estimate = estimate_peak(model, goal)
+    return min(estimate.peak_bytes, estimate.wrapped.peak_bytes)
+
+
 class SchedulePass(MemoryPass):
     """Reorder each graph for the least peak, in a way that a stock runtime follows."""
 
@@ -70,14 +76,17 @@ class SchedulePass(MemoryPass):
         if "" not in model.opset_imports:
             self.notes.append("the model uses no standard operators")
             return False
-        shapes = infer_shapes(model, goal.sizes)
-        before = build_timeline(model.graph, shapes, goal.device)
+        copy = working_copy(model)
+        shapes = infer_shapes(copy, goal.sizes)
+        before = build_timeline(copy.graph, shapes, goal.device)
         least_gain = max(_LEAST_GAIN_BYTES, _LEAST_GAIN_SHARE * before.peak_bytes)
-        after, anchor_counts = self._reorder(model, before, shapes, goal.device, least_gain)
-        if not anchor_counts:
+        after, anchor_counts = self._reorder(copy, before, shapes, goal.device, least_gain)
+        drop_unproven_sizes(copy.graph, shapes)
+        # An order knows nothing of the gaps that it leaves in the arena.
+        if not anchor_counts or _least_peak_bytes(copy, goal) > _least_peak_bytes(model, goal):
             self.notes.append("found no order that is worth forcing on the runtime")
             return False
-        drop_unproven_sizes(model.graph, shapes)
+        adopt(model, copy)
         self.notes.append(
             f"reordered with {sum(anchor_counts)} anchors: planned activations "
             f"{format_bytes(before.peak_bytes)} -> {format_bytes(after.peak_bytes)}"

@@ -86,8 +86,8 @@ def growing(reserved_bytes):
 
 def test_the_reservation_runs_first_and_holds_every_later_tensor():
     kernels = profile(growing(RESERVED_BYTES), {"x": signal(ROWS, 256)})
-    first, *later = (each for each in kernels if each.op_type in ("ConstantOfShape", "MatMul"))
-    assert (first.op_type, first.output_bytes) == ("ConstantOfShape", RESERVED_BYTES)
+    first, *later = (each for each in kernels if each.op_type in ("LSTM", "MatMul"))
+    assert first.op_type == "LSTM" and first.bytes_held >= 2 * (RESERVED_BYTES - 4)
     assert later[0].bytes_in_use < RESERVED_BYTES / 4
     assert {each.bytes_held for each in later} == {first.bytes_held}
 
@@ -96,7 +96,7 @@ def test_the_reservation_runs_first_and_holds_every_later_tensor():
 def test_a_small_input_reserves_nothing(rows):
     feed = {"x": signal(rows, 256)}
     kernels = profile(growing(RESERVED_BYTES), feed)
-    assert [each.output_bytes for each in kernels if each.op_type == "ConstantOfShape"] == [0]
+    assert next(each.bytes_held for each in kernels if each.op_type == "LSTM") < 2 * MIB
     assert_same_outputs(growing(0), growing(RESERVED_BYTES), [feed])
 
 
@@ -105,8 +105,9 @@ def test_a_small_input_reserves_nothing(rows):
 def test_the_reservation_lowers_the_measured_peak(tmp_path):
     np.savez(tmp_path / "feed.npz", x=signal(ROWS, 256))
     peaks_mib = []
-    for reserved_bytes in (0, RESERVED_BYTES):
+    for reserved_bytes in (0, RESERVED_BYTES, 2 * RESERVED_BYTES):
         ir.save(growing(reserved_bytes), tmp_path / "model.onnx")
         peaks_mib.append(harness.measure(tmp_path / "model.onnx", tmp_path / "feed.npz").peak_mib)
     print(peaks_mib)
     assert peaks_mib[1] < 0.75 * peaks_mib[0]
+    assert peaks_mib[2] < peaks_mib[1] + 8  # Only the arena's own tables grow with it.
