@@ -13,7 +13,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_memopt.ops import dims
-from onnx_memopt.ops.dims import Atom, Dim, Kind, Symbol
+from onnx_memopt.ops.dims import Atom, Dim, Element, Kind, Symbol
 
 FIRST_OPSET = 11
 """Older opsets lack Range, which every loop that is built here needs."""
@@ -268,8 +268,9 @@ class Builder:
     def _symbol(self, symbol: Symbol) -> ir.Value:
         if symbol.anchor is None:
             raise ValueError("a loose size cannot be computed in the graph")
-        if isinstance(symbol, dims.RoundedNumber):
-            return self.reshape(self.op("Cast", symbol.anchor, to=int(ir.DataType.INT64)), [1])
+        if isinstance(symbol, Element):
+            numbers = self.op("Cast", symbol.anchor, to=int(ir.DataType.INT64))
+            return self.op("Gather", self.reshape(numbers, [-1]), self.constant([symbol.index]))
         if symbol.axis is None:
             return symbol.anchor
         key = ("shape", symbol.anchor)

@@ -44,13 +44,21 @@ class Symbol:
         return f"{self.anchor.name}[{self.axis}]" if self.anchor else f"?{self.hint}"
 
 
-class RoundedNumber(Symbol):
-    """The whole number that a float tensor of one element holds.
+class Element(Symbol):
+    """Number `index` of a small tensor of whole numbers."""
 
-    Float arithmetic rounds large lengths, so the result is read, and not computed again.
-    """
+    __slots__ = ("_is_nonnegative", "index")
 
-    __slots__ = ()
+    def __init__(
+        self, hint: int | None, anchor: ir.Value, index: int, is_nonnegative: bool
+    ) -> None:
+        super().__init__(hint, anchor)
+        self.index, self._is_nonnegative = index, is_nonnegative
+        self.key = hash((self.key, index))
+
+    @property
+    def is_nonnegative(self) -> bool:
+        return self._is_nonnegative
 
 
 class Kind(enum.IntEnum):
@@ -164,6 +172,12 @@ class Dim:
             scale > 0 and all(atom.is_nonnegative for atom in monomial)
             for monomial, scale in self.terms.items()
         )
+
+    @property
+    def has_signed_element(self) -> bool:
+        """Whether a term holds a number of which nothing is known, not even its sign."""
+        atoms = (atom for monomial in self.terms for atom in monomial)
+        return any(isinstance(atom, Element) and not atom.is_nonnegative for atom in atoms)
 
     def is_at_least(self, other: Dim) -> bool:
         """Whether `self - other` is provably not negative."""
@@ -310,6 +324,10 @@ def dim(size: Dim | int) -> Dim:
 
 def symbol(hint: int | None, anchor: ir.Value | None, axis: int | None = None) -> Dim:
     return Dim({(Symbol(hint, anchor, axis),): 1})
+
+
+def element(hint: int | None, anchor: ir.Value, index: int, *, is_nonnegative: bool) -> Dim:
+    return Dim({(Element(hint, anchor, index, is_nonnegative),): 1})
 
 
 def unknown(hint: int | None = None) -> Dim:

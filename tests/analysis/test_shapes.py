@@ -6,8 +6,9 @@ import pytest
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
 from tests.fuzz.differences import assert_shapes_hold
-from tests.helpers import parse, signal
+from tests.helpers import assert_same_outputs, parse, signal
 from tests.passes.tile.random_graphs import image_case, token_case
+from tests.tiling import forced_tilings
 
 
 def infer(model, **shapes):
@@ -45,6 +46,44 @@ def test_shape_arithmetic(nodes, opset):
         int64 five = {{5}}, int64 back = {{-1}}, int64[1] fives = {{5}}, float half = {{2}}> {{
         y = Relu(x) s = Shape(x) n = Gather(s, zero) {nodes} }}"""
     assert_all_shapes_hold(parse(text, opset=opset), [{"x": signal(n)} for n in (12, 7, 4, 2, 1)])
+
+
+SCALED = "f = Cast<to = 1>(s) g = Mul(f, share) h = Floor(g) e = Cast<to = 7>(h)"
+SIGNED = "c = Greater(s, fives) m = Neg(twos) e = Where(c, m, twos)"
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        f'{SCALED} t = Concat<axis = 0>(rows, e) r = Resize(x, "", "", t)',
+        f"{SCALED} p = Concat<axis = 0>(zeros, e, zeros, e) r = Pad(x, p)",
+        f"{SIGNED} p = Concat<axis = 0>(zeros, e, zeros, twos) r = Pad(x, p)",
+        f"{SIGNED} r = Slice(x, zeros, e, ones)",
+        f"{SIGNED} r = Slice(x, e, s, ones)",
+        "e = Sub(fives, s) r = Slice(x, zeros, e, ones)",
+        "m = Sub(s, fives) c = Equal(m, twos) e = Where(c, far, m) r = Slice(x, zeros, e, ones)",
+        "w = Mul(s, s) f = Cast<to = 1>(w) g = Sqrt(f) i = Cast<to = 6>(g) e = Cast<to = 7>(i)"
+        " t = Concat<axis = 0>(rows, ones, e) r = Reshape(x, t)",
+        "a, b = Split(both, parts) t = Concat<axis = 0>(a, ones, b) r = Reshape(x, t)",
+    ],
+)
+def test_no_arithmetic_on_one_length_hides_that_rows_are_independent(nodes):
+    text = f"""g (float[B, N] input) => (float[] y) <float share = {{0.7}}, int64[1] zeros = {{0}},
+        int64[1] ones = {{1}}, int64[1] twos = {{2}}, int64[1] fives = {{5}},
+        int64[1] far = {{{2**63 - 1}}}, int64[2] parts = {{1, 1}}> {{
+        x = Sin(input) both = Shape(x) rows = Gather(both, zeros) s = Gather(both, ones)
+        {nodes} y = Cos(r) }}"""
+    model, feeds = parse(text), [{"input": signal(b, n)} for b, n in ((6, 12), (5, 7), (7, 3))]
+    assert_all_shapes_hold(model, feeds)
+    tiled, region = next(forced_tilings(model, feeds[0]))
+    assert [len(stage.placements) for stage in region.stages] == [3]
+    assert_same_outputs(model, tiled, feeds)
+
+
+def test_a_computed_target_may_turn_into_minus_one():
+    text = """g (float[N] x) => (float[?] y) <int64[1] fives = {5}, int64[1] rest = {-1}> {
+        s = Shape(x) c = Greater(s, fives) t = Where(c, s, rest) y = Reshape(x, t) }"""
+    assert_all_shapes_hold(parse(text), [{"x": signal(n)} for n in (12, 3)])
 
 
 def test_one_name_for_two_inputs_makes_no_equality():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,10 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import control_flow, library
+from onnx_memopt.analysis.shapes import control_flow, derived, library
 from onnx_memopt.goal import Sizes
 from onnx_memopt.ops import contents
-from onnx_memopt.ops.dims import Dim, dim, symbol, unknown
+from onnx_memopt.ops.dims import Dim, dim, maximum, symbol, unknown
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
 from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import NotKnownError, operator_name
@@ -99,6 +100,8 @@ class _Inference:
         for index, value in enumerate(node.outputs):
             fact = facts[index] if index < len(facts) else NOTHING
             self._record(value, dataclasses.replace(fact, guessed=True) if is_guess else fact)
+            with contextlib.suppress(*_GAPS):
+                derived.anchor_elements(value, self.shapes, self.model.opset_imports)
         if (
             record.shape is not None
             and Trait.RANDOM not in record.traits
@@ -147,6 +150,10 @@ class _Inference:
             fact = dataclasses.replace(fact, dtype=value.dtype)
         if fact.dims is None or fact.guessed or any(size.is_loose for size in fact.dims):
             fact = self._anchored(value, fact)
+        if fact.dims and any(size.has_signed_element for size in fact.dims):
+            # No length is negative, which what is computed from these needs to know.
+            dims = tuple(maximum(s, 0) if s.has_signed_element else s for s in fact.dims)
+            fact = dataclasses.replace(fact, dims=dims)
         self.shapes.record(value, fact)
 
     def _anchored(self, value: ir.Value, fact: Fact) -> Fact:

@@ -23,7 +23,7 @@ from onnx_memopt.ops.contents import (
     numbers_of,
     tensor_fact,
 )
-from onnx_memopt.ops.dims import Dim, RoundedNumber, ceil_div, dim, unknown
+from onnx_memopt.ops.dims import Dim, ceil_div, dim, element, unknown
 from onnx_memopt.ops.factors.records import aligned, first_only
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
@@ -144,7 +144,8 @@ def _whole(
         return array([exact], shape)
     if exact.is_loose or not shapes.is_nonnegative(top):
         return array([unknown(exact.hint)], shape)
-    return array([Dim({(RoundedNumber(exact.hint, node.outputs[0]),): 1})], shape)
+    # Float arithmetic rounds large lengths, so the result is read, and not computed again.
+    return array([element(exact.hint, node.outputs[0], 0, is_nonnegative=True)], shape)
 
 
 def _cast(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.ops.contents import contents_of
+from onnx_memopt.ops.contents import contents_of, numbers_of
 from onnx_memopt.ops.dims import ONE, ZERO, ceil_div, choice, dim, minimum, product, unknown
 from onnx_memopt.ops.factors.records import (
     Factor,
@@ -40,6 +40,8 @@ def _reshape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     source = shapes.fact(node.inputs[0]).dims
     dims = list(stated_dims(node, shapes, 1))
     for axis, size in enumerate(dims):
+        if size.has_signed_element:
+            size = dims[axis] = unknown(size.hint)  # It may be -1 or 0, which state no length.
         is_copy = size == 0 or (size.is_loose and size.hint == 0)
         if is_copy and not attribute(node, "allowzero"):
             copied = unknown() if source is None else source[axis]
@@ -111,11 +113,10 @@ def _split_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return [Fact(dtype, (*dims[:axis], length, *dims[axis + 1 :])) for length in lengths]
 
 
-def _split_contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> list[Contents]:
+def _split_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> list[Contents]:
     source, axis = contents_of(node, shapes), attribute(node, "axis", 0)
-    if source.shape[axis] != len(node.outputs) or shape[axis] != 1 or len(node.inputs) > 1:
-        raise NotKnownError("parts")
-    return np.split(source, len(node.outputs), axis)
+    lengths = numbers_of((part.dims or ())[axis] for part in _split_shape(node, shapes))
+    return np.split(source, np.cumsum(lengths[:-1], dtype=int), axis)
 
 
 def _concat_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:

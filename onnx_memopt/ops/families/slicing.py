@@ -20,8 +20,8 @@ from onnx_memopt.ops.shaping import dims_of, like_input
 _ENDS_INPUT = 2
 
 
-def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim | None:
-    """Where a forward slice's bound falls, if its sign is known."""
+def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim:
+    """Where a forward slice's bound falls."""
     if bound.value is not None and abs(bound.value) >= END_OF_AXIS:
         return length if bound.value > 0 else ZERO
     if shapes.is_nonnegative(bound):
@@ -32,7 +32,8 @@ def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim | None:
         return (
             bound + length if shapes.is_nonnegative(bound + length) else maximum(bound + length, 0)
         )
-    return None
+    within = minimum(maximum(bound, -length), length)
+    return maximum(within + length * minimum(maximum(-within, 0), 1), 0)
 
 
 def steps(span: Dim, step: int) -> Dim:
@@ -50,10 +51,9 @@ def _sliced(shapes: Shapes, length: Dim, bounds: tuple[Dim, Dim, Dim] | None) ->
     start, end, step = bounds
     if step.value is not None and step.value > 0:
         first, last = _clamped(shapes, start, length), _clamped(shapes, end, length)
-        if first is not None and last is not None:
-            span = last - first
-            is_ordered = first == 0 or shapes.is_nonnegative(span)
-            return steps(span if is_ordered else maximum(span, 0), step.value)
+        span = last - first
+        is_ordered = first == 0 or shapes.is_nonnegative(span)
+        return steps(span if is_ordered else maximum(span, 0), step.value)
     is_from_last = start == -1 or (start.value or 0) >= END_OF_AXIS
     if step == -1 and is_from_last and end.value is not None and end.value <= -END_OF_AXIS:
         return length
