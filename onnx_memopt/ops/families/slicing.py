@@ -100,12 +100,14 @@ def _crop(
         return _Crop(Window(Fraction(1, step), -start, end.value))
     # An end at or beyond that of the whole is beyond that of every tile.
     to_the_end = None if (start, step) == (0, 1) else Window(Fraction(1, step), -start)
-    if (end.value or 0) >= END_OF_AXIS or end.is_at_least(length):
+    if (end.value or 0) >= END_OF_AXIS:
         return _Crop(to_the_end)
     if step == 1 and can_restate and shapes.is_nonnegative(end):
-        return _Crop(Window(Fraction(1), -start), restates_end=True)
+        window = to_the_end if end.is_at_least(length) else Window(Fraction(1), -start)
+        return _Crop(window, restates_end=True)
     if end.hint is not None and length.hint is not None and end.hint >= length.hint:
-        return _Crop(to_the_end, ((minimum(end, length), length),))
+        # The guard also tells those who would lengthen the axis that the end stays as it is.
+        return _Crop(to_the_end, ((minimum(end, length, END_OF_AXIS), length),))
     return None
 
 

@@ -54,6 +54,11 @@ def tables_of(model):
             " y = Cast<to = 1>(gap)",
             "y",
         ),
+        (
+            f"{GAP} starts = Concat<axis = 0>(first, first) ends = Concat<axis = 0>(ns, ms)"
+            " all = Slice(gap, starts, ends) y = Cast<to = 1>(all)",
+            "y",
+        ),
         # A table with exactly one row for each distance.
         (
             f"{GAP} less = Sub(n, one) place = Add(gap, less) both = Concat<axis = 0>(a, b)"
