@@ -150,7 +150,7 @@ class _Slicer:
         if dims is None or not (is_an_end or dims[axis].value) or node.outputs[0] in shapes.fixed:
             return None
         found = place(node, shapes, factors_of(node, shapes), first, Cut(axis, ONE), is_input=False)
-        if found is None or not found.factor.is_parallel or found.factor.diagonal_shift:
+        if found is None or not found.factor.is_parallel or found.factor.states_positions:
             return None
         made = {
             index: cut and cut.axis

@@ -80,7 +80,7 @@ def row_factor(
     """The factor through that axis, if each position along it is computed from its like alone."""
     factors = factors_of(node, site.shapes)
     placement = place(node, site.shapes, factors, index, Cut(axis, ONE), is_input=is_input)
-    if placement is None or not placement.factor.is_parallel or placement.factor.diagonal_shift:
+    if placement is None or not placement.factor.is_parallel or placement.factor.states_positions:
         return None
     cuts = [cut for cut in (*placement.inputs, *placement.outputs) if cut is not None]
     if any(cut.step.hint != 1 or cut.runs.hint != 1 for cut in cuts):

@@ -151,7 +151,7 @@ class _Flood:
     def _placed(self, node: ir.Node, index: int, cut: Cut, is_input: bool) -> Placement:
         factors = factors_of(node, self._shapes)
         placed = place(node, self._shapes, factors, index, cut, is_input=is_input)
-        if placed is None or not placed.factor.is_parallel or placed.factor.diagonal_shift:
+        if placed is None or not placed.factor.is_parallel or placed.factor.states_positions:
             raise NoRuleError
         return placed
 

@@ -156,7 +156,7 @@ def _join(table: Table, node: ir.Node, factors: list[Factor], shapes: Shapes) ->
         return False
     dims, lengths = shapes.dims(result) or (), shapes.dims(root) or ()
     if (
-        not all(f.is_parallel and not f.diagonal_shift for f in factors)
+        not all(f.is_parallel and not f.states_positions for f in factors)
         or any(a != b for factor in factors for a, b in factor.guards)
         or [dims[axes[0]], dims[axes[1]]] != [lengths[axis] for axis in table.axes[root]]
         or any(symbol.anchor is result for size in dims for symbol in size.symbols)

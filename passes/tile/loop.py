@@ -214,6 +214,10 @@ class Loop:
             change: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[index]) or (1,))[0]
             change[position] = self.window.rows(self._dropped, cut) * cut.runs
             inputs[index] = body.op("Sub", inputs[index], body.vector(change))
+        if factor.coordinate is not None:
+            origin: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[1]) or ())[-1]
+            origin[factor.coordinate] = self.window.rows(self.window.start, cut)
+            inputs[1] = body.op("Sub", inputs[1], body.vector(origin))
         if factor.diagonal_shift:
             shift = body.scalar(self.window.rows(self.window.start, cut) * factor.diagonal_shift)
             if len(inputs) > 1 and inputs[1] is not None:

@@ -300,6 +300,7 @@ class _Staging:
         checked = (types.get(n.inputs[1]) for n in cone if n.op_type in _CHECK_THEIR_INTEGERS)
         zeros = {*types.values()} <= _HAVE_ZEROS and not any(t and t.is_integer() for t in checked)
         zeros = zeros and not any(isinstance(each.factor, BodyFactor) for each in cone.values())
+        zeros = zeros and all(each.factor.coordinate is None for each in cone.values())
         return Stage(
             cone, reducers, made, [*sliced], exports, checks, units, halo, least, zeros, alike
         )

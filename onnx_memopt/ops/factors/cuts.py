@@ -106,7 +106,7 @@ def place(
     factor = next(
         (f for f in factors if (f.inputs if is_input else f.outputs)[index] == cut.axis), None
     )
-    if factor is None or (cut.runs != 1 and (factor.window or factor.diagonal_shift)):
+    if factor is None or (cut.runs != 1 and (factor.window or factor.states_positions)):
         return None
     step_in = step_out = cut.step
     if factor.window is not None:

@@ -80,10 +80,17 @@ class Factor:
     """The input, and the position in it, that states the output's length along this factor."""
     diagonal_shift: int = 0
     """How input 1, a diagonal, moves with each element that is dropped from the start."""
+    coordinate: int | None = None
+    """Which coordinate of input 1, a tensor of indices, counts the positions along this factor."""
 
     @property
     def is_parallel(self) -> bool:
         return self.window is None and self.combiner is None
+
+    @property
+    def states_positions(self) -> bool:
+        """Whether an input must change with where a part begins."""
+        return bool(self.diagonal_shift) or self.coordinate is not None
 
 
 class Gap(NamedTuple):

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.contents import as_size, contents_of, each
 from onnx_memopt.ops.dims import unknown
+from onnx_memopt.ops.factors.positions import counts
 from onnx_memopt.ops.factors.records import Factor, labels, output_rank, parallel, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
-from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
+from onnx_memopt.ops.shaping import dims_of, element_count, like_input, same_shape
 
 
 def _gather_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -55,16 +56,18 @@ def _gather_elements(node: ir.Node, shapes: Shapes) -> list[Factor]:
 
 
 def _gather_nd(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    data_rank, outer = len(proven_dims(node, shapes)), labels(len(proven_dims(node, shapes, 1)) - 1)
+    dims, (*places, _) = proven_dims(node, shapes), proven_dims(node, shapes, 1)
+    outer = labels(len(places))
     shared = outer[: attribute(node, "batch_dims", 0)]
-    data = [*shared, *[None] * (data_rank - len(shared))]
-    result = [*outer, *[None] * (output_rank(node, shapes) - len(outer))]
+    inner = [f"inner {i}" for i in range(output_rank(node, shapes) - len(outer))]
+    data = [*shared, *[None] * (len(dims) - len(shared) - len(inner)), *inner]
     # With unequal batches the kernel deals the slices out evenly, whatever axis they are on.
-    batches = zip(
-        proven_dims(node, shapes), proven_dims(node, shapes, 1)[: len(shared)], strict=False
-    )
-    guards = tuple(batches)
-    factors = parallel(node, shapes, [data, [*outer, None]], [result])
+    guards = tuple(zip(dims, places[: len(shared)], strict=False))
+    factors = parallel(node, shapes, [data, [*outer, None]], [[*outer, *inner]])
+    with_data = [] if shared else [c.factor(node, shapes, c.axis) for c in counts(node, shapes)]
+    # The first that fits is taken, and data that is smaller than the result is not worth cutting.
+    is_large = element_count(shapes, node.inputs[0]) > element_count(shapes, node.outputs[0])
+    factors = [*with_data, *factors] if is_large else [*factors, *with_data]
     return [dataclasses.replace(factor, guards=factor.guards + guards) for factor in factors]
 
 
@@ -101,7 +104,7 @@ TABLE.add(
     Trait.CHEAP,
     shape=_gather_nd_shape,
     factors=_gather_nd,
-    examples={"<batch_dims=1> [B,4,3] int64[B,H,1]": 2},
+    examples={"<batch_dims=1> [B,4,3] int64[B,H,1]": 3, "[4,H,W] int64[D,1]": 3},
 )
 TABLE.add("Trilu", Trait.OVERWRITES, shape=same_shape, pairs=in_place(0, only="cpu"))
 TABLE.add(

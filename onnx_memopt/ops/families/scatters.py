@@ -5,6 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.factors.positions import counts
+from onnx_memopt.ops.factors.records import Factor, Gap
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
 from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
@@ -18,12 +20,17 @@ def _by_element(node: ir.Node, shapes: Shapes) -> str:
 
 
 def _by_slice(node: ir.Node, shapes: Shapes) -> str:
-    """Only the axes that no index addresses can be cut."""
+    """The axes that no index addresses."""
     *outer, depth = dims_of(node, shapes, 1)
     if depth.value is None:
         raise NotKnownError("depth of indices")
     axes = letters(len(dims_of(node, shapes)), *range(depth.value))
     return f"{axes},*,{'_' * len(outer)}{axes[depth.value :]}->{axes}"
+
+
+def _scatter_nd(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    counted = [count.factor(node, shapes, count.coordinate) for count in counts(node, shapes)]
+    return [*counted, *signature(_by_slice)["factors"](node, shapes)]
 
 
 def _into_cache(node: ir.Node, shapes: Shapes) -> str:
@@ -65,7 +72,7 @@ TABLE.add(
 )
 TABLE.add(
     "ScatterND",
-    factors=signature(_by_slice)["factors"],
+    factors=_scatter_nd,
     examples={'<reduction="{none|add}"> [4,H,W] =[[2],[0]] [2,H,W]': 2},
 )
 TABLE.add(
