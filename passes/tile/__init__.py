@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import FIRST_OPSET
-from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.search import SearchPass
+from onnx_memopt.passes.tile.bodies import has_own_bodies
 from onnx_memopt.passes.tile.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
@@ -66,13 +66,16 @@ class TilePass(SearchPass):
         shape, grower = site.shapes.concrete(value) or (), Grower(site.timeline, site.shapes)
         longest = [axis for axis, length in enumerate(shape) if length == max(shape)]
         sides = [(value.producer(), value.index() or 0, False)]
-        sides += [(use.node, use.idx, True) for use in value.uses() if reads_bytes(use.node)]
+        sides += [(node, index, True) for node, index in grower.readers(value)]
         for node, index, is_input in sides:
             if (
                 node
                 and longest
                 and not any(grower.can_cut(node, index, a, is_input) for a in longest)
             ):
+                if has_own_bodies(node):
+                    reason = f"{node.op_type} needs it whole inside, or has unproven shapes"
+                    return Refusal(value.name or "", node.op_type, reason)
                 keeps_rank = len(site.shapes.dims(node.outputs[0]) or shape) == len(shape)
                 reason = why_not_cut(node, site.shapes, longest[0]) if keeps_rank else ""
                 return Refusal(

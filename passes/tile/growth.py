@@ -76,6 +76,11 @@ class Grower:
                 return False
         return True
 
+    def readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """The nodes of this scope that read or capture it, each with the number of the operand."""
+        uses = [(node, index) for node, index in value.uses() if node in self.timeline.step_of]
+        return [use for use in uses if reads_bytes(use[0])] + self._captures.get(value, [])
+
     def can_cut(self, node: ir.Node, index: int, axis: int, is_input: bool) -> bool:
         return self.place(node, index, Cut(axis, dim(SEED_STEP)), is_input=is_input) is not None
 
@@ -150,10 +155,7 @@ class Grower:
                 yield producer, value.index() or 0, cut, False
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is not None:
-                yield from ((u.node, u.idx, cut, True) for u in value.uses() if reads_bytes(u.node))
-                yield from (
-                    (holder, index, cut, True) for holder, index in self._captures.get(value, ())
-                )
+                yield from ((reader, index, cut, True) for reader, index in self.readers(value))
 
     def _keeps_units(self, node: ir.Node, placement: Placement, seed_length: int) -> bool:
         for value, cut in cut_operands(node, placement):

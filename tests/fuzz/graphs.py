@@ -221,7 +221,7 @@ def is_defined(operator, arrays):
         return np.broadcast_shapes(*(array.shape for array in arrays)) == arrays[0].shape
     if all(array.size for array in arrays):
         return True
-    if operator == "Concat":
+    if operator.endswith("Concat"):
         model = next((array for array in arrays if array.size), arrays[0])
         others = {(a.shape[0], *a.shape[2:]) for a in arrays if a.shape[1] or a is model}
         return len(others) == 1  # or else some of the result is never written

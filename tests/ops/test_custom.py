@@ -2,7 +2,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt import InputError, register_inplace, register_tiling
+from onnx_memopt import InputError, optimize, register_inplace, register_tiling
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
 from onnx_memopt.ops.factors.cuts import factors_of, why_not_cut
@@ -107,3 +107,21 @@ def test_a_loop_takes_in_the_operator_only_with_a_rule():
     for each in (node, inner):  # a kernel that the runtime has stands in for the user's
         each.domain, each.op_type = "", "Softmax"
     assert_same_outputs(original, result, [{"x": signal(rows, 8)} for rows in (3001, 1)])
+
+
+def test_an_operator_from_a_library_is_tiled_and_checked():
+    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    model = parse(
+        """g (float[N, 8] x) => (float[N, 8] y) {
+            wide = MatMul(x, up)
+            below, above = ai.onnx.contrib.NegPos(wide)
+            size = Sub(above, below)
+            y = MatMul(size, down)
+        }""",
+        {"up": (8, 1024), "down": (1024, 8)},
+    )
+    model.opset_imports["ai.onnx.contrib"] = 1
+    register_tiling("NegPos", "...->...,...", domain="ai.onnx.contrib")
+    result = optimize(model, dims={"N": 2048}, custom_ops=[library], measure=False, max_slowdown=2)
+    assert "NegPos" not in {node.op_type for node in result.model.graph}
+    assert result.report.largest_error < 1e-5
