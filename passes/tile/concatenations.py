@@ -15,23 +15,31 @@ from onnx_memopt.passes.offers import Site
 from onnx_memopt.target.layout import ACTIVATIONS_AFTER_A_SUM, CHANNEL_BLOCK
 
 
-def is_worth_splitting(site: Site, concat: ir.Node) -> bool:
-    """Whether only convolutions read it, whose sums move fewer bytes than the join does."""
+def can_split_readers(site: Site, concat: ir.Node) -> bool:
+    """Whether it joins known channels for convolutions alone."""
     shapes, joined = site.shapes, concat.outputs[0]
     dims = shapes.dims(joined)
     if operator_name(concat) != "Concat" or not dims or attribute(concat, "axis") % len(dims) != 1:
         return False
     widths = [(shapes.dims(part) or dims)[1].value for part in concat.inputs]
-    uses = list(joined.uses())
-    sum_bytes = sum(shapes.nbytes(use.node.outputs[0]) or 0 for use in uses) * (len(widths) - 1)
     return (
-        0 < sum_bytes <= (shapes.nbytes(joined) or 0)
-        and all(width and (len(dims) != 4 or width % CHANNEL_BLOCK == 0) for width in widths)
+        all(widths)
         and sum(filter(None, widths)) == dims[1].value
         and not joined.is_graph_output()
         and not any(part in shapes.fixed for part in concat.inputs)
-        and all(use.idx == 0 and _can_split(site, use.node) for use in uses)
+        and all(use.idx == 0 and _can_split(site, use.node) for use in joined.uses())
     )
+
+
+def is_worth_splitting(site: Site, concat: ir.Node) -> bool:
+    """Whether the sums move fewer bytes than the join does, and keep the blocked layout."""
+    if not can_split_readers(site, concat):
+        return False
+    shapes, joined = site.shapes, concat.outputs[0]
+    parts = [shapes.concrete(part) or (0, 0) for part in concat.inputs]
+    sum_bytes = sum(shapes.nbytes(conv.outputs[0]) or 0 for conv in joined.consumers())
+    is_aligned = all(len(shape) != 4 or shape[1] % CHANNEL_BLOCK == 0 for shape in parts)
+    return is_aligned and 0 < sum_bytes * (len(parts) - 1) <= (shapes.nbytes(joined) or 0)
 
 
 def _can_split(site: Site, conv: ir.Node) -> bool:

@@ -13,9 +13,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.goal import Sizes
+from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.passes.no_pattern import wrap
+from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.concatenations import can_split_readers, split_readers
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.region import build_region
@@ -126,6 +128,16 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
     return False
 
 
+def _summed(model, sizes):
+    shapes = infer_shapes(model, sizes)
+    site = Site(model, Goal(sizes), shapes, build_timeline(model.graph, shapes))
+    joins = [node for node in model.graph if can_split_readers(site, node)]
+    for node in joins:
+        split_readers(site, node)
+    model.graph.sort()
+    return bool(joins)
+
+
 def _wrapped(model, sizes, reserved_bytes):
     shapes = infer_shapes(model, sizes)
     return wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
@@ -151,6 +163,8 @@ def _rewritten_in_loops(model, sizes, rng):
     result, forms, loops = model.clone(), set(), rng.choice([1, 1, 2, 3])
     if rng.random() < 0.3 and _gathered(result, sizes):
         forms.add("gather")
+    if rng.random() < 0.5 and _summed(result, sizes):
+        forms.add("sum of parts")
     for _ in range(loops):
         # Loops read the stacks of others mostly where both cut the first spatial axis.
         axis, is_short = rng.choice([2, 2, None]), loops > 1 and rng.random() < 0.7

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 from onnx_memopt.graph.editing import remove_unused_weights
-from onnx_memopt.passes.tile.segments import can_stream, segments_from, stream_of
+from onnx_memopt.passes.tile.segments import (
+    can_stream,
+    segment_of,
+    segments_from,
+    stream_of,
+    with_skip_remade,
+)
 from onnx_memopt.target.control import carried_count
 from tests.fuzz.differences import load
 from tests.helpers import assert_same_outputs, parse, signal
@@ -141,3 +147,28 @@ def test_a_shape_that_a_loop_reads_gives_no_warning():
     )
     results = [tiled for tiled, _ in forced_tilings(model, FEEDS[0], stream=finest_stream)]
     assert {load(tiled)[1] for tiled in results} == {""}
+
+
+def test_a_chain_hands_on_whole_tiles_and_does_its_arithmetic_before_the_loop():
+    tiled = along_rows(network(NETWORKS["a chain"]), units=8, stream=finest_stream)
+    body = next(node for node in tiled.graph if node.op_type == "Scan").attributes["body"].value
+    assert not {"Add", "Sub", "Mul", "Min", "Max"} & {node.op_type for node in body}
+    whole_tiles = [n for n in body if n.op_type == "Conv" and "Concat" in readers_of(n)]
+    assert len(whole_tiles) >= 5
+
+
+def readers_of(node):
+    return {reader.op_type for reader in node.successors()}
+
+
+def test_a_skip_is_remade_though_its_other_reader_shares_its_segment():
+    def remade(stage):
+        nodes = list(stage.placements)
+        groups = [nodes[:2], *([node] for node in nodes[2:])]
+        stream = stream_of(stage, [segment_of(stage, group) for group in groups])
+        result = with_skip_remade(stage, stream, nodes[0].outputs[0])
+        assert sum(result.carried.values()) < sum(stream.carried.values())
+        return result
+
+    model = network(NETWORKS["a U-Net"])
+    assert_same_outputs(model, along_rows(model, units=2, stream=remade), FEEDS, share=1e-5)
