@@ -18,7 +18,7 @@ from onnx_memopt.passes.tile.segments import (
 from onnx_memopt.target.timeline import build_timeline
 
 
-def _regions(model, feed, seed_index, span):
+def regions(model, feed, seed_index, span):
     shapes = infer_shapes(model, Sizes({name: array.shape for name, array in feed.items()}))
     timeline = build_timeline(model.graph, shapes)
     grower, seed = Grower(timeline, shapes), model.graph[seed_index]
@@ -35,7 +35,7 @@ def forced_tilings(model, feed, seed_index=-1, units=2, span=None, stream=lambda
     """
     for choice in itertools.count():
         copy = model.clone()
-        found = next(itertools.islice(_regions(copy, feed, seed_index, span), choice, None), None)
+        found = next(itertools.islice(regions(copy, feed, seed_index, span), choice, None), None)
         if found is None:
             return
         timeline, shapes, region = found

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.cost import WorkKind, node_flops, node_matrices, node_traffic_bytes, work_kind
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.scratch import scratch_bytes
 
 _KINDS_OF_FUSIONS = {
     "LayerNormalization": WorkKind.NORMALISATION,
@@ -85,7 +86,12 @@ def kernel_work(
     is_packed |= _is_one_row(Work("", flops, 0, matrix))
     name = "packed product" if is_packed and kind is WorkKind.PRODUCT else kind.value
     name = f"blocked {name}" if is_blocked and kind in (WorkKind.POOL, WorkKind.RESIZE) else name
-    return [Work(name, flops, traffic - matrix, matrix)]
+    # A softmax needs scratch only to move its axis to the end, and back.
+    moves = 2 * (kind is WorkKind.SOFTMAX and scratch_bytes(node, shapes) > 0)
+    return [
+        Work(name, flops, traffic - matrix, matrix),
+        *[Work("transposition", 0, traffic)] * moves,
+    ]
 
 
 def _moves_last_axis(node: ir.Node, shapes: Shapes) -> bool:

@@ -14,6 +14,7 @@ from onnx_memopt.ops.factors.cuts import Placement
 from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.bodies import added_seconds
 from onnx_memopt.passes.tile.growth import cut_operands
+from onnx_memopt.passes.tile.reductions import reducer_work
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.segments import (
     Partitions,
@@ -135,6 +136,8 @@ class Ladders:
             if not moves_filters and any(work.is_blocked for work in works):
                 works = list(kernel_work(node, self._shapes))
             placement = stage.placements.get(node) or stage.reducers[node]
+            if combiner := placement.factor.combiner:
+                works = reducer_work(self._shapes, node, combiner, works)
             trip += [(w, bool(w.matrix_bytes) and _cuts_matrix(node, placement)) for w in works]
         return trip
 

@@ -10,12 +10,12 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import declared_size_name
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node, declare_shape
-from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.local_weights import LocalWeights
-from onnx_memopt.passes.tile import reductions
+from onnx_memopt.passes.tile import reductions, running
 from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
@@ -44,6 +44,7 @@ class Loop:
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
         self._invariants: dict[ir.Value, ir.Value] = {}
+        self._sums: list[running.State] = []
         self.enter(Window(tiles.start, tiles.dropped))
 
     def enter(self, window: Window) -> None:
@@ -62,13 +63,15 @@ class Loop:
     def build(self, stream: Stream | None = None) -> Mapping[ir.Value, ir.Value]:
         """Returns what stands for each whole value that the loop makes."""
         stage, tiles, body = self.stage, self.tiles, self.body
-        states = self.run_nodes(stream)
+        states = [*self.run_nodes(stream), *self._sums]
         results = [self._piece(value) for value in stage.exports]
         results += [self._invariants[value] for value in stage.invariants]
         parts: dict[ir.Node, slice] = {}
         for node, placement in stage.reducers.items():
-            partial = self._partial_results(node, placement)
-            parts[node] = slice(len(results), len(results) + len(partial))
+            kept, partial = self._partial_results(node, placement)
+            start = len(states if kept else results)
+            parts[node] = slice(start, start + len(kept or partial))
+            states += kept
             results += partial
         body.without_memory_pattern()
         first, current, following = ([state[index] for state in states] for index in range(3))
@@ -77,13 +80,14 @@ class Loop:
         indices = tiles.indices()
         scanned = (hoist_bounds(tiles, indices) if stream else {}) | {tiles.index_input: indices}
         graph = body.graph([*current, *scanned], [*following, *results])
-        stacked = self.outer.ops(
+        outputs = self.outer.ops(
             "Scan",
             [*first, *scanned.values()],
             len(graph.outputs),
             body=graph,
             num_scan_inputs=len(scanned),
-        )[len(states) :]
+        )
+        stacked = outputs[len(states) :]
 
         wholes = {
             value: self.edges.leave(value, join(tiles, pieces, value, stage.made[value]))
@@ -92,13 +96,16 @@ class Loop:
         for value, copies in zip(stage.invariants, stacked[len(stage.exports) :], strict=False):
             wholes[value] = self.outer.op("Gather", copies, self.outer.constant(0))
         for node, placement in stage.reducers.items():
-            combiner = placement.factor.combiner
-            assert combiner is not None
-            partial = list(stacked[parts[node]])
-            if tiles.idle_trips != 0:
-                bounds = tiles.idle_trips, tiles.idle_trips + tiles.trips
-                partial = [self.outer.slice(each, 0, *bounds) for each in partial]
-            found = reductions.combined(self.outer, self.shapes, node, combiner, partial)
+            combiner, cut = placement.factor.combiner, placement.inputs[0]
+            assert combiner is not None and cut is not None
+            if combiner in running.COMBINERS:
+                found = running.results(self.outer, node, combiner, outputs[parts[node]], cut.axis)
+            else:
+                partial = list(stacked[parts[node]])
+                if tiles.idle_trips != 0:
+                    bounds = tiles.idle_trips, tiles.idle_trips + tiles.trips
+                    partial = [self.outer.slice(each, 0, *bounds) for each in partial]
+                found = reductions.combined(self.outer, self.shapes, node, combiner, partial)
             self.statistics[node] = found
             uncut = [
                 v for v, cut in zip(node.outputs, placement.outputs, strict=True) if cut is None
@@ -115,13 +122,18 @@ class Loop:
             piece.shape = ir.Shape([None] * (len(self.shapes.dims(value) or ()) + (cut.runs != 1)))
         return piece
 
-    def _partial_results(self, node: ir.Node, placement: Placement) -> list[ir.Value]:
+    def _partial_results(
+        self, node: ir.Node, placement: Placement
+    ) -> tuple[list[running.State], list[ir.Value]]:
+        """What a reducer carries from tile to tile, or else what it stacks."""
         tile, *rest = self._inputs(node, placement)
         value, cut, combiner = node.inputs[0], placement.inputs[0], placement.factor.combiner
         assert tile is not None and value is not None and cut is not None and combiner is not None
         part = self.tiles.fresh_part_of(tile, value, cut)
+        if combiner in running.COMBINERS:
+            return running.states(self.tiles, node, combiner, part, cut), []
         neighbours = (self.tiles.index, self.tiles.trips - 1 - self.tiles.index)
-        return reductions.partial_results(
+        return [], reductions.partial_results(
             self.body, self.shapes, node, combiner, [part, *rest], cut.axis, neighbours
         )
 
@@ -135,11 +147,17 @@ class Loop:
                 copy_for_tile(self.body, self.shapes, node, factor, inputs, dropped).outputs
             )
             self._invariants.update(zip(node.outputs, outputs, strict=True))
+        elif factor.is_cumulative and inputs[0] is not None:
+            tile, total = running.running_sum(self.tiles, self.stage, node, inputs[0])
+            outputs = [tile]
+            self._sums.append(total)
         elif factor.combiner is None:
             outputs = list(copy_node(self.body, node, inputs).outputs)
         else:
             outputs = [
-                reductions.normalised(self.body, factor.combiner, inputs[0], self.statistics[node])
+                reductions.normalised(
+                    self.body, node, factor.combiner, inputs[0], self.statistics[node]
+                )
             ]
         for value, cut, tile in zip(node.outputs, placement.outputs, outputs, strict=False):
             if cut is not None:
@@ -218,6 +236,9 @@ class Loop:
             origin: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[1]) or ())[-1]
             origin[factor.coordinate] = self.window.rows(self.window.start, cut)
             inputs[1] = body.op("Sub", inputs[1], body.vector(origin))
+        if factor.shift and node is factor.shift[-1]:
+            after = body.dim(self.window.rows(maximum(self._dropped - self.window.start, 0), cut))
+            inputs[1:3] = [body.op("Add", columns, after) for columns in inputs[1:3]]
         if factor.diagonal_shift:
             shift = body.scalar(self.window.rows(self.window.start, cut) * factor.diagonal_shift)
             if len(inputs) > 1 and inputs[1] is not None:

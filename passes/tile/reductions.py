@@ -17,11 +17,30 @@ from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.record import WorkKind
+from onnx_memopt.ops.shaping import element_count
+from onnx_memopt.target.work import Work, copying
 
 _FIRST_OPSET_OF_GROUP_SCALES_BY_CHANNEL = 21
 _EXTREMES = (Combiner.MAX, Combiner.MIN, Combiner.POOLED_MAX)
 _BOOL = int(ir.DataType.BOOL)
 _VECTOR_LANES = 16  # the most floats that a kernel compares at once
+
+
+def reducer_work(shapes: Shapes, node: ir.Node, combiner: Combiner, own: list[Work]) -> list[Work]:
+    """What one loop does in the place of the node, whose kernel does `own`."""
+    nbytes, count = shapes.nbytes(node.inputs[0]) or 0, element_count(shapes, node.inputs[0])
+
+    def passes(*kinds: WorkKind) -> list[Work]:
+        return [Work(kind.value, count, 2 * nbytes) for kind in kinds]
+
+    if combiner is Combiner.SOFTMAX:
+        return passes(WorkKind.ARITHMETIC, WorkKind.TRANSCENDENTAL, WorkKind.ARITHMETIC)
+    if combiner is Combiner.BEST:
+        return [*own, copying(nbytes), copying(nbytes)]
+    if combiner in _EXTREMES:
+        return own + passes(WorkKind.ARITHMETIC, WorkKind.ARITHMETIC, WorkKind.SELECTION)
+    return own
 
 
 def partial_results(
@@ -113,11 +132,20 @@ def combined(
 
 
 def normalised(
-    body: Builder, combiner: Combiner, tile: ir.Value | None, statistics: Sequence[ir.Value]
+    body: Builder,
+    node: ir.Node,
+    combiner: Combiner,
+    tile: ir.Value | None,
+    statistics: Sequence[ir.Value],
 ) -> ir.Value:
     """The tile of the node's first output."""
     if combiner is Combiner.RANGE:
         return body.op("QuantizeLinear", tile, *statistics)
+    if combiner is Combiner.SOFTMAX:
+        gaps = body.op("Sub", tile, statistics[0])
+        if node.op_type == "LogSoftmax":
+            return body.op("Sub", gaps, statistics[1])
+        return body.op("Mul", body.op("Exp", gaps), statistics[1])
     mean, gain, bias = statistics
     return body.op("Add", body.op("Mul", body.op("Sub", tile, mean), gain), bias)
 

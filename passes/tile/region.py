@@ -255,6 +255,9 @@ class _Staging:
         self, number: int, exports: list[ir.Value], reducers: Placements, alike: list[ir.Value]
     ) -> Stage | None:
         cone = self._cone(number, exports + alike, reducers)
+        shifting = (node for placement in cone.values() for node in placement.factor.shift)
+        if not all(node in cone and cone[node].factor.shift for node in shifting):
+            return None
         steps = {cut.step for n, p in (cone | reducers).items() for _, cut in cut_operands(n, p)}
         unit = ONE * math.gcd(*(scale for step in steps for scale in step.terms.values()))
         scaled = {step: step // unit for step in steps}
@@ -325,5 +328,6 @@ def _reach(
     halos = Halos()
     for node, placement in cone.items():
         halos.add(node, placement, placement.factor.window)
-    start, end = halos.widest([*exports, *(node.inputs[0] for node in reducers)])
+    summing = (node for node, placement in cone.items() if placement.factor.is_cumulative)
+    start, end = halos.widest([*exports, *(node.inputs[0] for node in (*reducers, *summing))])
     return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1

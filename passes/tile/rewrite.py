@@ -11,7 +11,8 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused, replace_value
-from onnx_memopt.ops.dims import product
+from onnx_memopt.ops.dims import minimum, product
+from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.nodes import attribute, is_used
 from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.hiding import hide_sizes
@@ -19,7 +20,7 @@ from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile.bypass import Bypass, with_bypass
 from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
-from onnx_memopt.passes.tile.region import Region, shape_sources
+from onnx_memopt.passes.tile.region import Region, Stage, shape_sources
 from onnx_memopt.passes.tile.segments import Stream
 from onnx_memopt.passes.tile.streaming import StreamingLoop
 from onnx_memopt.passes.tile.tiles import Tiles
@@ -54,7 +55,7 @@ def apply_region(
     wholes: dict[ir.Value, ir.Value] = {}
     for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
         if stream is None:
-            kind, tiles = Loop, Tiles(loops, shapes, stage, units)
+            kind, tiles = Loop, Tiles(loops, shapes, *_sizing(region, stage, units, tile_units))
         else:
             results = dataclasses.replace(stage, halo=(0, 0), least_units=1)
             kind, tiles = StreamingLoop, Tiles(loops, shapes, results, units, stream.lead_units)
@@ -72,6 +73,28 @@ def apply_region(
     read_from_stacks(model, [*sources, *replacements.values()])
     later = [*outer.nodes, *timeline.order[region.span.start :]]
     hide_sizes(model, timeline.graph, shapes, later, least_hidden_bytes)
+
+
+def _sizing(
+    region: Region, stage: Stage, units: int, tile_units: Sequence[int]
+) -> tuple[Stage, int]:
+    """What a loop's tiles are sized by. Around a softmax, all loops take the same tiles.
+
+    In others a product would round otherwise, and the exponential magnifies that.
+    """
+    stages = region.stages
+    placed = (p for each in stages for p in (each.placements | each.reducers).values())
+    cuts = {p.inputs[0] for p in placed if p.factor.combiner is Combiner.SOFTMAX}
+    if len(cuts) != 1 or any(each.units.symbols != stages[0].units.symbols for each in stages):
+        return stage, units
+    alike = dataclasses.replace(
+        stages[0],
+        guards=stage.guards,
+        units=minimum(*(each.units for each in stages)),
+        halo=(max(each.halo[0] for each in stages), max(each.halo[1] for each in stages)),
+        least_units=max(each.least_units for each in stages),
+    )
+    return alike, min(tile_units)
 
 
 def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterable[ir.Node]:

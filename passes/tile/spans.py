@@ -44,7 +44,7 @@ class Terrain:
 
         A range stops short of any higher summit, which has ranges of its own.
         """
-        edges = self._edges(sorted(map(self._step_of.__getitem__, growth.placements)))
+        edges = self._edges(growth)
         heights = [max(self._live[a.start : b.stop]) for a, b in itertools.pairwise(edges)]
         # Only halos and statistics make a long region dearer than several short ones.
         halves = not all(each.factor.is_parallel for each in growth.placements.values())
@@ -68,11 +68,19 @@ class Terrain:
                 if start < growth.stretch.stop and growth.stretch.start < stop:
                     yield range(start, stop)
 
-    def _edges(self, steps: list[int]) -> list[_Edge]:
-        """None parts nodes that the runtime may fuse."""
+    def _edges(self, growth: Growth) -> list[_Edge]:
+        """None parts a relative shift, or nodes that the runtime may fuse."""
+        ends = {
+            self._step_of[node]: self._step_of[placement.factor.shift[-1]]
+            for node, placement in growth.placements.items()
+            if placement.factor.shift
+        }
+        steps = sorted(map(self._step_of.__getitem__, growth.placements))
         edges, fused_until = [_Edge(steps[0], steps[0])], -1
         for previous, step in itertools.pairwise(steps):
-            fused_until = max(fused_until, self._group_end.get(previous, -1))
+            fused_until = max(
+                fused_until, self._group_end.get(previous, -1), ends.get(previous, -1)
+            )
             if fused_until < step:
                 edges.append(_Edge(previous + 1, step))
         return [*edges, _Edge(steps[-1] + 1, steps[-1] + 1)]

@@ -91,11 +91,14 @@ class Tiles:
             shifted = self.body.op("Add", self.index_input, outer.dim(self.idle_trips))
             self.trips_before = self.body.named(shifted)
             self.index = self.body.named(maximum(self.trips_before - self.idle_trips, 0))
+        self._halo_before = stage.halo[0]
         self.core_start = self.body.named(minimum(self.index * self.core, self.beside_core))
-        self.start = self.core_start
-        if self.has_halo:
-            start = minimum(maximum(self.core_start - stage.halo[0], 0), self.dropped)
-            self.start = self.body.named(start)
+        self.start = self.start_of(self.index) if self.has_halo else self.core_start
+
+    def start_of(self, index: Dim) -> Dim:
+        """Where that tile begins, with its halo."""
+        core_start = minimum(index * self.core, self.beside_core)
+        return self.body.named(minimum(maximum(core_start - self._halo_before, 0), self.dropped))
 
     def indices(self) -> ir.Value:
         return self.outer.unsqueeze(self.outer.range(-self.idle_trips, self.trips), [1])

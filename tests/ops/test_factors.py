@@ -15,7 +15,7 @@ CORNERS = '<coordinate_transformation_mode="align_corners">'
         ("Resize", f"{CORNERS} [B,H] _ =[1.,2]", 0, ""),
         ("Resize", '<mode="linear"> [B,H] _ =[1.,3]', 1, "Resize by 3 in linear mode has no rule"),
         ("EyeLike", "[B,H]", 0, "EyeLike has no rule"),
-        ("Softmax", "[B,H]", 1, "Softmax needs this axis whole"),
+        ("Hardmax", "[B,H]", 1, "Hardmax needs this axis whole"),
         ("Dropout", "[B,H] =0.5 bool=1", 0, "Dropout in training mode has no rule"),
         ("CumSum", "[B,H] int64[]=H-H", 0, "CumSum needs its axis to be known before a run"),
     ],

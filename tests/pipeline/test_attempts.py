@@ -53,7 +53,7 @@ def test_a_mismatch_costs_only_the_pass_at_fault(monkeypatch):
 def test_a_mismatch_costs_only_the_loop_at_fault(monkeypatch):
     blocks = " ".join(
         f"a{i} = MatMul(x{i}, up{i}) b{i} = Tanh(a{i}) c{i} = MatMul(b{i}, down{i})"
-        f" x{i + 1} = CumSum(c{i}, zero)"
+        f" x{i + 1} = CumSum<reverse = 1>(c{i}, zero)"
         for i in range(3)
     )
     widths = dict(enumerate((1024, 256, 1024)))

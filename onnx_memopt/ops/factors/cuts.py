@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import ONE, ZERO, Dim, product
 from onnx_memopt.ops.factors import Factor, Guard
 from onnx_memopt.ops.factors.records import Gap
+from onnx_memopt.ops.factors.shifts import shift_factors
 from onnx_memopt.ops.facts import Dims, Shapes
 from onnx_memopt.ops.families import has_trait, record_of
 from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute
@@ -57,9 +58,8 @@ def factors_of(node: ir.Node, shapes: Shapes) -> list[Factor]:
     """The node's factors that are longer than one at the target size."""
     rule = record_of(node).factors
     try:
-        return [
-            found for found in (rule(node, shapes) if rule else ()) if isinstance(found, Factor)
-        ]
+        found = [*shift_factors(node, shapes), *(rule(node, shapes) if rule else ())]
+        return [factor for factor in found if isinstance(factor, Factor)]
     except (NotKnownError, NoRuleError):
         return []
 
@@ -101,12 +101,12 @@ def place(
     is_input: bool,
 ) -> Placement | None:
     """Cut the node's other operands, given the cut of input or output number `index`."""
-    if has_trait(node, Trait.REGROUPS):
-        return None if index else _place_regrouping(node, shapes, cut, is_input=is_input)
     factor = next(
         (f for f in factors if (f.inputs if is_input else f.outputs)[index] == cut.axis), None
     )
-    if factor is None or (cut.runs != 1 and (factor.window or factor.states_positions)):
+    if factor is None and has_trait(node, Trait.REGROUPS):
+        return None if index else _place_regrouping(node, shapes, cut, is_input=is_input)
+    if factor is None or (cut.runs != 1 and factor.needs_one_run):
         return None
     step_in = step_out = cut.step
     if factor.window is not None:

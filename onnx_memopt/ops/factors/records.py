@@ -40,6 +40,10 @@ class Combiner(enum.Enum):
     """Mean and variance, with which the operator then normalises each tile."""
     RANGE = "range"
     """Least and greatest value, with which the operator then quantises each tile."""
+    SOFTMAX = "softmax"
+    """Greatest value and sum of exponentials, with which it then normalises each tile."""
+    BEST = "best"
+    """The operator picks again, among its earlier picks and the next tile."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +86,20 @@ class Factor:
     """How input 1, a diagonal, moves with each element that is dropped from the start."""
     coordinate: int | None = None
     """Which coordinate of input 1, a tensor of indices, counts the positions along this factor."""
+    shift: tuple[ir.Node, ...] = ()
+    """The nodes of a relative shift. Only the last one's tile is a part of its whole result."""
+    is_cumulative: bool = False
+    """Each element adds to the one before it."""
 
     @property
     def is_parallel(self) -> bool:
-        return self.window is None and self.combiner is None
+        return not (self.window or self.combiner or self.shift or self.is_cumulative)
+
+    @property
+    def needs_one_run(self) -> bool:
+        """Whether it matters where each element lies along the axis."""
+        is_placed = self.window or self.states_positions or self.shift or self.is_cumulative
+        return bool(is_placed) or self.combiner is Combiner.BEST
 
     @property
     def states_positions(self) -> bool:

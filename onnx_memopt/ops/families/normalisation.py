@@ -46,9 +46,17 @@ def _layer_norm_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _softmax(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    if shapes.opset >= _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX:
-        return aligned(node, shapes, [attribute(node, "axis", -1)])
-    return _trailing(node, shapes, attribute(node, "axis", 1))
+    rank, is_single = output_rank(node, shapes), shapes.opset >= _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX
+    axis = attribute(node, "axis", -1 if is_single else 1) % rank
+    axes = range(axis, axis + 1 if is_single else rank)
+    factors = aligned(node, shapes, axes)
+    if (
+        len(axes) > 1
+        or node.op_type == "Hardmax"
+        or shapes.dtype(node.inputs[0]) not in WIDE_FLOATS
+    ):
+        return factors
+    return factors + over_axes(node, shapes, axes, Combiner.SOFTMAX, is_kept=True)
 
 
 def _trailing(node: ir.Node, shapes: Shapes, axis: int) -> list[Factor]:
@@ -97,7 +105,12 @@ TABLE.add(
     scratch=one_scratch(_moved_axis),
     examples={"<axis={1|-1|0}> [B,H,W]": 2, "<axis=1> [B,H,W] @11": 1},
 )
-TABLE.add("LogSoftmax Softmax", Trait.OVERWRITES, pairs=in_place(0))
+TABLE.add(
+    "LogSoftmax Softmax",
+    Trait.OVERWRITES,
+    pairs=in_place(0),
+    examples={"<axis={1|-1|0}> [B,H,W]": 3, "<axis=1> [B,H,W] @11": 1, "[B,H] @11": 2},
+)
 
 LAYER_NORMS = frozenset({"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
 TABLE.add(

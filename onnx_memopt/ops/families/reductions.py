@@ -18,6 +18,7 @@ from onnx_memopt.ops.factors.records import (
     Factor,
     first_only,
     labels,
+    one_axis,
     over_axes,
     parallel,
     proven_dims,
@@ -27,7 +28,10 @@ from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
 from onnx_memopt.ops.record import Table, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
 
+_EXACT_TYPES = (*WIDE_FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # a state holds them unrounded
 _COMBINERS = {
+    "ArgMax": Combiner.BEST,
+    "ArgMin": Combiner.BEST,
     "GlobalAveragePool": Combiner.MEAN,
     "GlobalMaxPool": Combiner.POOLED_MAX,
     "ReduceL1": Combiner.SUM,
@@ -92,13 +96,29 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     kept = term if attribute(node, "keepdims", 1) else [a for a in term if a is not None]
     factors = parallel(node, shapes, [term], [kept])
     combiner = _COMBINERS.get(node.op_type)
-    if combiner is None or shapes.dtype(node.inputs[0]) not in WIDE_FLOATS:
+    types = _EXACT_TYPES if combiner is Combiner.BEST else WIDE_FLOATS
+    if combiner is None or shapes.dtype(node.inputs[0]) not in types:
         return factors
     return factors + over_axes(node, shapes, axes, combiner, is_kept=False)
 
 
 def _cumulative(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    return first_only(node, shapes, integers(node, shapes, "axis", 1) or [0])
+    dims = proven_dims(node, shapes)
+    axis = (integers(node, shapes, "axis", 1) or [0])[0] % len(dims)
+    factors = first_only(node, shapes, [axis])
+    is_forward = not attribute(node, "reverse") and (dims[axis].hint or 0) > 1
+    if is_forward and shapes.dtype(node.inputs[0]) in _EXACT_TYPES:
+        factors.append(Factor(one_axis(node, axis), (axis,), is_cumulative=True))
+    return factors
+
+
+def _top_k_factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    axis = attribute(node, "axis", -1) % len(proven_dims(node, shapes))
+    factors = first_only(node, shapes, [axis])
+    # The order of unsorted results depends on the length.
+    if attribute(node, "sorted", 1) and shapes.dtype(node.inputs[0]) in _EXACT_TYPES:
+        factors += over_axes(node, shapes, [axis], Combiner.BEST, is_kept=False)
+    return factors
 
 
 _AXES = "<keepdims={0|1}> [B,H,3] ={[1]|[-2]|[0]}"
@@ -108,13 +128,16 @@ _add = partial(TABLE.add, shape=_shape, factors=_factors, work=WorkKind.REDUCTIO
 _add(f"{_REDUCE} ReduceSumSquare", examples={_AXES: 3, "[B,H,3] =[0,1]": 3})
 _add("ReduceLogSum", examples={_AXES: 2})
 _add(
-    "ArgMax ArgMin", examples={"<axis={1|-1}, keepdims={1|0}, select_last_index={0|1}> [B,H,W]": 2}
+    "ArgMax ArgMin", examples={"<axis={1|-1}, keepdims={1|0}, select_last_index={0|1}> [B,H,W]": 3}
 )
 _add("GlobalAveragePool GlobalMaxPool", examples={"[B,4,H,W]": 4})
 _add("GlobalLpPool", examples={"[B,4,H,W] @18": 2})
 TABLE.add("ReduceMax ReduceMin ReduceProd ReduceSum", contents=_contents)
 TABLE.add(
-    "CumSum", shape=same_shape, factors=_cumulative, examples={"<reverse={0|1}> [B,H,W] =1": 2}
+    "CumSum",
+    shape=same_shape,
+    factors=_cumulative,
+    examples={"<reverse=1> [B,H,W] =1": 2, "<exclusive={0|1}> [B,H,W] ={1|-1}": 3},
 )
 TABLE.add(
     "CumProd",
@@ -125,6 +148,9 @@ TABLE.add(
 TABLE.add(
     "TopK",
     shape=_top_k,
-    factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),
-    examples={"[B,H,W] =[3] ->xx": 2},
+    factors=_top_k_factors,
+    examples={
+        "<largest={1|0}, axis={-1|1}> [B,H,W] =[3] ->xx": 3,
+        "<sorted=0> [B,H,W] =[3] ->xx": 2,
+    },
 )

@@ -242,6 +242,6 @@ def test_the_notes_say_when_more_time_would_save_much():
 
 def test_no_unread_shape_keeps_a_joined_result_alive():
     nodes = """a = MatMul(x, up) b = Tanh(a) c = MatMul(b, down) s = Shape(c)
-        d = CumSum(c, zero) y = Reshape(d, s)"""
+        d = CumSum<reverse = 1>(c, zero) y = Reshape(d, s)"""
     result = squeezed(rows_model(nodes, MLP | {"zero": np.array(0)}), ROWS[:3], shrinks=4)
     assert all(node.outputs[0].uses() for node in result.graph if node.op_type == "Shape")
