@@ -13,7 +13,7 @@ from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.target.estimate import estimate_peak
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Further:
     shapes: Shapes
     running: frozenset[ir.Graph]
@@ -28,14 +28,14 @@ def further_sizes(model: ir.Model, goal: Goal, target_seconds: float) -> list[Fu
     for sizes in goal.also_at:
         shapes = infer_shapes(model, sizes)
         seconds = estimate_peak(model, replace(goal, sizes=sizes), shapes).seconds or 1e-9
-        running = frozenset(_running(model.graph, shapes))
+        running = frozenset(running_graphs(model.graph, shapes))
         found.append(Further(shapes, running, seconds, target_seconds / seconds))
     return found
 
 
-def _running(graph: ir.Graph, shapes: Shapes) -> Iterator[ir.Graph]:
+def running_graphs(graph: ir.Graph, shapes: Shapes) -> Iterator[ir.Graph]:
     yield graph
     for node in graph:
         taken = shapes.taken(node)
         for body in subgraphs(node) if taken is None else [taken]:
-            yield from _running(body, shapes)
+            yield from running_graphs(body, shapes)

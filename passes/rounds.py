@@ -127,7 +127,10 @@ class Round:
         timelines = [self.timeline]
         for timeline in timelines:
             timelines += timeline.body_of.values()
-        return [Site(self.model, self.goal, self.shapes, each, floor_bytes) for each in timelines]
+        return [
+            Site(self.model, self.goal, self.shapes, each, floor_bytes, self.further)
+            for each in timelines
+        ]
 
     def _add_scope(
         self, proposers: Proposers, timeline: Timeline, floor_bytes: int, held_bytes: int, runs: int

@@ -45,6 +45,10 @@ _FORMS = {
     "standard": f"""{_SPLIT}
         o2, keys, values = Attention<is_causal=1>(q2, k2, v2, "", old_keys, old_values)
         {_JOINED}""",
+    "multi-head": f"""mask32 = Cast<to=6>(mask)  q1 = Tanh(k)
+        o1, keys, values = com.microsoft.MultiHeadAttention<num_heads={KV_HEADS}, unidirectional=1>
+            (q1, k, v, "", mask32, "", old_keys, old_values)
+        o = Concat<axis=2>(o1, o1)""",
     "grouped": f"""last = Constant<value_ints=[1]>()  one = Constant<value_int=1>()
         counts = ReduceSum<keepdims=0>(mask, last)  ends = Sub(counts, one)
         ends32 = Cast<to=6>(ends)

@@ -9,6 +9,7 @@ from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.passes.tile.bodies import has_own_bodies
+from onnx_memopt.passes.tile.bypass import small_inputs
 from onnx_memopt.passes.tile.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
@@ -18,6 +19,8 @@ from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.widening import widen_convolutions
 
 __all__ = ["TilePass"]
+
+_USUAL_TRIPS = 16  # stands in for those of a loop that is not planned yet
 
 
 class TilePass(SearchPass):
@@ -36,7 +39,7 @@ class TilePass(SearchPass):
             if nbytes > site.floor_bytes and can_spell_out(node, site.shapes)
         ]
         for node in nodes:
-            spell_out(site.model, site.shapes, node)
+            spell_out(site.model, site.shapes, node, small_inputs(site, _USUAL_TRIPS))
         shapes, graph, notes = site.shapes, site.timeline.graph, []
         if site.goal.device == "cpu" and widen_convolutions(site.model, graph, shapes):
             notes = ["float16 convolutions into the float32 that they run in"]

@@ -18,9 +18,10 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.cost import node_matrices
-from onnx_memopt.ops.dims import product
+from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.edges import Edges, is_requantised
+from onnx_memopt.passes.further import Further
 from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.region import Region
@@ -30,11 +31,41 @@ _NODES_OF_A_LOOP, _NODES_OF_A_GUARD = 80, 20  # their arithmetic
 
 
 @dataclass(frozen=True)
-class Bypass:
+class Small:
+    """The inputs that take the original nodes."""
+
     measured: ir.Value
-    """The input that shrinks most at a further size."""
     most_elements: int
-    """Up to which it takes the original nodes: about those of one tile."""
+
+    def elements(self, shapes: Shapes) -> Dim:
+        return product(shapes.dims(self.measured) or ())
+
+    def includes(self, further: Further) -> bool:
+        return _elements(further.shapes, self.measured) <= self.most_elements
+
+
+def small_inputs(site: Site, trips: int) -> Small | None:
+    """Up to one tile of the input that shrinks most, if a further size is that small."""
+    if PRICES[site.goal.device].bytes_per_subgraph:  # a GPU pays dearly for each If
+        return None
+    target = site.shapes
+    shares = {
+        (value, each): _elements(each.shapes, value) / _elements(target, value)
+        for each in site.further
+        if site.timeline.graph in each.running
+        for value in site.model.graph.inputs
+        if target.dims(value) and target.nbytes(value)
+    }
+    if not shares:
+        return None
+    measured, further = min(shares, key=shares.__getitem__)
+    small = Small(measured, _elements(target, measured) // trips)
+    return small if small.includes(further) else None
+
+
+@dataclass(frozen=True)
+class Bypass:
+    small: Small
     nodes: Sequence[ir.Node]
     """The region's, and those outside it that the runtime fuses with them."""
 
@@ -44,24 +75,20 @@ class Tolls:
 
     def __init__(self, site: Site, region: Region) -> None:
         self._site, self._region, self._prices = site, region, PRICES[site.goal.device]
-        self._further = [each for each in site.further if site.timeline.graph in each.running]
-        self._nodes = _with_fused(site, region) if self._further else []
-        self._measured = self._most_shrinking() if self._nodes and self._can_bypass() else None
-        self._looping_seconds = [self._seconds_of_one_trip(each.shapes) for each in self._further]
+        further = [each for each in site.further if site.timeline.graph in each.running]
+        self._nodes = _with_fused(site, region) if further else []
+        self._looping_seconds = {each: self._seconds_of_one_trip(each.shapes) for each in further}
+        self._has_way_round = bool(further) and self._can_bypass()
 
     def bypass(self, trips: int) -> Bypass | None:
-        if (measured := self._measured) is None:
-            return None
-        most = _elements(self._site.shapes, measured) // trips
-        is_taken = any(_elements(each.shapes, measured) <= most for each in self._further)
-        return Bypass(measured, most, self._nodes) if is_taken else None
+        small = small_inputs(self._site, trips) if self._has_way_round else None
+        return Bypass(small, self._nodes) if small else None
 
     def seconds(self, trips: int) -> float:
         bypass, total = self.bypass(trips), 0.0
-        for each, looping in zip(self._further, self._looping_seconds, strict=True):
-            total += each.worth * self._prices.seconds_per_trip
-            if not bypass or _elements(each.shapes, bypass.measured) > bypass.most_elements:
-                total += each.worth * looping
+        for each, looping in self._looping_seconds.items():
+            is_bypassed = bypass is not None and bypass.small.includes(each)
+            total += each.worth * (self._prices.seconds_per_trip + (0 if is_bypassed else looping))
         return total
 
     def _seconds_of_one_trip(self, shapes: Shapes) -> float:
@@ -79,24 +106,13 @@ class Tolls:
         )
         return nodes * self._prices.seconds_per_node + sum(copies) + sum(again)
 
-    def _most_shrinking(self) -> ir.Value | None:
-        target = self._site.shapes
-        inputs = [v for v in self._site.model.graph.inputs if target.dims(v) and target.nbytes(v)]
-        shares = {
-            value: min(_elements(each.shapes, value) for each in self._further)
-            / _elements(target, value)
-            for value in inputs
-        }
-        return min(shares, key=shares.__getitem__, default=None)
-
     def _can_bypass(self) -> bool:
-        """A loop inside an If is too far from weights to have them packed. A GPU pays for an If."""
+        """A loop inside an If is too far from weights to have them packed."""
         shapes, (stage, *more) = self._site.shapes, self._region.stages
         operands = [v for node in self._nodes for v in (*node.inputs, *node.outputs) if v]
         return not (
             more
             or stage.reducers
-            or self._prices.bytes_per_subgraph
             or any(v in shapes.fixed for node in self._nodes for v in node_matrices(node))
             or any(map(is_dequantiser, self._nodes))
             or any(shapes.dtype(v) == ir.DataType.FLOAT16 or is_requantised(v) for v in operands)
@@ -146,8 +162,8 @@ def with_bypass(
         for value in results:
             made[value].dtype = shapes.dtype(value) or ir.DataType.UNDEFINED
         branches.append(builder.graph([], [made[value] for value in results]))
-    elements = outer.dim(product(shapes.dims(bypass.measured) or ()))
-    is_small = outer.op("Less", elements, outer.dim(bypass.most_elements + 1))
+    elements = outer.dim(bypass.small.elements(shapes))
+    is_small = outer.op("Less", elements, outer.dim(bypass.small.most_elements + 1))
     chosen = outer.ops(
         "If", [is_small], len(results), then_branch=branches[0], else_branch=branches[1]
     )

@@ -11,11 +11,14 @@ from functools import partial
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, attribute, operator_name
+from onnx_memopt.passes.further import running_graphs
 from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.duplicates import Weight, transposed_pairs
 from onnx_memopt.passes.weights.merging import replace_weight
@@ -25,12 +28,14 @@ from onnx_memopt.passes.weights.savings import (
     is_packed,
     packing_seconds,
 )
+from onnx_memopt.target.prices import graph_seconds
 
 
 def tied_weights(
     model: ir.Model, weights: Sequence[Weight], shapes: Shapes, goal: Goal
 ) -> Iterator[Saving]:
     """A saving for each matrix of the main graph that would be held in several layouts."""
+    branches = {body for node in model.graph if node.op_type == "If" for body in subgraphs(node)}
     trigger = next((v for v in model.graph.inputs if _is_fed(v, shapes)), None)
     matrices = [
         weight
@@ -55,13 +60,26 @@ def tied_weights(
         transposes += [twins[weight]] if weight in twins else []
         direct = [use for use in weight.value.uses() if not is_flag(use.node)]
         turned = [use for value in transposes for use in value.uses()]
-        if any(use.node.graph is not model.graph for use in (*direct, *turned)):
-            continue  # A body would pack it on every trip.
+        if any(use.node.graph not in (model.graph, *branches) for use in (*direct, *turned)):
+            continue  # A loop would pack it on every trip.
         saved_bytes = _spare_bytes(weight, direct, turned, shapes, goal.device)
         if saved_bytes >= LEAST_SAVING_BYTES:
-            seconds = sum(packing_seconds(use, shapes, goal.device) for use in (*direct, *turned))
+            seconds = _packing_seconds(model, [*direct, *turned], shapes, goal)
             apply = partial(_tie, model, weight.value, transposes, trigger)
             yield Saving("tied weights held once", saved_bytes, seconds, apply)
+
+
+def _packing_seconds(model: ir.Model, uses: Sequence[Usage], shapes: Shapes, goal: Goal) -> float:
+    """At the size where it is the greatest share of a run, scaled to a run at the target size."""
+
+    def share(shapes: Shapes) -> float:
+        running = set(running_graphs(model.graph, shapes))
+        packing = (packing_seconds(u, shapes, goal.device) for u in uses if u.node.graph in running)
+        seconds = sum(packing)
+        return seconds and seconds / graph_seconds(model.graph, shapes, goal.device)
+
+    worst = max(map(share, [shapes, *(infer_shapes(model, sizes) for sizes in goal.also_at)]))
+    return worst and worst * graph_seconds(model.graph, shapes, goal.device)
 
 
 def _is_fed(value: ir.Value, shapes: Shapes) -> bool:
@@ -112,7 +130,10 @@ def _tie(
             use.node.replace_input_with(1, view)
     for value in transposes:
         for use in tuple(value.uses()):
-            use.node.replace_input_with(use.idx, builder.op("Transpose", view, perm=[1, 0]))
+            beside = Builder(model)  # It becomes a flag only in its reader's graph.
+            use.node.replace_input_with(use.idx, beside.op("Transpose", view, perm=[1, 0]))
+            assert use.node.graph is not None
+            use.node.graph.insert_before(use.node, beside.nodes)
         if (transpose := value.producer()) is not None:
             remove_unused([transpose])
         else:

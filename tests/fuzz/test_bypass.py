@@ -7,7 +7,7 @@ import pytest
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.further import Further
 from onnx_memopt.passes.offers import Site
-from onnx_memopt.passes.tile.bypass import Tolls
+from onnx_memopt.passes.tile.bypass import Small, Tolls
 from onnx_memopt.passes.tile.rewrite import apply_region
 from tests.fuzz import differences
 
@@ -20,7 +20,8 @@ def test_neither_branch_changes_an_output(seeds, monkeypatch):
         further = Further(shapes, frozenset([timeline.graph]), 1, 1)
         bypass = Tolls(Site(model, Goal(), shapes, timeline, 0, [further]), region).bypass(1)
         if bypass:
-            bypass = dataclasses.replace(bypass, most_elements=bypass.most_elements // 2)
+            small = Small(bypass.small.measured, bypass.small.most_elements // 2)
+            bypass = dataclasses.replace(bypass, small=small)
             bypasses.append(bypass)
         apply_region(model, timeline, shapes, region, *sizes, bypass=bypass, **options)
 

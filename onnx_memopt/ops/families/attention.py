@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.factors.records import Factor, Term, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute, operand
+from onnx_memopt.ops.nodes import NoRuleError, attribute, operand, operator_name
 from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
 from onnx_memopt.ops.shaping import element_count, same_shape
 
@@ -148,7 +148,12 @@ def _multi_head_scratch(call: KernelCall) -> int:
 
 def _flops(node: ir.Node, shapes: Shapes) -> float:
     keys = shapes.concrete(operand(node, 1)) or shapes.concrete(node.inputs[0]) or (1, 1)
-    return 4.0 * element_count(shapes, node.outputs[0]) * keys[2 if len(keys) == 4 else 1]
+    past = shapes.concrete(operand(node, CACHE_INPUTS[operator_name(node)][0])) or ()
+    return (
+        4.0
+        * element_count(shapes, node.outputs[0])
+        * (keys[2 if len(keys) == 4 else 1] + _length(past))
+    )
 
 
 def _packed_flops(node: ir.Node, shapes: Shapes) -> float:

@@ -16,12 +16,13 @@ def operators_run(program):
     )
 
 
-@pytest.mark.parametrize("form", ["plain"])
+@pytest.mark.parametrize("form", ["plain", "standard", "multi-head"])
 def test_a_prompt_is_tiled_and_a_step_is_not(form):
     original, result = decoder(form), decoder(form)
     prompt = resolve_sizes(original, dims={"S": 3000})
     step = with_dims(original, prompt, step_dims(original, prompt), {})
-    TilePass.for_goal(Goal(prompt, max_slowdown=1.5, also_at=(step,)))(result)
+    # The step of so small a model takes little longer than an If.
+    TilePass.for_goal(Goal(prompt, max_slowdown=4, also_at=(step,)))(result)
 
     was, now = (estimate_peak(model, Goal(prompt)) for model in (original, result))
     assert now.peak_bytes < was.peak_bytes / 3
