@@ -114,7 +114,7 @@ class Tolls:
             more
             or stage.reducers
             or any(v in shapes.fixed for node in self._nodes for v in node_matrices(node))
-            or any(map(is_dequantiser, self._nodes))
+            or any(is_dequantiser(node) or [*subgraphs(node)] for node in self._nodes)
             or any(shapes.dtype(v) == ir.DataType.FLOAT16 or is_requantised(v) for v in operands)
         )
 
