@@ -13,6 +13,7 @@ import argparse
 import math
 import time
 from collections.abc import Iterator
+from itertools import starmap
 
 import numpy as np
 import onnx
@@ -110,18 +111,11 @@ def image_samples(elements: int) -> Iterator[Sample]:
             "v": (channels,),
             "twice": np.float32([1, 1, 2, 2]),
             "halve": np.float32([1, 1, 0.5, 0.5]),
-            "first": ints(0),
-            "rows": ints(width),
-            "height": ints(2),
         }
         pool = "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>"
         floor = 'coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'
-        # Between kernels on several threads, a copy finds its rows in another core's cache.
-        handed = "{u} = Concat<axis = 2>({t}, {t}) {y} = Slice({u}, first, rows, height)"
         steps = [
             "{y} = Conv({x}, point)",
-            "{t} = Conv({x}, point) " + handed,
-            f"{{t}} = Conv<{same}, group = {channels}>({{x}}, each) " + handed,
             "{t} = Conv({x}, point) {y} = Neg({t})",
             f"{{y}} = Conv<{same}, group = {channels}>({{x}}, each)",
             f"{{y}} = Conv<pads = [3, 3, 3, 3], group = {channels}>({{x}}, broad)",
@@ -133,7 +127,6 @@ def image_samples(elements: int) -> Iterator[Sample]:
         ]
         if 18 * pixels * channels**2 <= MOST_FLOPS:
             steps += [f"{{y}} = Conv<{same}>({{x}}, full)"]
-            steps += [f"{{t}} = Conv<{same}>({{x}}, full) " + handed]
             steps += [f"{{y}} = ConvTranspose<{same}>({{x}}, full)"]
         yield from ((step, shape, weights) for step in steps)
         for step in (
@@ -192,11 +185,11 @@ def fit(timed: list[tuple[list[Work], float]]) -> tuple[Prices, np.ndarray]:
     sample, kind, *amounts = np.array(rows).T
     measured = np.array([seconds for _, seconds in timed])
     # Rates that no sample tells stay near this start. The last is what `run` itself costs.
-    start = np.log([*Rate(5e5, 10, 10, 20) * len(kinds), 50, 5e-6])
+    start = np.log([*(5e5, 10, 10, 20) * len(kinds), 50, 5e-6])
 
     def prices_at(logs: np.ndarray) -> Prices:
         *rates, uncached_byte, _ = np.exp(logs)
-        table = dict(zip(kinds, map(Rate._make, np.reshape(rates, (len(kinds), -1))), strict=True))
+        table = dict(zip(kinds, starmap(Rate, np.reshape(rates, (-1, 4))), strict=True))
         return Prices(table, uncached_byte, CACHE_BYTES, 0, 0)
 
     def errors(logs: np.ndarray) -> np.ndarray:
@@ -218,8 +211,10 @@ def main() -> None:
     timed = [(works_of(*built), measure(*built, threads)) for built in map(build, samples)]
     prices, shares = fit(timed)
     for kind, rate in prices.rates.items():
-        rounded = (float(f"{number:.2g}") for number in rate)
-        print(f'    "{kind}": Rate({", ".join(map("{:g}".format, rounded))}),')
+        rounded = (float(f"{number:.2g}") for number in rate[:-1])
+        # The samples run hot, which a copy in a network never does.
+        flag = ", is_cached=False" * (kind == "copy")
+        print(f'    "{kind}": Rate({", ".join(map("{:g}".format, rounded))}{flag}),')
     print(f"uncached byte {prices.uncached_byte:.0f}, cache {prices.cache_bytes / MIB:.0f} MiB")
     median, most = np.quantile(np.abs(shares - 1), [0.5, 0.9])
     print(f"error on {len(timed)} samples: median {median:.0%}, nine tenths within {most:.0%}")

@@ -26,6 +26,8 @@ class Rate(NamedTuple):
     flop: float
     byte: float
     matrix_byte: float
+    is_cached: bool = True
+    """Not so a copy, which stands between kernels on other cores and reads what they wrote."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Prices:
     def picoseconds(self, rate: Rate, flops: Any, traffic: Any, matrix: Any) -> Any:
         """For numbers or arrays. Arithmetic hides most of a shorter wait for memory."""
         moved = traffic + matrix
-        waiting = moved * moved / (moved + self.cache_bytes) * self.uncached_byte
+        missed_share = (moved + 1) / (moved + 1 + rate.is_cached * self.cache_bytes)
+        waiting = moved * missed_share * self.uncached_byte
         busy = flops * rate.flop + traffic * rate.byte
         return rate.call + matrix * rate.matrix_byte + (busy * busy + waiting * waiting) ** 0.5
 
@@ -75,7 +78,7 @@ _CPU_RATES = {
     "blocked pool": Rate(180000, 7, 4.3, 20),
     "blocked resize": Rate(64000, 11, 36, 20),
     "convolution": Rate(110000, 2.5, 67, 12),
-    "copy": Rate(620000, 10, 8.4, 20),
+    "copy": Rate(620000, 10, 8.4, 20, is_cached=False),
     "depthwise": Rate(6.9e6, 45, 13, 37),
     "integer product": Rate(1.1e6, 0.52, 59, 50),
     "normalisation": Rate(820000, 11, 37, 20),
