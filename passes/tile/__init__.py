@@ -16,6 +16,7 @@ from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
 from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
+from onnx_memopt.passes.tile.rolls import gather_roll, rolled_source
 from onnx_memopt.passes.widening import widen_convolutions
 
 __all__ = ["TilePass"]
@@ -57,6 +58,10 @@ class TilePass(SearchPass):
         for node in joins:
             split_readers(site, node)
         notes += ["a convolution of joined channels into a sum"] * len(joins)
+        for node in large:
+            if node.graph and rolled_source(node, shapes):
+                gather_roll(site.model, shapes, node)
+                notes.append("a roll into a Gather")
         return notes + [
             f"{node.op_type} into a form with separate rows" for node in nodes + resizes
         ]
