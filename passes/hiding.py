@@ -79,7 +79,6 @@ def _rename(builder: Builder, shapes: Shapes, values: Sequence[ir.Value]) -> Non
     for value in values:
         value.dtype, value.shape = shapes.dtype(value) or ir.DataType.UNDEFINED, ir.Shape(shape)
         node = value.producer()
-        is_reshape = node is not None and operator_name(node) == "Reshape"
-        if node and is_constant and is_reshape and shapes.constant(node.inputs[1]) is not None:
-            zero = builder.op("SequenceLength", builder.empty_sequence())
-            node.replace_input_with(1, builder.op("Add", node.inputs[1], zero))
+        target = node.inputs[1] if node and operator_name(node) == "Reshape" else None
+        if node and target and is_constant and shapes.constant(target) is not None:
+            node.replace_input_with(1, builder.unfoldable(target))

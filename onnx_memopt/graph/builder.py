@@ -287,6 +287,10 @@ class Builder:
         assert self.parent is not None
         return self.op("SequenceLength", self.parent.empty_sequence())
 
+    def unfoldable(self, integers: ir.Value) -> ir.Value:
+        """The same int64 numbers, which the runtime no longer knows when it loads the model."""
+        return self.op("Add", integers, self.op("SequenceLength", self.empty_sequence()))
+
     def empty_sequence(self) -> ir.Value:
         """A value that the runtime can neither fold nor give a shape."""
         if "sequence" not in self._made:

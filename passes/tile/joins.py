@@ -14,7 +14,7 @@ from onnx_memopt.ops.dims import ONE, Dim, maximum
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.tiles import Tiles
 
-_LEAST_ROW_ELEMENTS = 32  # beside which an index of eight bytes is small
+LEAST_ROW_ELEMENTS = 32  # beside which an index of eight bytes is small
 _FIRST_OPSET_OF_ALLOWZERO = 14
 _JOINED_AXES = "onnx_memopt.joined_axes"
 
@@ -23,7 +23,7 @@ def joins_in_one_copy(shapes: Shapes, value: ir.Value, cut: Cut) -> bool:
     """Whether whole rows can be picked from the stack. Otherwise it is transposed first."""
     inner = (shapes.concrete(value) or ())[cut.axis + 1 :]
     can_flatten = len(inner) == 1 or shapes.opset >= _FIRST_OPSET_OF_ALLOWZERO
-    return can_flatten and math.prod(inner) >= _LEAST_ROW_ELEMENTS
+    return can_flatten and math.prod(inner) >= LEAST_ROW_ELEMENTS
 
 
 def join(tiles: Tiles, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
@@ -55,9 +55,7 @@ def join(tiles: Tiles, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value
 def _hidden(outer: Builder, sizes: Sequence[Dim]) -> ir.Value:
     """A shape that is no constant. Given those, the runtime keeps dead buffers to use again."""
     vector = outer.vector(sizes)
-    if any(size.value is None for size in sizes):
-        return vector
-    return outer.op("Add", vector, outer.op("SequenceLength", outer.empty_sequence()))
+    return vector if any(size.value is None for size in sizes) else outer.unfoldable(vector)
 
 
 def _places(tiles: Tiles, cut: Cut, extent: Dim, piece: Dim, pitch: Dim) -> ir.Value:

@@ -101,7 +101,10 @@ class Tiles:
         return self.body.named(minimum(maximum(core_start - self._halo_before, 0), self.dropped))
 
     def indices(self) -> ir.Value:
-        return self.outer.unsqueeze(self.outer.range(-self.idle_trips, self.trips), [1])
+        """If the runtime knew how many, it would keep a dead stack for a later loop like this."""
+        outer, stop = self.outer, self.outer.dim(self.trips)
+        stop = stop if self.trips.value is None else outer.unfoldable(stop)
+        return outer.unsqueeze(outer.range(-self.idle_trips, stop), [1])
 
     def runs(self, cut: Cut) -> Dim:
         """With one trip the guards may have failed, and the axis is taken as one run."""

@@ -34,3 +34,17 @@ def test_no_buffer_waits_for_the_next_layer(stores_shapes):
     assert_same_outputs(model, tiled, [FEED])
     before, after = most_in_use(model, FEED), most_in_use(tiled, FEED)
     assert before >= 6 * FEED["x"].nbytes > 2 * after
+
+
+def test_no_dead_stack_waits_for_a_later_loop():
+    text = """g (float[512, 512] x) => (float y) {
+        a = Sin(x) b = Slice(a, back, far, first, back)
+        wide = Concat<axis = 0>(b, b, b) top = ReduceMax(wide)
+        c = Add(x, top) d = Slice(c, back, far, first, back) y = ReduceMax<keepdims = 0>(d) }"""
+    bounds = {"back": np.array([-1]), "far": np.array([-(2**62)]), "first": np.array([0])}
+    model = tiled = parse(text, bounds)
+    for name in ("Add", "Sin"):
+        step = [node.op_type for node in model.graph].index(name)
+        tiled, _ = next(forced_tilings(tiled, FEED, step, units=64))
+    assert_same_outputs(model, tiled, [FEED])
+    assert most_in_use(tiled, FEED) < 4.5 * FEED["x"].nbytes
