@@ -11,18 +11,22 @@ from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.interface import declared_dims
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder, declared_size_name
 from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.target.runtime_shapes import RuntimeShapes
+from onnx_memopt.target.timeline import Timeline
 
 
 def hide_sizes(
-    model: ir.Model, graph: ir.Graph, shapes: Shapes, nodes: Sequence[ir.Node], least_bytes: int
+    model: ir.Model, timeline: Timeline, shapes: Shapes, nodes: Sequence[ir.Node], least_bytes: int
 ) -> None:
     """Those of the nodes' results, from `least_bytes` up. Leaves the graph unsorted."""
-    builder, nodes = Builder(model), [node for node in nodes if node.graph is graph]
+    builder, graph = Builder(model), timeline.graph
+    nodes = [node for node in nodes if node.graph is graph]
     alike = {
         value: [value]
         for node in nodes
@@ -34,7 +38,7 @@ def hide_sizes(
     for node in nodes:
         if operator_name(node) == "Shape":
             _fold_shape(builder, shapes, node)
-        elif pair := _pair(node, shapes, alike):
+        elif pair := _pair(node, shapes, timeline.known, alike):
             merged = list(dict.fromkeys(alike[pair[0]] + alike[pair[1]]))
             alike.update(dict.fromkeys(merged, merged))
     for values in {id(each): each for each in alike.values()}.values():
@@ -56,18 +60,23 @@ def _fold_shape(builder: Builder, shapes: Shapes, node: ir.Node) -> None:
         remove_unused([node])
 
 
-def _pair(node: ir.Node, shapes: Shapes, among: Container[ir.Value]) -> list[ir.Value]:
+def _pair(
+    node: ir.Node, shapes: Shapes, known: RuntimeShapes, among: Container[ir.Value]
+) -> list[ir.Value]:
     """Two values whose equal shapes let a kernel work in place, or a sum be fused."""
     is_sum = operator_name(node) == "Add"
     operands = node.inputs if is_sum else (*node.inputs[:1], *node.outputs[:1])
     pair = [value for value in operands if value is not None and value in among]
     if len(pair) != 2 or not (is_sum or runtime_reuse(node) == "overwrite"):
         return []
-    first, second = (value.shape for value in pair)
-    was_stated = first is not None and not first.has_unknown_dim() and first == second
+    first, second = (known.named_shape(value) or declared_dims(value) for value in pair)
+    was_known = first is not None and None not in first and first == second
+    proven = [shapes.dims(value) or () for value in pair]
+    if len({(*(size.value for size in dims),) for dims in proven}) > 1:
+        return []
     # Elsewhere a new fusion would round otherwise, which a dynamic quantiser magnifies.
-    may_fuse = not is_sum or was_stated or any(n.op_type == "Conv" for n in node.predecessors())
-    return pair if may_fuse and (was_stated or len({*map(shapes.dims, pair)}) == 1) else []
+    may_fuse = not is_sum or was_known or any(n.op_type == "Conv" for n in node.predecessors())
+    return pair if may_fuse and (was_known or proven[0] == proven[1]) else []
 
 
 def _rename(builder: Builder, shapes: Shapes, values: Sequence[ir.Value]) -> None:

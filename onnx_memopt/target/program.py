@@ -75,6 +75,7 @@ class Program:
     has_pattern: bool
     order: list[ir.Node]
     """Every node, with those that are fused or folded, in the order that the runtime takes."""
+    known: RuntimeShapes
 
     def largest_tensor_bytes(self) -> int:
         sizes = [tensor.nbytes for kernel in self.kernels for tensor in kernel.outputs]
@@ -151,7 +152,7 @@ class _Lowering:
         for operation in operations:
             emitter.emit(operation, max(step_of[n] for n in (operation.node, *operation.fused)))
         results = [emitter.result(value) for value in outputs]
-        return Program(graph, emitter.kernels, results, has_pattern, order)
+        return Program(graph, emitter.kernels, results, has_pattern, order, self.known)
 
     def _simplified(self, order: list[ir.Node], local: set[ir.Value]) -> Iterator[Operation]:
         """The nodes that are left after constant folding and the removal of repeats."""

@@ -20,6 +20,7 @@ from onnx_memopt.ops.scratch import saved_scratch
 from onnx_memopt.target.buffers import lifetimes
 from onnx_memopt.target.control import held_bytes, stacked_bytes
 from onnx_memopt.target.program import Kernel, Program, lower
+from onnx_memopt.target.runtime_shapes import RuntimeShapes
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class Timeline:
     """For each step, and for the end: what it takes over from the steps before."""
     body_of: dict[ir.Node, Timeline]
     peak_bytes: int
+    known: RuntimeShapes
 
     @functools.cached_property
     def only_blocked(self) -> set[ir.Value]:
@@ -123,6 +125,7 @@ def timeline_of(program: Program, shapes: Shapes) -> Timeline:
         carried,
         body_of,
         max(live, default=0),
+        program.known,
     )
 
 

@@ -57,6 +57,6 @@ def _edit(site: Site, scope: Scope, option: Option) -> Edit | None:
 
     def apply() -> None:
         write_replay(site.model, scope, site.shapes, played, anchoring)
-        hide_sizes(site.model, scope.graph, site.shapes, list(scope.graph), site.floor_bytes)
+        hide_sizes(site.model, site.timeline, site.shapes, list(scope.graph), site.floor_bytes)
 
     return Edit(f"{action}: planned activations {change}", apply)

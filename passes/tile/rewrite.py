@@ -72,7 +72,7 @@ def apply_region(
     remove_unused([*outer.nodes, *loops.nodes, *region.placements, *readers])
     read_from_stacks(model, [*sources, *replacements.values()])
     later = [*outer.nodes, *timeline.order[region.span.start :]]
-    hide_sizes(model, timeline.graph, shapes, later, least_hidden_bytes)
+    hide_sizes(model, timeline, shapes, later, least_hidden_bytes)
 
 
 def _sizing(

@@ -4,8 +4,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.goal import Sizes
+from onnx_memopt.passes.hiding import hide_sizes
+from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
-from tests.profiling import most_in_use
+from tests.profiling import most_in_use, profile
 from tests.tiling import forced_tilings
 
 SIDES = [(256, 1024), (512, 512), (1024, 256), (128, 2048), (2048, 128), (64, 4096)]
@@ -48,3 +52,27 @@ def test_no_dead_stack_waits_for_a_later_loop():
         tiled, _ = next(forced_tilings(tiled, FEED, step, units=64))
     assert_same_outputs(model, tiled, [FEED])
     assert most_in_use(tiled, FEED) < 4.5 * FEED["x"].nbytes
+
+
+LAYERS = {
+    "SkipLayerNormalization": (
+        "float[N, S, 16]",
+        "b = MatMul(v, m) c = Add(b, v) y = LayerNormalization(c, g, g)",
+    ),
+    "Conv": ("float[N, 16, H, W]", "b = Conv(v, w) c = Conv(v, u) d = Add(b, c) y = Relu(d)"),
+}
+
+
+@pytest.mark.parametrize(("kernel", "layer"), LAYERS.items(), ids=LAYERS)
+def test_a_sum_is_still_fused(kernel, layer):
+    kind, nodes = layer
+    weights = {"m": (16, 16), "g": (16,), "w": (16, 16, 1, 1), "u": (16, 16, 1, 1)}
+    model = parse(
+        f"g ({kind} x) => (float[] z) {{ v = Add(x, x) {nodes} z = Sin(y) }}",
+        {name: shape for name, shape in weights.items() if f" {name}" in nodes},
+    )
+    feed = {"x": signal(*[16] * (kind.count(",") + 1))}
+    shapes = infer_shapes(model, Sizes({"x": feed["x"].shape}))
+    hide_sizes(model, build_timeline(model.graph, shapes), shapes, list(model.graph), 0)
+    kernels = [each.op_type for each in profile(model, feed)]
+    assert kernel in kernels and kernels.count("Add") == 1
