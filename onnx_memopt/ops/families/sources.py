@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.ops.contents import array, as_size, contents_of, tensor_fact
-from onnx_memopt.ops.dims import Dim, dim, maximum, product, unknown
+from onnx_memopt.ops.dims import ONE, Dim, dim, maximum, product, unknown
 from onnx_memopt.ops.factors.records import (
     Factor,
     first_only,
     labels,
     output_rank,
     parallel,
+    proven_dims,
     proven_elements,
 )
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
@@ -134,9 +135,15 @@ def _to_shape(node: ir.Node, shapes: Shapes) -> list[Factor]:
 
 
 def _tile(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    """Along an axis of one element it is an Expand, whose count of repeats is the length."""
     repeats = proven_elements(node, shapes, 1)
     term = labels(len(repeats), [axis for axis, count in enumerate(repeats) if count != 1])
-    return parallel(node, shapes, [term], [term])
+    expanded = [
+        Factor((None, None), (axis,), ((size, ONE),), length_entry=(1, axis))
+        for axis, size in enumerate(proven_dims(node, shapes))
+        if size.hint == 1 and (repeats[axis].hint or 0) > 1
+    ]
+    return parallel(node, shapes, [term], [term]) + expanded
 
 
 def _may_be_training(dropout: ir.Node) -> bool:
@@ -178,7 +185,12 @@ TABLE.add(
     contents=lambda node, shapes, shape: np.broadcast_to(contents_of(node, shapes), shape),
     examples={"{[H,1]|[B,1,W]} shape[B,H,W]": 3},
 )
-TABLE.add("Tile", shape=_tile_shape, factors=_tile, examples={"[B,H,W] =[1,2,1]": 2})
+TABLE.add(
+    "Tile",
+    shape=_tile_shape,
+    factors=_tile,
+    examples={"[B,H,W] =[1,2,1]": 2, "[B,1,W] {shape[1,H,1]|=[1,9,1]}": 3},
+)
 
 _DRAWN_LIKE = "Bernoulli RandomNormalLike RandomUniformLike"
 TABLE.add(
