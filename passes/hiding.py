@@ -69,8 +69,8 @@ def _pair(
     pair = [value for value in operands if value is not None and value in among]
     if len(pair) != 2 or not (is_sum or runtime_reuse(node) == "overwrite"):
         return []
-    first, second = (known.named_shape(value) or declared_dims(value) for value in pair)
-    was_known = first is not None and None not in first and first == second
+    first, second = ([*(known.named_shape(v) or declared_dims(v) or [None])] for v in pair)
+    was_known = None not in first and first == second
     proven = [shapes.dims(value) or () for value in pair]
     if len({(*(size.value for size in dims),) for dims in proven}) > 1:
         return []
