@@ -47,6 +47,8 @@ class Grower:
         self._factors: dict[ir.Node, Sequence[Factor]] = {}
         self._followed: set[tuple[ir.Node, tuple[int | None, ...]]] = set()
         self._generators: dict[tuple[ir.Value, Cut], Placements | None] = {}
+        self.skips: set[ir.Value] = set()
+        """Values that wait so long that any operator may make them again."""
         self._captures: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
         for node in filter(has_own_bodies, timeline.body_of):
             for index, value in enumerate(captured(node), len(node.inputs)):
@@ -170,14 +172,14 @@ class Grower:
     def generator(self, value: ir.Value, cut: Cut) -> Placements | None:
         """The cheap nodes that make a large value out of small ones, as a mask is made."""
         if (value, cut) not in self._generators:
-            self._generators[value, cut] = self._find_generator(value, cut)
+            self._generators[value, cut] = self.find_generator(value, cut, value in self.skips)
         return self._generators[value, cut]
 
     def is_generated(self, value: ir.Value) -> bool:
         axes = range(len(self.shapes.concrete(value) or ()))
         return any(self.generator(value, Cut(axis, dim(SEED_STEP))) for axis in axes)
 
-    def _find_generator(self, value: ir.Value, cut: Cut) -> Placements | None:
+    def find_generator(self, value: ir.Value, cut: Cut, is_skip: bool) -> Placements | None:
         found: Placements = {}
         room = (self.shapes.nbytes(value) or 0) / _LEAST_GENERATOR_GROWTH
         pending: list[tuple[ir.Value, Cut | None]] = [(value, cut)]
@@ -186,7 +188,11 @@ class Grower:
             source, wanted = pending.pop()
             node, nbytes = source.producer(), self.shapes.nbytes(source) or 0
             placement = None
-            if node is not None and wanted is not None and has_trait(node, Trait.CHEAP):
+            if (
+                node is not None
+                and wanted is not None
+                and (is_skip or has_trait(node, Trait.CHEAP))
+            ):
                 is_large = nbytes >= _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
                 placement = self.place(node, 0, wanted, is_input=False) if is_large else None
             if node is None or placement is None or placement.factor.combiner is not None:

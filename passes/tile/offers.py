@@ -164,7 +164,8 @@ class Surveyor:
             nodes = [n for n in timeline.order[span.start : span.stop] if n in growth.placements]
             shared = {value for each in self._families for value in each.values if generates}
             # The seed's result is joined for its other readers, where a shared one could go.
-            nodes = [node for node in nodes if node.outputs[0] not in shared] or nodes
+            makers = {node for each in self._families for node in each.makers if generates}
+            nodes = [node for node in nodes if node not in makers] or nodes
             seed = max(nodes, key=lambda node: timeline.live_bytes[timeline.step_of[node]])
             least_bytes = min((shapes.nbytes(value) or 0 for value in shared), default=math.inf)
             region = build_region(self._grower, growth, seed, span, least_bytes)

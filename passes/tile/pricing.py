@@ -39,6 +39,7 @@ class Pricer:
     def __init__(self, site: Site, families: Sequence[Family]) -> None:
         self._goal, self._timeline, self._shapes = site.goal, site.timeline, site.shapes
         self._prices, self._floor_bytes = PRICES[site.goal.device], site.floor_bytes
+        self._families = families
         self._shared = {buffer for family in families for buffer in family.buffers}
         self.shared_bytes = [
             sum(family.shared.step_bytes[step] for family in families)
@@ -54,7 +55,16 @@ class Pricer:
         """Those that no other beats in both bytes and time, the leanest last."""
         held, joining, inside = self._memory(region, growth)
         handles = len(region.stages) * self._prices.bytes_per_subgraph
-        saved = sum(self._seconds[n] for n in region.placements if n not in region.generated)
+        # The planner credits the making of a shared tensor once, when all its readers let it go.
+        credited = region.generated.union(
+            *(
+                family.makers
+                for family in self._families
+                if not region.placements.keys().isdisjoint(family.readers)
+                if family.is_replaced_by(region)
+            )
+        )
+        saved = sum(self._seconds[n] for n in region.placements if n not in credited)
         saved -= self._prices.seconds(w for s in region.stages for w in self._joins(s, growth))
         found = []
         for moves_filters, more_bytes in self._homes_of_filters(region):

@@ -1,8 +1,9 @@
-"""Tensors that go only if several nodes all lie in loops: masks, biases and second layouts."""
+"""Tensors that go only if several nodes all lie in loops: masks, biases, skips, second layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -17,12 +18,14 @@ from onnx_memopt.target.prices import Prices
 from onnx_memopt.target.timeline import Buffer, Timeline
 
 _MOST_FAMILIES = 3  # The planner tries every subset of them.
+_LEAST_SHARE_WAITED = 0.25
 
 
 @dataclass(frozen=True)
 class Family:
     values: set[ir.Value]
     """Those that a loop can make again, from each other and in the end from small ones."""
+    makers: Collection[ir.Node]
     buffers: list[Buffer]
     readers: list[ir.Node]
     shared: Shared
@@ -48,11 +51,14 @@ class Family:
 
 def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Family]:
     """The largest few."""
+    skips = list(_longest_skip(grower, prices, least_bytes))
+    grower.skips = {value for family in skips for value in family.values}
     makers = {
         node: [node]
         for node in grower.timeline.order
         if node.outputs
         and (grower.shapes.nbytes(node.outputs[0]) or 0) >= least_bytes
+        and node.outputs[0] not in grower.skips
         and grower.is_generated(node.outputs[0])
     }
     remade: set[ir.Node] = set()
@@ -64,7 +70,9 @@ def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Fa
                 makers.update(dict.fromkeys(makers[node], makers[source]))
     groups = {id(nodes): nodes for nodes in makers.values()}.values()
     families = [family for nodes in groups if (family := _family(grower, prices, nodes))]
-    families += _plain_copies(grower.timeline, least_bytes)
+    taken = {buffer for family in skips for buffer in family.buffers}
+    copies = _plain_copies(grower.timeline, least_bytes)
+    families += [*skips, *(each for each in copies if taken.isdisjoint(each.buffers))]
     return sorted(families, key=lambda each: -max(each.shared.step_bytes))[:_MOST_FAMILIES]
 
 
@@ -76,16 +84,49 @@ def _remade_with(grower: Grower, node: ir.Node) -> Placements:
     return next(filter(None, generators))
 
 
-def _family(grower: Grower, prices: Prices, nodes: list[ir.Node]) -> Family | None:
-    timeline, values = grower.timeline, {node.outputs[0] for node in nodes}
+def _longest_skip(grower: Grower, prices: Prices, least_bytes: int) -> Iterator[Family]:
+    """The largest map that waits for a reader longer than windows take to make it again."""
+    timeline, shapes = grower.timeline, grower.shapes
+    seconds = (_seconds(timeline, prices, [node]) for node in timeline.order)
+    elapsed = list(itertools.accumulate(seconds))
+    large = [each for each in timeline.buffers if each.values and each.nbytes >= least_bytes]
+    for buffer in sorted(large, key=lambda each: -each.nbytes):
+        value = buffer.values[-1]
+        steps = sorted(timeline.step_of.get(n, 0) for n in value.consumers() if reads_bytes(n))
+        waiting = max(
+            (elapsed[b - 1] - elapsed[a] for a, b in itertools.pairwise(steps)), default=0
+        )
+        shape = shapes.concrete(value) or ()
+        if waiting < _LEAST_SHARE_WAITED * elapsed[-1] or not shape:
+            continue
+        cone = grower.find_generator(value, Cut(shape.index(max(shape)), dim(SEED_STEP)), True)
+        if cone and any(each.factor.window for each in cone.values()):
+            family = _family(grower, prices, [*cone], {value})
+            if family and family.shared.seconds < waiting:
+                yield family
+                return
+
+
+def _seconds(timeline: Timeline, prices: Prices, nodes: Iterable[ir.Node]) -> float:
+    return sum(prices.seconds(k.work) for n in nodes for k in timeline.kernels_of.get(n, ()))
+
+
+def _family(
+    grower: Grower, prices: Prices, nodes: list[ir.Node], values: set[ir.Value] | None = None
+) -> Family | None:
+    timeline, values = grower.timeline, values or {node.outputs[0] for node in nodes}
     found = {n for value in values for n in value.consumers() if reads_bytes(n)}.difference(nodes)
     is_private = found <= timeline.step_of.keys() and not values & set(timeline.graph.outputs)
     if len(found) < 2 or not is_private:
         return None
     readers = sorted(found, key=timeline.step_of.__getitem__)
-    buffers = [buffer for buffer in timeline.buffers if values.intersection(buffer.values[:1])]
-    seconds = sum(prices.seconds(k.work) for n in nodes for k in timeline.kernels_of.get(n, ()))
-    return Family(values, buffers, readers, _shared(timeline, buffers, readers, seconds))
+    buffers = [buffer for buffer in timeline.buffers if _holds(buffer, values, nodes)]
+    shared = _shared(timeline, buffers, readers, _seconds(timeline, prices, nodes))
+    return Family(values, nodes, buffers, readers, shared)
+
+
+def _holds(buffer: Buffer, values: set[ir.Value], makers: list[ir.Node]) -> bool:
+    return not values.isdisjoint(buffer.values) and buffer.values[0].producer() in makers
 
 
 def _plain_copies(timeline: Timeline, least_bytes: int) -> Iterator[Family]:
@@ -104,7 +145,7 @@ def _plain_copies(timeline: Timeline, least_bytes: int) -> Iterator[Family]:
                     n for n in value.consumers() if timeline.step_of.get(n, 0) > buffer.last_step
                 ]
                 readers = [*filter(None, [maker]), *late]
-                yield Family(set(), [buffer], readers, _shared(timeline, [buffer], readers, 0))
+                yield Family(set(), (), [buffer], readers, _shared(timeline, [buffer], readers, 0))
 
 
 def _shared(

@@ -1,0 +1,35 @@
+"""A skip that the last loop makes again, where the levels between need loops of their own."""
+
+from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.passes import TilePass
+from onnx_memopt.passes.rounds import Round
+from onnx_memopt.units import MIB
+from tests.helpers import assert_same_outputs, parse, signal
+from tests.profiling import most_in_use
+
+SAME = "Conv<pads = [1, 1, 1, 1]>"
+FEEDS = [{"x": signal(n, 1, h, w)} for n, h, w in ((1, 768, 512), (2, 72, 40), (1, 8, 8))]
+SKIP_BYTES = 16 * FEEDS[0]["x"].nbytes
+
+
+def test_the_skip_is_never_whole():
+    model = parse(
+        f"""g (float[N, 1, H, W] x) => (float[N, 1, ?, ?] y) <float[4] up = {{1, 1, 8, 8}}> {{
+            a = {SAME}(x, first) skip = Relu(a)
+            low = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(skip)
+            m = LpNormalization<axis = 2>(low) n = LpNormalization<axis = 3>(m)
+            b = Conv(n, wide) c = Sin(b) d = Conv(c, narrow)
+            e = LpNormalization<axis = 2>(d) g = LpNormalization<axis = 3>(e)
+            high = Resize(g, "", up) both = Add(skip, high) y = Conv(both, last) }}""",
+        {
+            "first": (16, 1, 3, 3),
+            "wide": (2048, 16, 1, 1),
+            "narrow": (16, 2048, 1, 1),
+            "last": (1, 16, 1, 1),
+        },
+    )
+    first = Round(model.clone(), Goal(Sizes({"x": FEEDS[0]["x"].shape})))
+    first.gather_offers({"tile": TilePass().propose}, MIB)
+    result = next(plan for plan in first.plans() if plan.level_bytes < SKIP_BYTES / 2).build()
+    assert_same_outputs(model, result, FEEDS, share=1e-5)
+    assert most_in_use(result, FEEDS[0]) < SKIP_BYTES < most_in_use(model, FEEDS[0])
