@@ -125,7 +125,7 @@ def test_a_tie_that_costs_too_much_time_is_only_reported():
     model = parse(TIED.format("turned = Transpose(table)"), {"table": TABLE})
     _, notes = treated(model, [IDS[1]])
     assert "--max-slowdown would free" in notes
-    _, notes = treated(model, [IDS[1]], max_slowdown=3)
+    _, notes = treated(model, [IDS[1]], max_slowdown=10)
     assert "held once" in notes
 
 

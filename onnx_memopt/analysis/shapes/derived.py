@@ -20,6 +20,7 @@ from onnx_memopt.ops import contents
 from onnx_memopt.ops.dims import Dim, element
 from onnx_memopt.ops.facts import MAX_CONTENTS, Fact, Shapes
 from onnx_memopt.ops.families import has_trait, record_of
+from onnx_memopt.ops.geometry import END_OF_AXIS
 from onnx_memopt.ops.record import Trait
 
 _MOST_NODES = 64
@@ -27,6 +28,7 @@ _MAKE_NO_NEGATIVES = {
     *("Add", "Cast", "Ceil", "Clip", "Concat", "Div", "Floor", "Gather", "Identity", "Max", "Min"),
     *("Mul", "Pow", "Reshape", "Round", "Slice", "Sqrt", "Squeeze", "Unsqueeze", "Where"),
 }
+_MAY_WRAP = {"Add", "Cast", "Mul", "Pow"}  # given an exporter's "to the end"
 
 
 class _Sample(NamedTuple):
@@ -99,7 +101,9 @@ class _Sampler:
         numbers = self._evaluated(node, inputs, value) if numbers is None else numbers
         if numbers is None or numbers.shape != self._shapes.concrete(value):
             return None
-        keeps_sign = node.op_type in _MAKE_NO_NEGATIVES
+        is_huge = any((each.numbers >= END_OF_AXIS).any() for each in inputs.values())
+        may_wrap = is_huge and node.op_type in _MAY_WRAP
+        keeps_sign = node.op_type in _MAKE_NO_NEGATIVES and not may_wrap
         is_nonnegative = keeps_sign and all(each.is_nonnegative for each in inputs.values())
         return _Sample(numbers, is_nonnegative or fact.dtype == ir.DataType.BOOL)
 
