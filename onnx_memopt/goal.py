@@ -34,6 +34,10 @@ class Goal:
     """Whether the result will be saved with its weights beside it."""
     also_at: tuple[Sizes, ...] = ()
     """Further sizes at which `max_slowdown` holds, such as a decoder's step."""
+    runtime_ops: bool = False
+    """Whether the result may use ONNX Runtime's own operators."""
+    map_weights: bool = False
+    """Whether weights are to stay in the mapped file. Peaks and the budget then leave them out."""
 
     @property
     def device(self) -> str:

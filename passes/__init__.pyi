@@ -2,6 +2,7 @@
 # ruff: noqa: TID251 (lazy_loader reads only relative imports)
 from .base import MemoryPass as MemoryPass
 from .buffer_share import BufferSharePass as BufferSharePass
+from .flash_attention import FlashAttentionPass as FlashAttentionPass
 from .inplace_inferer import InplaceInfererPass as InplaceInfererPass
 from .no_pattern import NoPatternPass as NoPatternPass
 from .rematerialize import RematerializePass as RematerializePass
@@ -9,3 +10,4 @@ from .schedule import SchedulePass as SchedulePass
 from .shrink_memory import ShrinkMemoryPass as ShrinkMemoryPass
 from .tile import TilePass as TilePass
 from .weights import WeightsPass as WeightsPass
+from .weights.mapping import MapWeightsPass as MapWeightsPass

@@ -39,7 +39,7 @@ class MemoryPass(ir.passes.InPlacePass):
     ) -> None:
         super().__init__()
         self.notes: list[str] = []
-        """Short lines on what the last call did, or why it did nothing."""
+        """Short lines on what the last call did, or what kept it from acting."""
         self._shapes = shapes
         self._dims = dims
         self._goal = make_goal(provider, budget, max_slowdown)

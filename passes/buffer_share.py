@@ -153,9 +153,7 @@ class _Planner:
 
 def _summary(plan: Plan) -> str:
     buffers = sum(len(scope.buffers) for scope in plan.scopes)
-    unsized = sum(len(scope.unsized) for scope in plan.scopes)
     return (
         f"{buffers} buffers in a planned arena of {format_bytes(plan.arena_bytes)} "
         f"(lower bound {format_bytes(plan.lower_bound_bytes)})"
-        + (f"; {unsized} of unknown size outside it" if unsized else "")
     )

@@ -45,7 +45,6 @@ class NoPatternPass(MemoryPass):
         shapes = infer_shapes(model, goal.sizes)
         before = estimate_peak(model, goal, shapes)
         if not is_worth_wrapping(before, goal):
-            self.notes = ["the second run adds little"]
             return False
         reserved_bytes = before.wrapped.reserved_bytes
         if not wrap(

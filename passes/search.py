@@ -261,7 +261,7 @@ class Search:
         return next(filter(None, found), None)
 
     def notes(self, point: Point, each: SearchPass) -> list[str]:
-        """What one pass did at the point, or why it did nothing."""
+        """What one pass did at the point, or what kept it from acting."""
         counts = collections.Counter(text for name, text in point.summaries if name == each.name)
         lines = [text if n == 1 else f"{text} ({n} times)" for text, n in counts.items()]
         if len(lines) > _MOST_NOTES:
@@ -270,7 +270,7 @@ class Search:
         level_bytes = point.plan.level_bytes if point.plan else math.inf
         if any(2 * plan.level_bytes < level_bytes for plan in leaner) and not self._is_met(point):
             lines.append("a higher --max-slowdown may save much more")
-        return lines or [self._declined[each.name] or "nothing to gain"]
+        return lines or [*filter(None, [self._declined[each.name]])]
 
     def _is_met(self, point: Point) -> bool:
         return point.peak_bytes <= (self._goal.budget_bytes or 0)

@@ -99,7 +99,7 @@ def add_size_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
-def add_goal_flags(parser: argparse.ArgumentParser) -> None:
+def add_goal_flags(parser: argparse.ArgumentParser, *, writes: bool = False) -> None:
     group = parser.add_argument_group("goal")
     group.add_argument(
         "--budget", metavar="512MiB", help="the whole peak to stay under, weights included"
@@ -116,6 +116,12 @@ def add_goal_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="keep the weights in a file beside the model, which loads in less memory",
     )
+    for flag, text in (
+        ("--map-weights", "leave the weights in that file; count only private memory"),
+        ("--runtime-ops", "allow ONNX Runtime's own operators, for its flash attention"),
+    ):
+        if writes:
+            group.add_argument(flag, action="store_true", help=text)
 
 
 def add_interface_flags(parser: argparse.ArgumentParser) -> None:

@@ -50,7 +50,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"onnx-memopt {__version__}")
     arguments.add_further_size_flag(parser)
     arguments.add_size_flags(parser)
-    arguments.add_goal_flags(parser)
+    arguments.add_goal_flags(parser, writes=True)
     arguments.add_interface_flags(parser)
     arguments.add_runtime_flags(parser)
     arguments.add_check_flags(parser, may_skip_outputs=True)
@@ -81,6 +81,8 @@ def run(args: argparse.Namespace) -> None:
                 slice_outputs=args.slice_output,
                 drop_outputs=args.drop_output,
                 external_data=args.external_data,
+                map_weights=args.map_weights,
+                runtime_ops=args.runtime_ops,
                 verify=not args.no_verify,
                 measure=not args.no_measure,
                 rtol=args.rtol,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.baseline import Subject, run_original
-from onnx_memopt.pipeline.catalogue import PASSES
+from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.pipeline.stages import Progress, run_passes
@@ -76,7 +76,7 @@ def analyze(
     leanest = replace(
         goal, budget_bytes=None, external_data=goal.external_data or has_external_data(model)
     )
-    draft = run_passes(model, leanest, PASSES, progress)
+    draft = run_passes(model, leanest, select_passes(None, (), leanest), progress)
     subject.notes += [f"{one.name} was {one.notes[0]}" for one in draft.passes if one.failed]
     fits = []
     if budget := goal.budget_bytes:
@@ -88,7 +88,7 @@ def analyze(
                 # Inputs that fit already may be too small to be worth a rewrite.
                 size = min(2 * original.size, dimension.limit or 2 * original.size)
                 larger = replace(leanest, sizes=resized(model, goal.sizes, dimension, size))
-                result = run_passes(model, larger, PASSES, progress).model
+                result = run_passes(model, larger, select_passes(None, (), larger), progress).model
             optimised = largest_fit(result, leanest, dimension, budget)
             fits.append(DimensionFit(dimension.label, original, optimised))
     after = study(draft.model, leanest)

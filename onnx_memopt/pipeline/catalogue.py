@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnx_memopt.errors import InputError
+from onnx_memopt.goal import Goal
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,34 @@ class Entry:
     kind: Literal["rewrite", "search", "annotate"]
     """Passes of the kind `search` trade time for memory, and run as one."""
     summary: str
+    option: Literal["runtime_ops", "map_weights"] | None = None
+    """The field of the goal without which it does not run."""
+
+    @property
+    def flag(self) -> str | None:
+        return self.option and f"--{self.option.replace('_', '-')}"
+
+    def runs_for(self, goal: Goal) -> bool:
+        return self.option is None or getattr(goal, self.option)
 
 
 PASSES = (
     Entry("weights", "WeightsPass", "rewrite", "hold each weight once, also while loading"),
     Entry("shrink-memory", "ShrinkMemoryPass", "rewrite", "drop finished rows from a recurrence"),
+    Entry(
+        "flash-attention",
+        "FlashAttentionPass",
+        "rewrite",
+        "with --runtime-ops: attention that holds no scores",
+        "runtime_ops",
+    ),
+    Entry(
+        "map-weights",
+        "MapWeightsPass",
+        "rewrite",
+        "with --map-weights: leave weights in their file",
+        "map_weights",
+    ),
     Entry("tile", "TilePass", "search", "compute large tensors a piece at a time"),
     Entry("rematerialize", "RematerializePass", "search", "compute idle tensors again later"),
     Entry("schedule", "SchedulePass", "rewrite", "make the runtime follow the leanest order"),
@@ -30,11 +54,16 @@ PASSES = (
 )
 
 
-def select_passes(passes: str | Iterable[str] | None, skip: str | Iterable[str]) -> list[Entry]:
+def select_passes(
+    passes: str | Iterable[str] | None, skip: str | Iterable[str], goal: Goal
+) -> list[Entry]:
     """The chosen passes in the pipeline's order. A string may list several, with commas."""
     wanted = {entry.name for entry in PASSES} if passes is None else _names(passes)
     wanted -= _names(skip)
-    return [entry for entry in PASSES if entry.name in wanted]
+    chosen = [entry for entry in PASSES if entry.name in wanted]
+    if passes is not None and (barred := [e for e in chosen if not e.runs_for(goal)]):
+        raise InputError(f"the pass {barred[0].name!r} needs {barred[0].flag}")
+    return [entry for entry in chosen if entry.runs_for(goal)]
 
 
 def _names(listed: str | Iterable[str]) -> set[str]:

@@ -18,6 +18,7 @@ from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
+from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.passes.narrowing import narrowed
 from onnx_memopt.passes.search import Search
 from onnx_memopt.pipeline import trade
@@ -58,6 +59,8 @@ def optimize(
     slice_outputs: str | Iterable[str] = (),
     drop_outputs: str | Iterable[str] = (),
     external_data: bool = False,
+    map_weights: bool = False,
+    runtime_ops: bool = False,
     verify: bool = True,
     measure: bool = True,
     rtol: float | None = None,
@@ -83,6 +86,9 @@ def optimize(
         slice_outputs: Parts of outputs to return in place of the whole, such as `logits[:, -1:]`.
         drop_outputs: The names of outputs to leave out.
         external_data: Optimise for, and later save with, weights in a file beside the model.
+        map_weights: Leave the weights in that file, where the system can drop them. The peaks
+            and the budget are then of private memory alone. Implies `external_data`.
+        runtime_ops: Allow ONNX Runtime's own operators in the result, for its flash attention.
         verify: Compare the outputs with the original's, at several sizes.
         measure: Measure peak and time, and keep a rewrite only if it helps.
         rtol: The error allowed as a share of an output's largest magnitude.
@@ -96,17 +102,21 @@ def optimize(
     """
     progress = progress or (lambda text: None)
     goal, tolerance = make_goal(provider, budget, max_slowdown), Tolerance(rtol, atol)
-    entries = select_passes(passes, skip)
+    if map_weights and goal.device != "cpu":
+        raise InputError("--map-weights is for the CPU: a GPU needs the weights in its own memory")
+    goal = dataclasses.replace(goal, map_weights=map_weights, runtime_ops=runtime_ops)
+    entries = select_passes(passes, skip, goal)
     rewrites = [entry for entry in entries if entry.kind != "annotate"]
     progress("Loading the model")
     subject = open_subject(model, shapes, dims, inputs, progress)
     subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
     subject.also_at = [also_at] if isinstance(also_at, Mapping) else [*also_at]
     is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
-    external_data = external_data or is_huge or has_external_data(subject.model)
+    external_data = external_data or map_weights or is_huge or has_external_data(subject.model)
 
     # Without any checks, the sample run must work on a machine that lacks the device.
     settings = make_settings(goal.provider if verify or measure else "cpu", custom_ops)
+    settings = dataclasses.replace(settings, counts_mapped_apart=map_weights)
     protect(subject.model, settings.custom_ops)
     with open_bench(settings) as bench:
         reference = None
@@ -230,6 +240,10 @@ def _finish(
             )
     if now and (hint := describe_large_output(now, subject.wanted)):
         subject.notes.append(hint)
+    if was and not goal.runtime_ops and (hint := describe_flash_attention(outcome.start, goal)):
+        subject.notes.append(hint)
+    if goal.map_weights and not draft.changed:
+        subject.notes.append("the graph is as it was, so the runtime copies weights as it did")
     if attempt.check.out_of_memory:
         subject.notes.append("the result does not fit in this machine's memory at that size either")
     if measured and not measured.is_own_peak:
@@ -256,6 +270,7 @@ def _finish(
         passes=(*draft.passes, *planned.passes),
         plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
         budget_bytes=goal.budget_bytes,
+        peaks_are_private=goal.map_weights,
         budget_met=None if goal.budget_bytes is None else is_within,
     )
     if was and now:

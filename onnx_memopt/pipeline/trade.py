@@ -63,7 +63,8 @@ def _flags(goal: Goal) -> tuple[str, ...]:
     flags = [] if goal.budget_bytes is None else ["--budget", _exact_amount(goal.budget_bytes)]
     if goal.max_slowdown != DEFAULT_MAX_SLOWDOWN:
         flags += ["--max-slowdown", f"{goal.max_slowdown:g}"]
-    return (*flags, *["--external-data"] * goal.external_data)
+    flags += ["--external-data"] * (goal.external_data and not goal.map_weights)
+    return (*flags, *(entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)))
 
 
 def _exact_amount(nbytes: int) -> str:

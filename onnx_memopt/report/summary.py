@@ -23,13 +23,19 @@ class Figures:
     load_peak_bytes: int | None = None
     seconds: float | None = None
     estimated_peak_bytes: int | None = None
+    mapped_bytes: int | None = None
+    """The resident pages of mapped files, if the peaks leave those out."""
 
     @classmethod
     def of(cls, measured: Measurement | None, estimated_peak_bytes: int | None = None) -> Figures:
         if measured is None:
             return cls(estimated_peak_bytes=estimated_peak_bytes)
         return cls(
-            measured.peak_bytes, measured.load_peak_bytes, measured.seconds, estimated_peak_bytes
+            measured.peak_bytes,
+            measured.load_peak_bytes,
+            measured.seconds,
+            estimated_peak_bytes,
+            measured.mapped_bytes,
         )
 
 
@@ -121,6 +127,8 @@ class Report:
     peak_parts: PeakParts | None = None
     estimated_time_ratio: float | None = None
     also_at: tuple[FurtherSize, ...] = ()
+    peaks_are_private: bool = False
+    """Whether every peak, and the budget, leave out the pages of mapped files."""
 
     @property
     def largest_error(self) -> float | None:

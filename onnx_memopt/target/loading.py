@@ -12,7 +12,8 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.fusion import Operation
-from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, widening
+from onnx_memopt.target.packing import packs
+from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, lower, widening
 from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB
@@ -27,15 +28,6 @@ Where neighbours are freed too, the holes merge, and half as much stays.
 """
 _FAULT_BYTES = 64 * KIB
 """Reading one byte of a mapped file maps this much around it."""
-
-# The inputs that a kernel copies into a layout of its own, after which it drops the original.
-_PACKED_INPUTS = {
-    **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "ConvTranspose"), (1,)),
-    **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"), (1,)),
-    **dict.fromkeys(("MatMulNBits", "Attention", "QAttention"), (1,)),
-    **dict.fromkeys(("LSTM", "GRU", "DynamicQuantizeLSTM"), (1, 2)),
-    **dict.fromkeys(("QLinearMatMul", "QLinearConv"), (3,)),
-}
 
 
 @dataclass(frozen=True)
@@ -60,6 +52,7 @@ class _Weight:
     """Then it is dropped only once the whole body has loaded, and not as soon as it is packed."""
     is_reordered: bool = False
     is_folded_from: bool = False
+    is_widened: bool = False
 
     @property
     def copied_bytes(self) -> int:
@@ -78,7 +71,10 @@ class _Weight:
 def estimate_loading(
     model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal, *, is_wrapped: bool = False
 ) -> Loading:
-    """With `is_wrapped`, as if the nodes and their filters lay in one more branch."""
+    """With `is_wrapped`, as if the nodes and their filters lay in one more branch.
+
+    With `goal.map_weights`, pages of the mapped file are not counted.
+    """
     weights = _stored_weights(model.graph, shapes, goal, 0)
     if is_wrapped:  # What is folded moves in too, by the depth of its node.
         filters = {value for value, op in lowered.weight_reads if op in lowered.blocked}
@@ -89,24 +85,38 @@ def estimate_loading(
     stored = sum(weight.nbytes for weight in embedded)
     # A body stays in its node as it was parsed, weights and all.
     nested = sum(weight.nbytes * weight.depth for weight in embedded)
-    folding = _add_folded(weights, lowered, shapes)
-    folding += _add_widened(weights, lowered, shapes, goal.device)
-    for value, operation in lowered.weight_reads:
-        if value in weights:
-            _note_read(weights[value], value, operation, lowered, shapes, goal.device)
-    resident = sum(weight.copied_bytes + weight.kept_bytes for weight in weights.values())
+    folding = _load(weights, lowered, shapes, goal.device)
+    counted = [w for w in weights.values() if not (w.is_mapped and goal.map_weights)]
+    resident = sum(w.copied_bytes for w in weights.values()) + sum(w.kept_bytes for w in counted)
     if goal.device != "cpu":
         return Loading(resident, 0, resident)
 
     own = _RUNTIME_BYTES + _NODE_BYTES * sum(1 for _ in model.graph.all_nodes()) + nested
     other = own + _stranded_bytes(weights.values())
-    untouched = sum(min(w.read_bytes, w.nbytes) for w in weights.values() if w.is_mapped)
+    untouched = sum(min(w.read_bytes, w.nbytes) for w in counted if w.is_mapped)
     parsing = max((weight.nbytes for weight in embedded), default=0)
     peak = max(
         own + stored + max(parsing, folding),
-        other + resident - untouched + _passing_bytes(weights.values()),
+        other + resident - untouched + _passing_bytes(counted),
     )
     return Loading(resident, other, peak)
+
+
+def copied_weights(model: ir.Model, shapes: Shapes, goal: Goal) -> list[ir.Value]:
+    """The stored weights that loading packs, reorders, widens, or folds into others."""
+    weights = _stored_weights(model.graph, shapes, goal, 0)
+    stored = list(weights)
+    _load(weights, lower(model.graph, shapes, goal.device)[1], shapes, goal.device)
+    return [v for v in stored if (w := weights[v]).copied_bytes or w.is_folded_from or w.is_widened]
+
+
+def _load(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes, device: str) -> int:
+    """Note what becomes of each weight, and give the bytes that folding holds meanwhile."""
+    folding = _add_folded(weights, lowered, shapes) + _add_widened(weights, lowered, shapes, device)
+    for value, operation in lowered.weight_reads:
+        if value in weights:
+            _note_read(weights[value], value, operation, lowered, shapes, device)
+    return folding
 
 
 def _stranded_bytes(weights: Iterable[_Weight]) -> int:
@@ -176,7 +186,9 @@ def _add_widened(
     computed = {value for value, op in lowered.weight_reads if op.kind != "Gather"}
     widened = [v for v in computed if v in weights and widening(shapes.dtype(v), device) > 1]
     for value in widened:
-        weights[value] = _Weight(2 * weights[value].nbytes, depth=weights[value].depth)
+        weights[value] = _Weight(
+            2 * weights[value].nbytes, depth=weights[value].depth, is_widened=True
+        )
     return sum(weights[value].nbytes for value in widened)
 
 
@@ -207,9 +219,5 @@ def _note_read(
 
 
 def _is_packed(node: ir.Node, value: ir.Value, shape: tuple[int, ...]) -> bool:
-    if value.is_graph_input() or (node.op_type.endswith("MatMul") and len(shape) != 2):
-        return False
-    operands = [
-        node.inputs[i] for i in _PACKED_INPUTS.get(node.op_type, ()) if i < len(node.inputs)
-    ]
-    return value in operands
+    places = (index for index, operand in enumerate(node.inputs) if operand is value)
+    return not value.is_graph_input() and any(packs(node, index, len(shape)) for index in places)

@@ -30,6 +30,8 @@ class Settings:
     provider_options: Mapping[str, str] = field(default_factory=dict)
     times_warm_runs: bool = False
     """Whether a measurement goes on after the two runs that the peak needs."""
+    counts_mapped_apart: bool = False
+    """Whether peaks are of private memory alone."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Measurement:
     load_peak_bytes: int
     is_own_peak: bool = True
     """False if the device could only tell the memory of all its processes together."""
+    mapped_bytes: int | None = None
+    """The resident pages of mapped files, if the peaks leave those out."""
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,37 @@ class PortableMeter(SampledMeter):
         return max(super().peak_bytes(), mark - self._start if mark > self._start_mark else 0)
 
 
+class PrivateMeter(SampledMeter):
+    """Leaves out the pages of mapped files, which the system can drop and read again.
+
+    Only Linux tells those apart. Elsewhere everything counts as private.
+    """
+
+    def __init__(self) -> None:
+        self._process, self._whole = psutil.Process(), host_meter()
+        self._start_mapped = self._sizes()[1]
+        super().__init__(lambda: self._sizes()[0], 10 * _SAMPLE_SECONDS)
+
+    def _sizes(self) -> tuple[int, int]:
+        """Private and mapped."""
+        info = self._process.memory_info()
+        mapped = getattr(info, "shared", 0)
+        return info.rss - mapped, mapped
+
+    def mapped_bytes(self) -> int:
+        return max(0, self._sizes()[1] - self._start_mapped)
+
+    def peak_bytes(self) -> int:
+        # No sample is taken while the runtime loads, but the whole's high-water mark sees that.
+        unsampled = self._whole.peak_bytes() - self.mapped_bytes()
+        self._most = max(self._most, self._start + unsampled)
+        return super().peak_bytes()
+
+    def stop(self) -> None:
+        self._whole.stop()
+        super().stop()
+
+
 def host_meter() -> Meter:
     try:
         return KernelMeter()

@@ -36,7 +36,7 @@ from onnx_memopt.validate.job import (
     fetch,
     store,
 )
-from onnx_memopt.validate.meters import Meter, host_meter
+from onnx_memopt.validate.meters import Meter, PrivateMeter, host_meter
 from onnx_memopt.validate.race import WARM_UP_RUNS, run_race
 
 _OUT_OF_MEMORY = re.compile(
@@ -128,7 +128,7 @@ def _device_id(settings: Settings) -> int | None:
 
 def _start_meter(settings: Settings) -> Meter:
     if (device_id := _device_id(settings)) is None:
-        return host_meter()
+        return PrivateMeter() if settings.counts_mapped_apart else host_meter()
     prepare_cuda()
     return cuda_meter(device_id)
 
@@ -194,7 +194,10 @@ def _run_trial(
     while job.settings.times_warm_runs and _needs_another_run(seconds):
         seconds.append(_seconds_of(run))
     meter.stop()
-    return Measurement(meter.peak_bytes(), min(seconds), load_peak_bytes, meter.is_own)
+    mapped_bytes = meter.mapped_bytes() if isinstance(meter, PrivateMeter) else None
+    return Measurement(
+        meter.peak_bytes(), min(seconds), load_peak_bytes, meter.is_own, mapped_bytes
+    )
 
 
 def _needs_another_run(seconds: list[float]) -> bool:

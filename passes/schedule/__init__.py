@@ -84,7 +84,6 @@ class SchedulePass(MemoryPass):
         drop_unproven_sizes(copy.graph, shapes)
         # An order knows nothing of the gaps that it leaves in the arena.
         if not anchor_counts or _least_peak_bytes(copy, goal) > _least_peak_bytes(model, goal):
-            self.notes.append("found no order that is worth forcing on the runtime")
             return False
         adopt(model, copy)
         self.notes.append(

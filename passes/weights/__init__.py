@@ -13,14 +13,12 @@ from onnx_memopt.passes.weights.duplicates import replaceable_weights
 from onnx_memopt.passes.weights.folding import folded_copies
 from onnx_memopt.passes.weights.layout import store_largest_first
 from onnx_memopt.passes.weights.merging import merge_equal
-from onnx_memopt.passes.weights.savings import Saving
+from onnx_memopt.passes.weights.savings import Saving, spare_seconds
 from onnx_memopt.passes.weights.tying import tied_weights
 from onnx_memopt.target.prices import graph_seconds
 from onnx_memopt.units import format_bytes
 
 __all__ = ["WeightsPass"]
-
-_SHARE_OF_SLOWDOWN = 0.5  # The rest is left to the passes that follow.
 
 
 class WeightsPass(MemoryPass):
@@ -36,31 +34,28 @@ class WeightsPass(MemoryPass):
 
         shapes = infer_shapes(model, goal.sizes)
         seconds = graph_seconds(model.graph, shapes, goal.device)
-        spare_seconds = _SHARE_OF_SLOWDOWN * (goal.max_slowdown - 1) * seconds
         savings = [
             *tied_weights(model, weights, shapes, goal),
             *folded_copies(model, shapes, goal.device),
         ]
-        is_rewritten = self._apply(savings, spare_seconds)
+        is_rewritten = self._apply(savings, spare_seconds(goal, seconds))
         if is_rewritten:
             model.graph.sort()
         if not goal.external_data and store_largest_first(model.graph, shapes, goal.device):
             self.notes.append("stored largest first, which leaves fewer holes when they are packed")
             is_rewritten = True
-        if not self.notes:
-            self.notes.append("found no copy of a weight that adds to the peak")
         return bool(merged) or is_rewritten
 
-    def _apply(self, savings: Iterable[Saving], spare_seconds: float) -> bool:
+    def _apply(self, savings: Iterable[Saving], seconds_left: float) -> bool:
         """Apply the savings that fit in the time, the best bargains first."""
         taken: dict[str, list[int]] = {}
         forgone_bytes = 0
         for saving in sorted(savings, key=lambda each: each.added_seconds / each.saved_bytes):
-            if saving.added_seconds > spare_seconds:
+            if saving.added_seconds > seconds_left:
                 forgone_bytes += saving.saved_bytes
                 continue
             saving.apply()
-            spare_seconds -= saving.added_seconds
+            seconds_left -= saving.added_seconds
             taken.setdefault(saving.kind, []).append(saving.saved_bytes)
         for kind, sizes in taken.items():
             self._note(kind, sizes)

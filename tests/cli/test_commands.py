@@ -33,7 +33,7 @@ def test_the_example_shrinks_with_only_an_output_given(folder, capsys):
     assert summary["plan"]["arena_bytes"] >= summary["plan"]["lower_bound_bytes"] > 0
     assert len(summary["comparisons"]) >= 3 and summary["largest_error"] < 1e-4
     assert "Assumed batch=16, sequence=512" in printed.out and "x lower" in printed.out
-    assert all(entry.name in printed.out for entry in PASSES)
+    assert "\ntile " in printed.out and "shrink-memory" not in printed.out
     assert listing(folder / "new") == ["out.onnx"]
     first, *steps = printed.err.splitlines()
     assert first.startswith("Sizes: 16x512 (assumed batch=16, sequence=512; set yours with")

@@ -37,6 +37,23 @@ def _einsum_terms(node: ir.Node, ranks: list[int]) -> tuple[list[str], str]:
     return spelled, result.replace("...", digits)
 
 
+def product_terms(node: ir.Node, shapes: Shapes) -> tuple[str, str, str] | None:
+    """A plain product of two tensors as an einsum: the letters of both, and of the result."""
+    name, ranks = operator_name(node), [len(shapes.dims(value) or ()) for value in node.inputs]
+    if len(ranks) != 2 or min(ranks) < 2 or shapes.dims(node.outputs[0]) is None:
+        return None
+    if name == "Einsum":
+        (left, right), result = _einsum_terms(node, ranks)
+        return left, right, result
+    is_turned = any(attribute(node, key) for key in ("transBatchA", "transBatchB"))
+    if name not in ("MatMul", "com.microsoft.FusedMatMul") or is_turned:
+        return None
+    batch = "".join(chr(ord("A") + axis) for axis in range(max(ranks) - 2))
+    left = batch + ("km" if attribute(node, "transA") else "mk")
+    right = batch + ("nk" if attribute(node, "transB") else "kn")
+    return left[-ranks[0] :], right[-ranks[1] :], batch + "mn"
+
+
 def _matmul_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     left, right = (dims_of(node, shapes), dims_of(node, shapes, _right_index(node)))
     if attribute(node, "transBatchA") or attribute(node, "transBatchB"):
