@@ -9,7 +9,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from onnx_memopt.errors import printable
-from onnx_memopt.report.summary import Report
+from onnx_memopt.report.summary import PassReport, Report
 from onnx_memopt.report.tables import Table, frontier_table, remaining_table
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import describe_shapes
@@ -55,8 +55,8 @@ def render_summary(
         parts += ["", render_table(frontier_table(report))]
     if report.remaining:
         parts += ["", render_table(remaining_table(report))]
-    if report.passes:
-        parts += ["", _passes(report)]
+    if passes := [one for one in report.passes if one.changed or one.notes]:
+        parts += ["", _passes(passes)]
     if report.notes:
         parts += ["", *(literal(f"Note: {note}") for note in report.notes)]
     return Group(*parts)
@@ -85,9 +85,13 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
         return ["-" if figure is None else write(figure) for figure in figures]
 
     before, after = report.before, report.after
+    peak = "Peak private memory" if report.peaks_are_private else "Peak memory"
     if after.peak_bytes is not None or before.peak_bytes is not None:
         peaks = before.peak_bytes, after.peak_bytes
-        yield "Peak memory, measured", *pair(format_bytes, *peaks), _saving(*peaks)
+        yield f"{peak}, measured", *pair(format_bytes, *peaks), _saving(*peaks)
+        if report.peaks_are_private:
+            mapped = pair(format_bytes, before.mapped_bytes, after.mapped_bytes)
+            yield "Mapped files, measured", *mapped, ""
         timed = [("Time of a run, measured", before.seconds, after.seconds)]
         timed += [
             (f"  at {printable(each.description)}", each.before_seconds, each.after_seconds)
@@ -99,7 +103,7 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
             yield title, *pair(format_seconds, was, now), ratio
     peaks = before.estimated_peak_bytes, after.estimated_peak_bytes
     if None in (before.peak_bytes, after.peak_bytes) and peaks != (None, None):
-        yield "Peak memory, estimated", *pair(format_bytes, *peaks), _saving(*peaks)
+        yield f"{peak}, estimated", *pair(format_bytes, *peaks), _saving(*peaks)
     if report.budget_bytes is not None:
         yield (
             "Budget",
@@ -116,14 +120,12 @@ def _saving(before: int | None, after: int | None) -> str:
     return "the same" if ratio < 1.05 else f"{ratio:.1f}x {'lower' if after < before else 'higher'}"
 
 
-def _passes(report: Report) -> RichTable:
+def _passes(passes: list[PassReport]) -> RichTable:
     table = RichTable(box=None, pad_edge=False, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    for one in report.passes:
-        notes = list(one.notes[:_MOST_NOTES_OF_A_PASS]) or [
-            "done" if one.changed else "nothing to do"
-        ]
+    for one in passes:
+        notes = list(one.notes[:_MOST_NOTES_OF_A_PASS]) or ["done"]
         if len(one.notes) > len(notes):
             notes.append(f"and {len(one.notes) - len(notes)} more; --json has them all")
         style = "yellow" if one.failed else "" if one.changed else "dim"
