@@ -35,6 +35,7 @@ class Figures:
     """What `benchmarks.measure` prints."""
 
     peak_mib: float
+    mapped_mib: float
     load_peak_mib: float
     output_mib: float
     run_s: float

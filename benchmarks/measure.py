@@ -6,6 +6,7 @@ This shares no code with the product's own measurement, so that each checks the 
 Linux and a process to itself. On the CPU, `peak_mib` is the highest resident size over loading and
 all runs, less what the process held with its libraries imported and its inputs read. On CUDA it is
 the device memory in use above the bare context, so nothing else may use the card meanwhile.
+`mapped_mib` is the part of the peak that lies in mapped files, which the system can drop.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import ctypes
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +43,13 @@ class HostMeter:
 
     def __init__(self) -> None:
         Path("/proc/self/clear_refs").write_text("5")  # restarts the mark
-        self._start_mib = self._status_mib("VmRSS")
+        self._start_mib, self._mapped_mib = map(self._status_mib, ("VmRSS", "RssFile"))
 
     def peak_mib(self) -> float:
         return self._status_mib("VmHWM") - self._start_mib
+
+    def mapped_mib(self) -> float:
+        return self._status_mib("RssFile") - self._mapped_mib
 
     @staticmethod
     def _status_mib(field: str) -> float:
@@ -77,6 +82,20 @@ class DeviceMeter:
             sys.exit(f"{function} failed with CUDA error {status}")
 
 
+class OpenVino:
+    """Runs a model as an inference session would."""
+
+    def __init__(self, core: Any, threads: int, model: str, *_: object, **__: object) -> None:
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        self._compiled = core.compile_model(model, "CPU", settings)
+
+    def get_providers(self) -> list[str]:
+        return ["CPUExecutionProvider"]
+
+    def run(self, _: None, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        return [*self._compiled(feed, share_inputs=True, share_outputs=True).to_tuple()]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -90,6 +109,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--save", metavar="FILE", help="write the outputs there, as .npz")
     parser.add_argument("--planned", action="store_true", help="run with onnx_memopt.Session")
+    parser.add_argument("--openvino", action="store_true", help="run with OpenVINO")
     parser.add_argument("--evict", metavar="BUDGET", help="with --planned: evict to stay under it")
     parser.add_argument("--tiles", type=int, nargs=2, metavar=("SIDE", "OVERLAP"), help="by hand")
     return parser.parse_args()
@@ -118,6 +138,10 @@ def main() -> None:
         from onnx_memopt import Session
 
         session_class = Session
+    if args.openvino:
+        from openvino import Core
+
+        session_class = partial(OpenVino, Core(), args.threads)
     eviction = {"budget": args.evict, "evict": True} if args.evict else {}
 
     meter = DeviceMeter() if args.provider == "cuda" else HostMeter()
@@ -139,6 +163,7 @@ def main() -> None:
         )
         seconds.append(time.perf_counter() - start)
         figures["peak_mib"] = meter.peak_mib()
+    figures["mapped_mib"] = meter.mapped_mib() if isinstance(meter, HostMeter) else 0
     figures["run_s"] = min(seconds)
     figures["output_mib"] = sum(output.nbytes for output in outputs) / MIB
     if args.save:

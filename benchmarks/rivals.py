@@ -1,12 +1,14 @@
-"""The same workload under other tools: onnxslim, onnxscript's fusions and the runtime's options.
+"""The same workload under other tools: the runtime's options, onnxscript's fusions and OpenVINO.
 
-As a script it applies one tool: python -m benchmarks.rivals TOOL MODEL.onnx RESULT.onnx
+As a script it applies the fusions: python -m benchmarks.rivals MODEL.onnx RESULT.onnx
 """
 
 from __future__ import annotations
 
 import json
 import sys
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +16,7 @@ from pathlib import Path
 from benchmarks.harness import StepError, cache_entry, largest_error, measure, run_module
 
 RUNTIME_OPTIONS = "runtime options"
-OPTION_SETS = (("no-pattern",), ("no-arena",), ("no-pattern", "no-arena"))
+OPTION_SETS = (("no-pattern",), ("no-pattern", "no-arena"))
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,6 @@ class Outcome:
     remark: str = ""
 
 
-def apply_onnxslim(model: str, result: str) -> None:
-    import onnxslim
-
-    onnxslim.slim(model, result)
-
-
 def apply_onnxscript(model: str, result: str) -> None:
     import onnx_ir as ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
@@ -40,49 +36,46 @@ def apply_onnxscript(model: str, result: str) -> None:
     ir.save(optimize_for_ort(ir.load(model))[0], result)
 
 
-REWRITERS = {"onnxslim": apply_onnxslim, "onnxscript": apply_onnxscript}
-RIVALS = (*REWRITERS, RUNTIME_OPTIONS)
-
-
 def try_rival(rival: str, model: Path, feed: Path, wanted: Path, *, fresh: bool) -> Outcome:
     """Measure what `rival` makes of the model, or recall it. `wanted` holds the right outputs."""
     try:
-        version = metadata.version(rival) if rival in REWRITERS else OPTION_SETS
+        version = OPTION_SETS if rival == RUNTIME_OPTIONS else metadata.version(rival)
     except metadata.PackageNotFoundError:
         return Outcome(remark="not installed")
     stored = cache_entry([model, feed], rival, version) / "outcome.json"
     if fresh or not stored.exists():
         try:
-            outcome = (
-                _rewritten(rival, model, feed, wanted)
-                if rival in REWRITERS
-                else _best_options(model, feed)
-            )
+            outcome = RIVALS[rival](model, feed, wanted)
         except StepError as failure:
             return Outcome(remark=str(failure))
         stored.write_text(json.dumps(vars(outcome)))
     return Outcome(**json.loads(stored.read_text()))
 
 
-def _rewritten(tool: str, model: Path, feed: Path, wanted: Path) -> Outcome:
-    result, got = feed.with_name(f"{tool}.onnx"), feed.with_name(f"{tool}.npz")
-    try:
-        run_module("benchmarks.rivals", tool, model, result)
-        figures = measure(result, feed, outputs=got)
+def _measured(model: Path, feed: Path, wanted: Path, *flags: str) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        figures = measure(model, feed, *flags, runs=2, outputs=(got := Path(folder, "got.npz")))
         return Outcome(figures.peak_mib, figures.run_s, largest_error(wanted, got))
-    finally:
-        result.unlink(missing_ok=True)
-        got.unlink(missing_ok=True)
 
 
-def _best_options(model: Path, feed: Path) -> Outcome:
-    tried = {
-        names: measure(model, feed, *(f"--option={name}" for name in names), runs=2)
-        for names in OPTION_SETS
-    }
-    names, best = min(tried.items(), key=lambda item: item[1].peak_mib)
-    return Outcome(best.peak_mib, best.run_s, remark=", ".join(names))
+def _fused(model: Path, feed: Path, wanted: Path) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        run_module("benchmarks.rivals", model, result := Path(folder, "fused.onnx"))
+        return _measured(result, feed, wanted)
+
+
+def _best_options(model: Path, feed: Path, wanted: Path) -> Outcome:
+    flags = ([f"--option={name}" for name in names] for names in OPTION_SETS)
+    tried = (_measured(model, feed, wanted, *each) for each in flags)
+    return min(tried, key=lambda outcome: outcome.peak_mib or 0)
+
+
+RIVALS: dict[str, Callable[[Path, Path, Path], Outcome]] = {
+    RUNTIME_OPTIONS: _best_options,
+    "onnxscript": _fused,
+    "openvino": lambda *files: _measured(*files, "--openvino"),
+}
 
 
 if __name__ == "__main__":
-    REWRITERS[sys.argv[1]](*sys.argv[2:])
+    apply_onnxscript(*sys.argv[1:])

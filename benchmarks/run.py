@@ -105,14 +105,17 @@ def print_result(name: str, workload: Workload, result: Result) -> None:
 
 def print_comparison(workloads: dict[str, Workload], results: dict[str, Result]) -> None:
     print("\nPeak in MiB, with the time as a share of the original's:\n")
-    print_header("Workload", "Original", *RIVALS, "onnx-memopt")
+    print_header("Workload", "Original", *RIVALS, "onnx-memopt", "Lower than the best")
     for name, result in results.items():
         ours = Outcome(result.after.peak_mib, result.slowdown * result.before.run_s, result.error)
         cells = [
             describe(outcome, result.before.run_s, workloads[name].tolerance)
             for outcome in (*result.rivals.values(), ours)
         ]
-        print_row(name, f"{result.before.peak_mib:,.0f}", *cells)
+        right = (o for o in result.rivals.values() if (o.error or 0) <= workloads[name].tolerance)
+        best_mib = min(each.peak_mib or result.before.peak_mib for each in right)
+        saving = f"{best_mib / result.after.peak_mib:.1f}x"
+        print_row(name, f"{result.before.peak_mib:,.0f}", *cells, saving)
 
 
 def describe(outcome: Outcome, original_s: float, tolerance: float) -> str:

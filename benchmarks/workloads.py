@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +85,12 @@ def ragged(shape: Shape) -> Feed:
     return {"ids": rng.integers(0, 5000, shape), "lengths": lengths.astype(np.int64)}
 
 
+def file_bytes(shape: Shape) -> Feed:
+    return {"bytes": np.random.default_rng(0).integers(0, 256, shape, np.int32)}
+
+
 MAPPED = ("--external-data",)  # for models whose load alone would pass the target
+FUSED = (*MAPPED, "--runtime-ops")
 SLOWER = ("--max-slowdown", "1.3")
 bert = tokens(30000, type_ids=True)
 pixels = floats("pixel_values")
@@ -98,23 +103,23 @@ WORKLOADS = {
         pixels,
         (64, 3, 224, 224),
         (5, 3, 251, 199),
-        shrink=5,
+        shrink=10,
         flags=MAPPED,
         larger=(131, 3, 224, 224),
     ),
     "whisper-batch": Workload(
-        "whisper_enc", floats("input_features"), (8, 80, 3000), (3, 80, 3000), shrink=15
+        "whisper_enc", floats("input_features"), (8, 80, 3000), (3, 80, 3000), shrink=18
     ),
     "vit-large-image": Workload(
-        "dinov2", pixels, (1, 3, 896, 896), (2, 3, 406, 602), shrink=12, larger=(1, 3, 980, 1204)
+        "dinov2", pixels, (1, 3, 896, 896), (2, 3, 406, 602), shrink=14, larger=(1, 3, 980, 1204)
     ),
-    "embed-int8": Workload("minilm_quant", bert, (32, 512), (7, 301), shrink=4),
+    "embed-int8": Workload("minilm_quant", bert, (32, 512), (7, 301), shrink=8),
     "speech-minute": Workload(
         "wav2vec2",
         floats("input_values"),
         (1, 960_000),
         (2, 81_233),
-        shrink=5,
+        shrink=6.5,
         flags=MAPPED,
         larger=(1, 1_500_007),
     ),
@@ -129,23 +134,33 @@ WORKLOADS = {
         larger=(1, 3, 3232, 2464),
         tolerance=2e-3,  # the runtime's own choice of convolution layout moves it by 4e-4
     ),
-    "tts-paragraph": Workload("piper", phonemes, (1, 800), (1, 133), shrink=4, larger=(1, 1201)),
-    "rnn-packed": Workload("packed_lstm", ragged, (256, 200), (37, 53), shrink=5, time=0.5),
-    "rnn-loop": Workload("masked_loop", ragged, (512, 400), (37, 53), shrink=5, time=0.4),
+    "tts-paragraph": Workload("piper", phonemes, (1, 800), (1, 133), shrink=5.5, larger=(1, 1201)),
+    "rnn-packed": Workload("packed_lstm", ragged, (256, 200), (37, 53), shrink=10, time=0.35),
+    "rnn-loop": Workload("masked_loop", ragged, (512, 400), (37, 53), shrink=10, time=0.35),
     "lm-prefill": Workload(
-        "distilgpt2", tokens(50000), (1, 1024), (3, 203), shrink=1.7, flags=MAPPED
+        "distilgpt2", tokens(50000), (1, 1024), (3, 203), shrink=1.9, flags=MAPPED
     ),
     "saliency": Workload(
         "saliency",
         floats("embeddings"),
         (1, 1024, 384),
         None,
-        shrink=3.5,
+        shrink=4,
         time=1.5,
         flags=("--budget", "560MiB", "--max-slowdown", "1.5"),
     ),
+    "ocr-lines": Workload(
+        "ppocr_rec", picture, (48, 3, 48, 960), (5, 3, 48, 328), shrink=2.5, tolerance=1e-3
+    ),
+    "file-types": Workload("magika", file_bytes, (512, 2048), (13, 2048), shrink=40),
     "upscaler": Workload("upscaler", picture, (1, 3, 1080, 1440), (1, 3, 331, 413), shrink=7),
     "rrdb": Workload("rrdb", picture, (1, 3, 400, 400), (1, 3, 211, 277), 10, 1.3, SLOWER),
     "vae": Workload("vae", picture, (1, 4, 96, 96), (1, 4, 67, 85), 6, 1.3, SLOWER),
     "unet": Workload("unet", picture, (1, 3, 1536, 1536), (1, 3, 752, 976), 10, 1.3, SLOWER),
+}
+# These aim at 1.25 times (weights + outputs), plus 32 MiB.
+WORKLOADS |= {
+    "embed-mapped": replace(WORKLOADS["embed-batch"], shrink=11.7, time=1.0, flags=MAPPED),
+    "vit-fused": replace(WORKLOADS["vit-large-image"], shrink=28, time=0.8, flags=FUSED),
+    "whisper-fused": replace(WORKLOADS["whisper-batch"], shrink=28, time=0.85, flags=FUSED),
 }

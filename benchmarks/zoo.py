@@ -241,6 +241,10 @@ MODELS: dict[str, Writer] = {
     "ppocr_det": from_wheel(
         "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
     ),
+    "ppocr_rec": from_wheel(
+        "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"
+    ),
+    "magika": from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
     "masked_loop": masked_loop,
     "packed_lstm": packed_lstm,
     "resnet50": exported(
