@@ -14,6 +14,7 @@ from onnx_memopt.passes.tile.concatenations import is_worth_splitting, split_rea
 from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
+from onnx_memopt.passes.tile.masks import add_mask, fill_side
 from onnx_memopt.passes.tile.offers import Surveyor
 from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.tile.rolls import gather_roll, rolled_source
@@ -51,6 +52,10 @@ class TilePass(SearchPass):
             if is_worth_tabulating(table, shapes, site.goal.device):
                 tabulate(site.model, shapes, table)
                 notes.append(f"{len(table.nodes) + 1} nodes onto a table of distances")
+        for node in large if site.goal.device == "cpu" else ():
+            if side := fill_side(node, shapes):
+                add_mask(site.model, shapes, node, side)
+                notes.append("Where into a mask that is added")
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
             gather_rows(site.model, shapes, node, site.goal.device)

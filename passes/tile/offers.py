@@ -47,7 +47,8 @@ class Surveyor:
         self._grower = Grower(site.timeline, site.shapes)
         self._families = shared_families(self._grower, PRICES[site.goal.device], site.floor_bytes)
         self._pricer = Pricer(site, self._families)
-        self._terrain = Terrain(site.timeline, site.shapes, self._pricer.shared_bytes)
+        shared = {buffer for family in self._families for buffer in family.buffers}
+        self._terrain = Terrain(site.timeline, site.shapes, shared)
         self._quotes: dict[Hashable, list[_Quote]] = {}
         self._offered: set[tuple[int, Hashable]] = set()
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.target.groups import fusion_groups
-from onnx_memopt.target.timeline import Timeline
+from onnx_memopt.target.timeline import Buffer, Timeline
 
 _ALIKE = 1.25
 """Amounts of bytes within this factor of each other are not told apart."""
@@ -27,11 +27,13 @@ class _Edge(NamedTuple):
 class Terrain:
     """The bytes alive along one scope, with its summits and the valleys between them."""
 
-    def __init__(self, timeline: Timeline, shapes: Shapes, shared_bytes: Sequence[int]) -> None:
+    def __init__(self, timeline: Timeline, shapes: Shapes, shared: Iterable[Buffer]) -> None:
         self._step_of = step_of = timeline.step_of
         self._live = timeline.live_bytes
-        before = zip(timeline.carried_bytes, [0, *shared_bytes], [*shared_bytes, 0], strict=True)
-        self._carried = [nbytes - min(shared) for nbytes, *shared in before]
+        self._carried = list(timeline.carried_bytes)
+        for buffer in shared:
+            for step in range(buffer.first_step + 1, buffer.last_step + 1):
+                self._carried[step] -= buffer.nbytes
         computed = [n for n in timeline.order if n.outputs and n.outputs[0] not in shapes.fixed]
         self._group_end = {
             step_of[node]: step_of[group[-1]]
