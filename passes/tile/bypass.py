@@ -15,11 +15,13 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.dependencies import reads_bytes, subgraphs
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.dims import Dim, product
-from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.nodes import is_dequantiser, operand
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.edges import Edges, is_requantised
 from onnx_memopt.passes.further import Further
 from onnx_memopt.passes.local_weights import LocalWeights
@@ -67,7 +69,7 @@ def small_inputs(site: Site, trips: int) -> Small | None:
 class Bypass:
     small: Small
     nodes: Sequence[ir.Node]
-    """The region's, and those outside it that the runtime fuses with them."""
+    """The region's, those that the runtime fuses with them, and those that repeat its inputs."""
 
 
 class Tolls:
@@ -78,11 +80,12 @@ class Tolls:
         further = [each for each in site.further if site.timeline.graph in each.running]
         self._nodes = _with_fused(site, region) if further else []
         self._looping_seconds = {each: self._seconds_of_one_trip(each.shapes) for each in further}
+        self._repeating = _repeating(site, self._nodes)
         self._has_way_round = bool(further) and self._can_bypass()
 
     def bypass(self, trips: int) -> Bypass | None:
         small = small_inputs(self._site, trips) if self._has_way_round else None
-        return Bypass(small, self._nodes) if small else None
+        return Bypass(small, self._nodes + self._repeating) if small else None
 
     def seconds(self, trips: int) -> float:
         bypass, total = self.bypass(trips), 0.0
@@ -136,6 +139,34 @@ def _with_fused(site: Site, region: Region) -> list[ir.Node]:
     return sorted(nodes, key=timeline.step_of.__getitem__)
 
 
+def _repeating(site: Site, readers: Sequence[ir.Node]) -> list[ir.Node]:
+    """Such as the Expand of grouped keys. Made before the If, all would be out of the cache."""
+    found: list[ir.Node] = []
+    shapes, inside = site.shapes, set(readers)
+    for value in dict.fromkeys(v for node in readers for v in node.inputs if v):
+        chain: list[ir.Node] = []
+        while (
+            (maker := value.producer()) in site.timeline.step_of
+            and maker is not None
+            and maker not in inside
+            and has_trait(maker, Trait.CHEAP)
+            and (source := operand(maker, 0)) is not None
+            and not (value.is_graph_output() or value in shapes.fixed or is_requantised(source))
+            and all(n in inside or n in chain or not reads_bytes(n) for n in value.consumers())
+            and all(n.graph is maker.graph for n in value.consumers())
+            and not any(
+                s.anchor is value for size in shapes.dims(value) or () for s in size.symbols
+            )
+        ):
+            chain.append(maker)
+            if not has_trait(maker, Trait.VIEW):
+                is_growing = _elements(shapes, value) > _elements(shapes, source) > 1
+                found += chain * (is_growing and shapes.dtype(source) == shapes.dtype(value))
+                break
+            value = source
+    return found
+
+
 def with_bypass(
     outer: Builder,
     loop: Builder,
@@ -146,9 +177,12 @@ def with_bypass(
 ) -> dict[ir.Value, ir.Value]:
     """Makes `loop`, which computes `results`, one branch of an If in `outer`."""
     small, large, edges = outer.nested(), outer.nested(), Edges(outer, shapes, "cpu")
-    originals = _copied(small, edges, shapes, bypass.nodes)
+    # The order in the file decides the runtime's.
+    chosen_nodes = set(bypass.nodes)
+    nodes = [node for node in bypass.nodes[0].graph or () if node in chosen_nodes]
+    originals = _copied(small, edges, shapes, nodes)
     # Left outside, they would run unfused for small inputs too.
-    moved = _copied(large, edges, shapes, (n for n in bypass.nodes if n not in region.placements))
+    moved = _copied(large, edges, shapes, (n for n in nodes if n not in region.placements))
     inner = set(map(large.add, loop.nodes))
     inner.update(n for node in loop.nodes for body in subgraphs(node) for n in body.all_nodes())
     sources = (v for node in bypass.nodes for v in node.inputs if v and v not in shapes.fixed)

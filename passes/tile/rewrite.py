@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -44,9 +44,10 @@ def apply_region(
     outer = Builder(model)
     loops = Builder(model) if bypass else outer  # no parent may take its arithmetic out of the If
     edges = Edges(loops, shapes, device)
-    readers = _shape_readers(timeline, shapes, region)
+    moved = dict.fromkeys([*region.placements, *(bypass.nodes if bypass else ())])
+    readers = _shape_readers(timeline, shapes, region, moved)
     replacements = {
-        node.outputs[0]: rebuilt_shape(outer, shapes, node, region.placements)
+        node.outputs[0]: rebuilt_shape(outer, shapes, node, moved)
         for node in readers
         if is_used(node.outputs[0])
     }
@@ -97,9 +98,11 @@ def _sizing(
     return alike, min(tile_units)
 
 
-def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterable[ir.Node]:
+def _shape_readers(
+    timeline: Timeline, shapes: Shapes, region: Region, moved: Collection[ir.Node]
+) -> Iterable[ir.Node]:
     """The Shape and Size nodes that would wait for a value of the region, or keep it whole."""
-    made = [value for node in region.placements for value in node.outputs]
+    made = [value for node in moved for value in node.outputs]
     nodes = [use.node for value in made for use in value.uses()]
     nodes += timeline.order[region.span.start : region.span.stop]
     return [
@@ -109,7 +112,7 @@ def _shape_readers(timeline: Timeline, shapes: Shapes, region: Region) -> Iterab
         and (sources := shape_sources(node, shapes)) is not None
         and node.inputs[0] is not None
         and (producer := node.inputs[0].producer()) is not None
-        and (producer in region.placements or timeline.step_of.get(producer, -1) in region.span)
+        and (producer in moved or timeline.step_of.get(producer, -1) in region.span)
         and node.inputs[0] not in sources
     ]
 
