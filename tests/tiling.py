@@ -94,6 +94,7 @@ def forms_in(model):
     found = {
         "joined in one copy": any(is_join),
         "read from a stack": not all(is_join),
+        "through bodies": any(node.op_type == "If" for body in bodies for node in body),
         "nested": any(node.op_type == "Scan" for body in bodies for node in body),
         "blocked tile": any(list(taps.value) == [1, 1] for taps in pools),
     }

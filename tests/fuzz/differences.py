@@ -24,12 +24,13 @@ from onnx_memopt.passes.tile.region import build_region
 from onnx_memopt.passes.tile.resizing import can_gather, gather_rows
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.target.timeline import build_timeline
+from tests.fuzz.branches import Branched
 from tests.fuzz.graphs import Chain
 from tests.fuzz.networks import Network
 from tests.helpers import session
 from tests.tiling import forms_in, random_stream, stream_forms
 
-KINDS = {"chain": Chain, "network": Network}
+KINDS = {"chain": Chain, "branched": Branched, "network": Network}
 _REWRITES = 2
 _NUDGES = 6
 
@@ -272,7 +273,7 @@ def _runs_on(running, feed):
 def examine(seed, kind="chain", on_rewriting=lambda: None):
     """`on_rewriting` is called once the original has run: a later crash is the rewrite's."""
     chain, outcome = KINDS[kind](seed), Outcome(seed)
-    rewritten = _rewritten if kind == "chain" else _rewritten_in_loops
+    rewritten = _rewritten_in_loops if kind == "network" else _rewritten
     if chain.last is None:
         return outcome
     model, outcome.operators = chain.model(), chain.operators
