@@ -38,6 +38,8 @@ class Goal:
     """Whether the result may use ONNX Runtime's own operators."""
     map_weights: bool = False
     """Whether weights are to stay in the mapped file. Peaks and the budget then leave them out."""
+    flat: bool = False
+    """Whether no pass may add control flow or a sequence."""
 
     @property
     def device(self) -> str:

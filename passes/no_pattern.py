@@ -39,6 +39,9 @@ class NoPatternPass(MemoryPass):
     name = "no-pattern"
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
+        if goal.flat:
+            self.notes = ["needs an If, which --flat forbids"]
+            return False
         if model.opset_imports.get("", 0) < FIRST_OPSET:
             self.notes = [f"needs opset {FIRST_OPSET}"]
             return False
@@ -65,7 +68,7 @@ def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
     if estimate.peak_bytes > (goal.budget_bytes or estimate.peak_bytes):
         share = 0
     gain = estimate.peak_bytes - estimate.wrapped.peak_bytes
-    return gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
+    return not goal.flat and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
 def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:

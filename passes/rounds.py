@@ -14,6 +14,7 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import drop_unproven_sizes, working_copy
 from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.passes.flat import written_out
 from onnx_memopt.passes.further import Further, further_sizes
 from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
@@ -57,7 +58,7 @@ class Plan:
 
     def build(self) -> ir.Model:
         with self.applied() as (model, _):
-            return working_copy(model)
+            return written_out(working_copy(model), self.round.goal)
 
     @property
     def passes(self) -> set[str]:

@@ -55,10 +55,10 @@ def run(args: argparse.Namespace) -> None:
         progress("Loading the model")
         found = analyze(
             open_subject(args.model, shapes, dims, args.inputs, progress),
-            replace(goal, external_data=args.external_data),
+            replace(goal, external_data=args.external_data, flat=args.flat),
             make_settings(goal.provider, args.custom_ops) if args.measure or args.advise else None,
             with_advice=args.advise,
-            with_result=bool(args.budget or args.report or args.external_data),
+            with_result=bool(args.budget or args.report or args.external_data or args.flat),
             progress=progress,
         )
     closing = []

@@ -122,6 +122,11 @@ def add_goal_flags(parser: argparse.ArgumentParser, *, writes: bool = False) -> 
     ):
         if writes:
             group.add_argument(flag, action="store_true", help=text)
+    group.add_argument(
+        "--flat",
+        action="store_true",
+        help="add no Scan, Loop, If or sequence, for runtimes that lack them",
+    )
 
 
 def add_interface_flags(parser: argparse.ArgumentParser) -> None:

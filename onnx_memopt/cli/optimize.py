@@ -83,6 +83,7 @@ def run(args: argparse.Namespace) -> None:
                 external_data=args.external_data,
                 map_weights=args.map_weights,
                 runtime_ops=args.runtime_ops,
+                flat=args.flat,
                 verify=not args.no_verify,
                 measure=not args.no_measure,
                 rtol=args.rtol,

@@ -61,6 +61,7 @@ def optimize(
     external_data: bool = False,
     map_weights: bool = False,
     runtime_ops: bool = False,
+    flat: bool = False,
     verify: bool = True,
     measure: bool = True,
     rtol: float | None = None,
@@ -89,6 +90,7 @@ def optimize(
         map_weights: Leave the weights in that file, where the system can drop them. The peaks
             and the budget are then of private memory alone. Implies `external_data`.
         runtime_ops: Allow ONNX Runtime's own operators in the result, for its flash attention.
+        flat: Add no Scan, Loop, If or sequence, for runtimes that lack them.
         verify: Compare the outputs with the original's, at several sizes.
         measure: Measure peak and time, and keep a rewrite only if it helps.
         rtol: The error allowed as a share of an output's largest magnitude.
@@ -130,7 +132,7 @@ def optimize(
         if reference is not None:
             further = {trial.group: further[trial.group] for trial in reference.further}
         goal = dataclasses.replace(
-            goal, sizes=sizes, external_data=external_data, also_at=(*further.values(),)
+            goal, sizes=sizes, external_data=external_data, flat=flat, also_at=(*further.values(),)
         )
         rewrite = functools.partial(_rewrite, subject, goal, rewrites, reference, bench, progress)
         try:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.graph.builder import is_built
+from onnx_memopt.graph.editing import weight_of
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand
 
+TILE_INDEX = "tile"
+"""How the name of a body's input starts that counts tiles."""
 _UNKNOWN_TRIPS = 2
 _ENDLESS_TRIPS = 2**31 - 1
 
@@ -16,6 +20,14 @@ def carried_count(node: ir.Node) -> int:
     if node.op_type == "Scan":
         return len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
     return max(0, len(node.inputs) - 2) if node.op_type == "Loop" else 0
+
+
+def is_flat(node: ir.Node) -> bool:
+    """Whether it is a Scan of a fixed number of tiles, which the file will hold written out."""
+    if node.op_type != "Scan" or not is_built(node) or (indices := node.inputs[-1]) is None:
+        return False
+    index = node.attributes["body"].as_graph().inputs[-1]
+    return (index.name or "").startswith(f"{TILE_INDEX}/") and weight_of(indices) is not None
 
 
 def trip_count(node: ir.Node, shapes: Shapes) -> int:

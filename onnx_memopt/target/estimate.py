@@ -14,7 +14,7 @@ from onnx_ir.passes.common import InlinePass
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.target.control import busy_trip_count
+from onnx_memopt.target.control import busy_trip_count, is_flat
 from onnx_memopt.target.loading import estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
@@ -132,5 +132,6 @@ def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -
             )
         else:
             once = _seconds(kernel.body, shapes, prices, depth and depth + 1)
-            total += busy_trip_count(kernel.node, shapes) * (prices.seconds_per_trip + once)
+            once += 0 if is_flat(kernel.node) else prices.seconds_per_trip
+            total += busy_trip_count(kernel.node, shapes) * once
     return total

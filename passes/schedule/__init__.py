@@ -64,7 +64,9 @@ def plan_schedule(
 
 def _least_peak_bytes(model: ir.Model, goal: Goal) -> int:
     estimate = estimate_peak(model, goal)
-    return min(estimate.peak_bytes, estimate.wrapped.peak_bytes)
+    return (
+        estimate.peak_bytes if goal.flat else min(estimate.peak_bytes, estimate.wrapped.peak_bytes)
+    )
 
 
 class SchedulePass(MemoryPass):

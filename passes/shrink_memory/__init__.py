@@ -83,6 +83,8 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
 
 
 def _check(site: Site, goal: Goal, trace: Trace, rows: Dim, fewest_rows: int) -> None:
+    if goal.flat:
+        raise DeclinedError("the rewrite needs loops, which --flat forbids")
     for route in trace.routes:
         if reads_quantised_matrix(route.node, site.shapes):
             raise DeclinedError(f"a copy of {describe(route.node)} would round differently")

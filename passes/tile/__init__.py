@@ -38,7 +38,8 @@ class TilePass(SearchPass):
         nodes = [
             node
             for node, nbytes in zip(site.timeline.order, site.timeline.scratch_bytes, strict=True)
-            if nbytes > site.floor_bytes and can_spell_out(node, site.shapes)
+            if nbytes > site.floor_bytes
+            and can_spell_out(node, site.shapes, may_branch=not site.goal.flat)
         ]
         for node in nodes:
             spell_out(site.model, site.shapes, node, small_inputs(site, _USUAL_TRIPS))

@@ -87,11 +87,27 @@ class Tolls:
         small = small_inputs(self._site, trips) if self._has_way_round else None
         return Bypass(small, self._nodes + self._repeating) if small else None
 
-    def seconds(self, trips: int) -> float:
+    def seconds(self, trips: int, is_flat: bool) -> float:
+        if is_flat:
+            return sum(
+                each.worth * self._flat_seconds(each.shapes, trips) for each in self._looping_seconds
+            )
         bypass, total = self.bypass(trips), 0.0
         for each, looping in self._looping_seconds.items():
             is_bypassed = bypass is not None and bypass.small.includes(each)
             total += each.worth * (self._prices.seconds_per_trip + (0 if is_bypassed else looping))
+        return total
+
+    def _flat_seconds(self, shapes: Shapes, trips: int) -> float:
+        """Every trip runs, on a tile of at least one unit."""
+        total = 0.0
+        for stage in self._region.stages:
+            value, cut = next(iter([*stage.made.items(), *stage.sliced]))
+            now, planned = ((s.concrete(value) or ()) for s in (shapes, self._site.shapes))
+            units = (stage.units.hint or 1) * now[cut.axis] / planned[cut.axis] if now else 1
+            once = sum(node_seconds(n, shapes, self._site.goal.device) for n in stage.placements)
+            total += once * max(trips / max(units, 1) - 1, 0)
+            total += trips * len(stage.placements) * self._prices.seconds_per_node
         return total
 
     def _seconds_of_one_trip(self, shapes: Shapes) -> float:

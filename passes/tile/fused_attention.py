@@ -39,7 +39,7 @@ _UNDERSTOOD = {
 }
 
 
-def can_spell_out(node: ir.Node, shapes: Shapes) -> bool:
+def can_spell_out(node: ir.Node, shapes: Shapes, *, may_branch: bool = True) -> bool:
     """Whether the node cannot be cut by rows as it is, and `spell_out` keeps its meaning."""
     name = operator_name(node)
     if name not in _UNDERSTOOD or not (name == _PACKED or _is_causal(node) or _has_cache(node)):
@@ -63,7 +63,7 @@ def can_spell_out(node: ir.Node, shapes: Shapes) -> bool:
         # The kernel fills in float32, and the CPU holds so what would cross the If's edge.
         is_plain = not _has_cache(node) and (node.domain or operand(node, 3) is None)
         return bool(is_plain) and not guards and not _fills_collide(node)
-    if guards and any(map(is_requantised, node.inputs)):
+    if guards and (not may_branch or any(map(is_requantised, node.inputs))):
         return False
     return all(a.hint == b.hint for a, b in guards)
 

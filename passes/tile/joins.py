@@ -34,7 +34,7 @@ def join(tiles: Tiles, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value
         dims[axis : axis + 1] = [tiles.runs(cut), extent]
         axis += 1
     piece = outer.named(extent - tiles.beside_core * cut.step)
-    total = outer.named((tiles.idle_trips + tiles.trips) * piece)
+    total = outer.named(tiles.all_trips * piece)
     is_interleaved = any(size != 1 for size in dims[:axis])
     if (is_interleaved or total != dims[axis]) and joins_in_one_copy(tiles.shapes, value, cut):
         return _picked(tiles, stacked, value, cut, dims[:axis], piece)
@@ -91,7 +91,7 @@ def _picked(
     if len(inner := dims[cut.axis + 1 :]) == 1:
         rows = outer.op("Flatten", stacked, axis=len(leading) + 2)
     else:
-        count = (tiles.idle_trips + tiles.trips) * pitch
+        count = tiles.all_trips * pitch
         rows = outer.op("Reshape", stacked, outer.vector((count, *inner)), allowzero=1)
     whole = outer.op("Gather", rows, places)
     whole.meta[_JOINED_AXES] = cut.axis + 1

@@ -73,7 +73,9 @@ class Loop:
             parts[node] = slice(start, start + len(kept or partial))
             states += kept
             results += partial
-        body.without_memory_pattern()
+        if not tiles.flat_trips:
+            body.without_memory_pattern()
+        states = [(first, now, tiles.unless_spare(now, then)) for first, now, then in states]
         first, current, following = ([state[index] for state in states] for index in range(3))
         # What makes the states stays last in the file.
         body.nodes.sort(key=lambda node: not {*following}.isdisjoint(node.outputs))
@@ -102,7 +104,7 @@ class Loop:
                 found = running.results(self.outer, node, combiner, outputs[parts[node]], cut.axis)
             else:
                 partial = list(stacked[parts[node]])
-                if tiles.idle_trips != 0:
+                if tiles.all_trips != tiles.trips:
                     bounds = tiles.idle_trips, tiles.idle_trips + tiles.trips
                     partial = [self.outer.slice(each, 0, *bounds) for each in partial]
                 found = reductions.combined(self.outer, self.shapes, node, combiner, partial)

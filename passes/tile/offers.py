@@ -104,7 +104,8 @@ class Surveyor:
                 offer = Offer(
                     span,
                     price.peak_bytes,
-                    price.added_seconds + quote.tolls.seconds(price.tilings[0].trips),
+                    price.added_seconds
+                    + quote.tolls.seconds(price.tilings[0].trips, price.is_flat),
                     quote.replaces,
                     price.doubtful_seconds,
                 )
@@ -187,6 +188,7 @@ class Surveyor:
         trips = max(tiling.trips for tiling in price.tilings)
         kind = "overlapping tiles" if any(any(stage.halo) for stage in region.stages) else "tiles"
         kind = "tiles that carry rows" if any(streams) else kind
+        kind = f"{kind}, written out" if price.is_flat else kind
         apply = functools.partial(
             apply_region,
             site.model,
@@ -199,6 +201,7 @@ class Surveyor:
             device=site.goal.device,
             least_hidden_bytes=site.floor_bytes,
             bypass=Tolls(site, region).bypass(trips),
+            is_flat=price.is_flat,
         )
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"
         summary = f"{nodes} into {loops} of {trips} {kind}"

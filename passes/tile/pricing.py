@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads, reads_bytes
+from onnx_memopt.passes.flat import MOST_TILES, can_write_out
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.growth import Growth
@@ -31,6 +32,15 @@ class Price:
     peak_bytes: int
     added_seconds: float
     doubtful_seconds: float
+    is_flat: bool = False
+
+
+def _picks(ladders: Sequence[Sequence[Tiling]]) -> Iterator[tuple[int, list[Tiling]]]:
+    """For each number of bytes that a tile may take: the fastest tiling of every stage."""
+    for most_bytes in {tiling.nbytes for ladder in ladders for tiling in ladder}:
+        fitting = [[t for t in each if t.nbytes <= most_bytes] for each in ladders]
+        if all(fitting):
+            yield most_bytes, [min(each, key=lambda t: t.uncached_seconds) for each in fitting]
 
 
 class Pricer:
@@ -66,23 +76,42 @@ class Pricer:
         )
         saved = sum(self._seconds[n] for n in region.placements if n not in credited)
         saved -= self._prices.seconds(w for s in region.stages for w in self._joins(s, growth))
-        found = []
-        for moves_filters, more_bytes in self._homes_of_filters(region):
+        found: list[Price] = []
+        if self._may_be_flat(region):
+            found += self._flat_prices(region, held, joining, inside, saved)
+        for moves_filters, more_bytes in () if self._goal.flat else self._homes_of_filters(region):
             ladders = [
                 self._ladders.ladder(s, inside, moves_filters, streams) for s in region.stages
             ]
-            for most_bytes in {tiling.nbytes for ladder in ladders for tiling in ladder}:
-                fitting = [[t for t in each if t.nbytes <= most_bytes] for each in ladders]
-                if all(fitting):
-                    picks = [min(each, key=lambda t: t.uncached_seconds) for each in fitting]
-                    seconds = sum(pick.seconds for pick in picks)
-                    doubtful = sum(pick.uncached_seconds for pick in picks) - seconds
-                    # The arena can seldom put a large tensor just where tiles were.
-                    nbytes = (
-                        max(held + most_bytes, joining + most_bytes // 2) + more_bytes + handles
-                    )
-                    found.append(Price(picks, moves_filters, nbytes, seconds - saved, doubtful))
+            for most_bytes, picks in _picks(ladders):
+                seconds = sum(pick.seconds for pick in picks)
+                doubtful = sum(pick.uncached_seconds for pick in picks) - seconds
+                # The arena can seldom put a large tensor just where tiles were.
+                nbytes = max(held + most_bytes, joining + most_bytes // 2) + more_bytes + handles
+                found.append(Price(picks, moves_filters, nbytes, seconds - saved, doubtful))
         return undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
+
+    def _may_be_flat(self, region: Region) -> bool:
+        """Where loops cost next to nothing, they are no worse at any size."""
+        is_wanted = self._goal.flat or self._prices.bytes_per_subgraph > 0
+        return is_wanted and all(can_write_out(node, self._shapes) for node in region.placements)
+
+    def _flat_prices(
+        self, region: Region, held: int, joining: int, inside: int, saved: float
+    ) -> Iterator[Price]:
+        """No trip costs anything of itself, but the pieces of each result are copied to a stack."""
+        exports = [self._bytes(value) for stage in region.stages for value in stage.exports]
+        ladders = [
+            [t for t in self._ladders.ladder(s, inside, True, False) if t.trips <= MOST_TILES]
+            for s in region.stages
+        ]
+        stacking = max(joining, held + max(exports, default=0))
+        for most_bytes, picks in _picks(ladders):
+            seconds = sum(t.seconds - t.trips * self._prices.seconds_per_trip for t in picks)
+            seconds += sum(map(self._prices.copy_seconds, exports)) - saved
+            doubtful = sum(t.uncached_seconds - t.seconds for t in picks)
+            nbytes = max(held + most_bytes, stacking + most_bytes // 2)
+            yield Price(picks, True, nbytes, seconds, doubtful, is_flat=True)
 
     def _bytes(self, value: ir.Value | None) -> int:
         return self._shapes.nbytes(value) or 0

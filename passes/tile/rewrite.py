@@ -39,6 +39,7 @@ def apply_region(
     streams: Sequence[Stream | None] = (),
     least_hidden_bytes: int = 0,
     bypass: Bypass | None = None,
+    is_flat: bool = False,
 ) -> None:
     """Leaves the graph unsorted."""
     outer = Builder(model)
@@ -56,7 +57,8 @@ def apply_region(
     wholes: dict[ir.Value, ir.Value] = {}
     for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
         if stream is None:
-            kind, tiles = Loop, Tiles(loops, shapes, *_sizing(region, stage, units, tile_units))
+            sizing = _sizing(region, stage, units, tile_units)
+            kind, tiles = Loop, Tiles(loops, shapes, *sizing, is_flat=is_flat)
         else:
             results = dataclasses.replace(stage, halo=(0, 0), least_units=1)
             kind, tiles = StreamingLoop, Tiles(loops, shapes, results, units, stream.lead_units)

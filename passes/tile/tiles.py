@@ -16,9 +16,15 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, maximum, minimum, product
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.region import Stage
+from onnx_memopt.target.control import TILE_INDEX
 
 _SIZES_THAT_BOUND_A_TILE = 4
 _LEAST_SHARE_OF_PLANNED_TILE = 4  # thinner tiles would trade much time for little memory
+
+
+def _least_units(stage: Stage) -> int:
+    """Balancing can halve a tile."""
+    return 2 * stage.least_units if stage.least_units > 1 else 1
 
 
 def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int) -> Dim:
@@ -39,8 +45,7 @@ def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int
     least = max(
         planned_units // _LEAST_SHARE_OF_PLANNED_TILE,
         min(planned_units, 2 * sum(stage.halo)),
-        # Balancing can halve a tile.
-        2 * stage.least_units if stage.least_units > 1 else 1,
+        _least_units(stage),
     )
     planned_bits = ZERO + planned_units * max(unit_bits)
     return maximum(planned_bits // maximum(*unit_bits.values()), least)
@@ -63,14 +68,29 @@ class Tiles:
     """Equal tiles. The last is moved back to end where the whole does."""
 
     def __init__(
-        self, outer: Builder, shapes: Shapes, stage: Stage, planned_units: int, lead_units: int = 0
+        self,
+        outer: Builder,
+        shapes: Shapes,
+        stage: Stage,
+        planned_units: int,
+        lead_units: int = 0,
+        *,
+        is_flat: bool = False,
     ) -> None:
-        """`lead_units` is how far some nodes run ahead, which takes trips before the first."""
+        """`lead_units` is how far some nodes run ahead, which takes trips before the first.
+
+        A flat loop makes the planned number of trips at any size. Spare ones repeat the last tile.
+        """
         self.outer, self.body, self.shapes = outer, outer.nested(), shapes
         named = outer.named
         units = self.units = named(stage.units)
         gaps = [named(maximum(a - b, b - a)) for a, b in stage.guards]
-        largest = named(_tile_units(outer, shapes, stage, planned_units))
+        self.flat_trips = -(-(stage.units.hint or 1) // planned_units) if is_flat else 0
+        largest = named(
+            maximum(ceil_div(units, self.flat_trips), _least_units(stage))
+            if is_flat
+            else _tile_units(outer, shapes, stage, planned_units)
+        )
         if gaps:
             largest = named(largest + units * minimum(named(maximum(*gaps)), 1))
         self.trips = named(maximum(ceil_div(units, largest), 1))
@@ -82,8 +102,10 @@ class Tiles:
         self.has_halo = any(stage.halo)
 
         self.idle_trips = ZERO
-        self.index_input = self.body.input("tile", ir.DataType.INT64, [1])
+        self.index_input = self.body.input(TILE_INDEX, ir.DataType.INT64, [1])
         self.index = self.trips_before = self.body.named(self.index_input)
+        if is_flat:
+            self.index = self.body.named(minimum(self.index, named(self.trips - 1)))
         if lead_units:
             lead = lead_units * minimum(self.beside_core, 1)
             self.idle_trips = named(ceil_div(lead, maximum(self.core, 1)))
@@ -100,8 +122,26 @@ class Tiles:
         core_start = minimum(index * self.core, self.beside_core)
         return self.body.named(minimum(maximum(core_start - self._halo_before, 0), self.dropped))
 
+    @property
+    def all_trips(self) -> Dim:
+        """With the idle and the spare ones."""
+        return ZERO + self.flat_trips if self.flat_trips else self.idle_trips + self.trips
+
+    def unless_spare(self, current: ir.Value, following: ir.Value) -> ir.Value:
+        """A state after this trip. A spare trip leaves it as it was."""
+        if not self.flat_trips:
+            return following
+        body = self.body
+        both = body.op("Concat", *(body.unsqueeze(v, [0]) for v in (following, current)), axis=0)
+        is_spare = minimum(body.named(self.trips_before - self.index), 1)
+        kept = body.op("Gather", both, body.scalar(is_spare))
+        kept.type, kept.shape = current.type, current.shape
+        return kept
+
     def indices(self) -> ir.Value:
         """If the runtime knew how many, it would keep a dead stack for a later loop like this."""
+        if self.flat_trips:
+            return self.outer.constant([[trip] for trip in range(self.flat_trips)])
         outer, stop = self.outer, self.outer.dim(self.trips)
         stop = stop if self.trips.value is None else outer.unfoldable(stop)
         return outer.unsqueeze(outer.range(-self.idle_trips, stop), [1])
