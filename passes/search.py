@@ -18,7 +18,6 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.passes.flat import written_out
 from onnx_memopt.passes.no_pattern import is_worth_wrapping
 from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.rounds import RESOLUTION, Plan, Round, Summaries
@@ -145,8 +144,6 @@ class Search:
         self, plan: Plan | None, model: ir.Model, estimate: Estimate, summaries: Summaries
     ) -> Point:
         """With `no-pattern`, if that pass is going to act."""
-        if plan and (written := written_out(model, self._goal)) is not model:
-            model, estimate = written, estimate_peak(written, self._goal)
         is_wrapped = is_worth_wrapping(estimate, self._goal)
         figures = estimate.wrapped if is_wrapped else estimate
         ratio = figures.seconds / self._seconds

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import is_built
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import weight_of
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand
@@ -28,6 +31,13 @@ def is_flat(node: ir.Node) -> bool:
         return False
     index = node.attributes["body"].as_graph().inputs[-1]
     return (index.name or "").startswith(f"{TILE_INDEX}/") and weight_of(indices) is not None
+
+
+def written_nodes(graph: ir.Graph, shapes: Shapes) -> Iterator[ir.Node]:
+    """Those of all scopes, each as often as the file will hold it."""
+    for node in graph:
+        inner = [each for body in subgraphs(node) for each in written_nodes(body, shapes)]
+        yield from inner * trip_count(node, shapes) if is_flat(node) else (node, *inner)
 
 
 def trip_count(node: ir.Node, shapes: Shapes) -> int:
@@ -66,6 +76,6 @@ def held_bytes(node: ir.Node, shapes: Shapes) -> list[int]:
 
 
 def stacked_bytes(node: ir.Node, shapes: Shapes) -> list[int]:
-    """A Loop keeps each trip's results apart until it ends, and then joins them."""
-    stacked = node.outputs[carried_count(node) :] if node.op_type == "Loop" else []
+    """A Loop keeps each trip's results apart and joins them at its end, as flat tiles do."""
+    stacked = node.outputs[carried_count(node) :] if node.op_type == "Loop" or is_flat(node) else []
     return [shapes.nbytes(value) or 0 for value in stacked]

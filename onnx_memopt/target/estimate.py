@@ -13,8 +13,9 @@ from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.target.control import busy_trip_count, is_flat
+from onnx_memopt.target.control import busy_trip_count, is_flat, written_nodes
 from onnx_memopt.target.loading import estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
@@ -90,7 +91,8 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
 
     prices, after_run = PRICES[goal.device], held_after_each_run(program)
     running = _KERNEL_CODE_BYTES * on_cpu
-    running += prices.bytes_per_subgraph * len(list(model.graph.subgraphs()))
+    bodies = (body for node in written_nodes(model.graph, shapes) for body in subgraphs(node))
+    running += prices.bytes_per_subgraph * len(list(bodies))
     runtime = loading.other_bytes + running
 
     wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.fusion import Operation
 from onnx_memopt.target.packing import packs
 from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, lower, widening
@@ -18,7 +19,7 @@ from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB
 """The runtime's code that loading touches, and its tables of operators."""
-_NODE_BYTES = 3 * KIB
+NODE_BYTES = 3 * KIB
 _LARGEST_HEAP_BYTES = 32 * MIB
 """Larger blocks are mapped by `malloc` one by one, and go back to the system when freed."""
 _STRANDED_SHARE = 0.7
@@ -91,7 +92,7 @@ def estimate_loading(
     if goal.device != "cpu":
         return Loading(resident, 0, resident)
 
-    own = _RUNTIME_BYTES + _NODE_BYTES * sum(1 for _ in model.graph.all_nodes()) + nested
+    own = _RUNTIME_BYTES + NODE_BYTES * sum(1 for _ in written_nodes(model.graph, shapes)) + nested
     other = own + _stranded_bytes(weights.values())
     untouched = sum(min(w.read_bytes, w.nbytes) for w in counted if w.is_mapped)
     parsing = max((weight.nbytes for weight in embedded), default=0)

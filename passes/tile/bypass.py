@@ -48,7 +48,7 @@ class Small:
 
 def small_inputs(site: Site, trips: int) -> Small | None:
     """Up to one tile of the input that shrinks most, if a further size is that small."""
-    if PRICES[site.goal.device].bytes_per_subgraph:  # a GPU pays dearly for each If
+    if site.goal.flat or PRICES[site.goal.device].bytes_per_subgraph:  # a GPU pays for each If
         return None
     target = site.shapes
     shares = {
@@ -90,7 +90,8 @@ class Tolls:
     def seconds(self, trips: int, is_flat: bool) -> float:
         if is_flat:
             return sum(
-                each.worth * self._flat_seconds(each.shapes, trips) for each in self._looping_seconds
+                each.worth * self._flat_seconds(each.shapes, trips)
+                for each in self._looping_seconds
             )
         bypass, total = self.bypass(trips), 0.0
         for each, looping in self._looping_seconds.items():

@@ -19,6 +19,7 @@ from onnx_memopt.passes.tile.ladders import Ladders, Tiling
 from onnx_memopt.passes.tile.region import Region, Stage
 from onnx_memopt.passes.tile.shared import Family
 from onnx_memopt.solvers.planner import undominated
+from onnx_memopt.target.loading import NODE_BYTES
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Buffer
 from onnx_memopt.target.work import Work, copying, shuffling
@@ -111,6 +112,9 @@ class Pricer:
             seconds += sum(map(self._prices.copy_seconds, exports)) - saved
             doubtful = sum(t.uncached_seconds - t.seconds for t in picks)
             nbytes = max(held + most_bytes, stacking + most_bytes // 2)
+            if self._goal.device == "cpu":
+                pairs = zip(picks, region.stages, strict=True)
+                nbytes += NODE_BYTES * sum(t.trips * len(stage.placements) for t, stage in pairs)
             yield Price(picks, True, nbytes, seconds, doubtful, is_flat=True)
 
     def _bytes(self, value: ir.Value | None) -> int:

@@ -15,6 +15,7 @@ import onnxruntime as ort
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.passes.flat import can_write_out, written_out
 from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.concatenations import can_split_readers, split_readers
@@ -33,6 +34,8 @@ from tests.tiling import forms_in, random_stream, stream_forms
 KINDS = {"chain": Chain, "branched": Branched, "network": Network}
 _REWRITES = 2
 _NUDGES = 6
+_MOST_FLAT_TILES = 4
+_SEEDS_FOR_A_FLAT_REWRITE = 4
 
 
 @dataclass
@@ -119,10 +122,23 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
                     rng.randint(1, 4) * 2 ** (s.least_units > 1) * s.least_units
                     for s in region.stages
                 ]
-                streams = [random_stream(stage, rng) for stage in region.stages]
+                is_flat = "flat" in forms and all(
+                    can_write_out(n, shapes) for n in region.placements
+                )
+                streams = [None if is_flat else random_stream(s, rng) for s in region.stages]
+                if is_flat:
+                    least = [(s.units.hint or 0) // _MOST_FLAT_TILES for s in region.stages]
+                    units = list(map(max, units, least))
                 forms.update(form for stream in streams if stream for form in stream_forms(stream))
                 apply_region(
-                    model, timeline, shapes, region, units, moves_filters=True, streams=streams
+                    model,
+                    timeline,
+                    shapes,
+                    region,
+                    units,
+                    moves_filters=True,
+                    streams=streams,
+                    is_flat=is_flat,
                 )
                 model.graph.sort()
                 return True
@@ -144,8 +160,14 @@ def _wrapped(model, sizes, reserved_bytes):
     return wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
 
 
-def _rewritten(model, sizes, rng):
-    result, forms = model.clone(), set()
+def _written_out(model, forms):
+    """The model as a file would hold it, and its forms. `flat` stays only if a loop was."""
+    written = written_out(model, Goal())
+    return written, sorted((forms - {"flat"} if written is model else forms) | forms_in(model))
+
+
+def _rewritten(model, sizes, rng, forms):
+    result = model.clone()
     applied = {
         "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
         "gather": any(n.op_type == "Resize" for n in result.graph)
@@ -153,15 +175,15 @@ def _rewritten(model, sizes, rng):
         and _gathered(result, sizes),
         "tile": _tiled(result, sizes, rng, forms),
         "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng, forms),
-        "wrap": rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])),
     }
-    kinds = [kind for kind, is_applied in applied.items() if is_applied]
-    return result, [*kinds, *sorted(forms | forms_in(result))]
+    result, forms = _written_out(result, forms)
+    applied["wrap"] = rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64]))
+    return result, [*(kind for kind, is_applied in applied.items() if is_applied), *forms]
 
 
-def _rewritten_in_loops(model, sizes, rng):
+def _rewritten_in_loops(model, sizes, rng, forms):
     """One loop or several in a row, and at times another inside one of them."""
-    result, forms, loops = model.clone(), set(), rng.choice([1, 1, 2, 3])
+    result, loops = model.clone(), rng.choice([1, 1, 2, 3])
     if rng.random() < 0.3 and _gathered(result, sizes):
         forms.add("gather")
     if rng.random() < 0.5 and _summed(result, sizes):
@@ -174,9 +196,10 @@ def _rewritten_in_loops(model, sizes, rng):
     inner = (node for node in result.graph.all_nodes() if node.graph is not result.graph)
     if rng.random() < 0.3:
         _tiled(result, sizes, rng, forms, _windowed(inner))
+    result, forms = _written_out(result, forms)
     if rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])):
-        forms.add("wrap")
-    return result, sorted(forms | forms_in(result))
+        forms.append("wrap")
+    return result, forms
 
 
 def _windowed(nodes):
@@ -286,8 +309,10 @@ def examine(seed, kind="chain", on_rewriting=lambda: None):
     on_rewriting()
     try:
         assert_shapes_hold(model, feeds)
-        for _ in range(_REWRITES):
-            result, kinds = rewritten(model, sizes_of(feeds[0]), chain.random)
+        # Flat tiles are many nodes to load, so only some graphs get them.
+        flat = [{"flat"}] if seed % _SEEDS_FOR_A_FLAT_REWRITE == 0 else []
+        for forms in [*(set() for _ in range(_REWRITES)), *flat]:
+            result, kinds = rewritten(model, sizes_of(feeds[0]), chain.random, forms)
             outcome.rewrites += kinds
             if kinds:
                 running, new_warnings = load(result)

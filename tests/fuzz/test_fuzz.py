@@ -9,7 +9,7 @@ from tests.fuzz.graphs import OPERATORS
 
 LOOP_FORMS = {
     *("carried rows", "unpadded convolution", "remade skip", "nested"),
-    *("joined in one copy", "read from a stack", "blocked tile"),
+    *("joined in one copy", "read from a stack", "blocked tile", "flat"),
 }
 
 
@@ -33,5 +33,5 @@ def test_no_forced_rewrite_changes_an_output():
     assert {name for each in found for name in each.operators} == set(OPERATORS)
     graphs = collections.Counter(kind for each in found for kind in set(each.rewrites))
     assert graphs["tile"] >= 0.7 * len(found)
-    assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap")) >= 5
+    assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap", "flat")) >= 5
     assert sum(each.excused for each in found) <= 0.01 * sum(each.comparisons for each in found)
