@@ -35,3 +35,10 @@ def test_no_forced_rewrite_changes_an_output():
     assert graphs["tile"] >= 0.7 * len(found)
     assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap", "flat")) >= 5
     assert sum(each.excused for each in found) <= 0.01 * sum(each.comparisons for each in found)
+
+
+def test_no_loop_around_a_branch_or_an_inner_loop_changes_an_output():
+    with contextlib.closing(outcomes(kind="branched")) as stream:
+        found = list(itertools.islice(stream, 30))
+    assert [f"seed {each.seed}: {each.fault}" for each in found if each.fault] == []
+    assert sum("tile" in each.rewrites for each in found) >= 15
