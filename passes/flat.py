@@ -41,7 +41,7 @@ def written_out(model: ir.Model, goal: Goal) -> ir.Model:
         _drop_sequences(model)
     # Inner loops come later in a walk, and go first.
     for loop in reversed([node for node in model.graph.all_nodes() if is_flat(node)]):
-        _write_out(model, loop)
+        _write_out(model, loop, goal.device)
     model.graph.sort()
     return model
 
@@ -56,7 +56,7 @@ def _drop_sequences(model: ir.Model) -> None:
             remove_unused([node, *builder.nodes])
 
 
-def _write_out(model: ir.Model, loop: ir.Node) -> None:
+def _write_out(model: ir.Model, loop: ir.Node, device: str) -> None:
     builder, graph, (body,) = Builder(model), loop.graph, subgraphs(loop)
     indices = loop.inputs[-1] and weight_of(loop.inputs[-1])
     assert graph is not None and indices is not None
@@ -65,7 +65,7 @@ def _write_out(model: ir.Model, loop: ir.Node) -> None:
     states, trips = list(loop.inputs[:count]), list[Sequence[ir.Value]]()
     results: Sequence[ir.Value] = ()
     for index in indices.numpy():
-        inputs = [*states, _after(builder, builder.constant(index), results)]
+        inputs = [*states, _after(builder, builder.constant(index), results, device)]
         results = _trip(builder, body, inputs, shared)
         states[:] = results[:count]
         trips.append(results[count:])
@@ -97,10 +97,16 @@ def _shared_constants(
     return shared
 
 
-def _after(builder: Builder, index: ir.Value, earlier: Iterable[ir.Value]) -> ir.Value:
-    """The index, once a trip has all its results. No runtime can then run two tiles at once."""
+def _after(builder: Builder, index: ir.Value, earlier: Iterable[ir.Value], device: str) -> ir.Value:
+    """The index, once a trip has all its results. No runtime can then run two tiles at once.
+
+    Size is never folded away, but of a GPU's results only that of Shape is read without a wait.
+    """
     for value in earlier:
-        if value.dtype not in _LACK_SIZE_KERNEL:
+        if device != "cpu":
+            first = builder.op("Concat", index, builder.op("Shape", value), axis=0)
+            index = builder.op("Gather", first, builder.constant([0]))
+        elif value.dtype not in _LACK_SIZE_KERNEL:
             zero = builder.op("Mul", builder.op("Size", value), builder.constant(0))
             index = builder.op("Add", index, zero)
     return index

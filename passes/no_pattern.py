@@ -18,7 +18,7 @@ from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.local_weights import LocalWeights
-from onnx_memopt.passes.reserving import after_reserving
+from onnx_memopt.passes.reserving import after_reserving, reserve_first
 from onnx_memopt.passes.widening import widen_convolutions
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
@@ -33,13 +33,14 @@ class NoPatternPass(MemoryPass):
 
     The first run of a graph records a memory pattern, and the second allocates it as one block
     beside what the first left in the arena. No option in a model file turns that off, but a
-    subgraph that captures a sequence records none.
+    subgraph that captures a sequence records none. On a GPU, where a branch costs memory, the
+    arena is made to take one region instead, which serves both runs.
     """
 
     name = "no-pattern"
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
-        if goal.flat:
+        if goal.flat and goal.device == "cpu":
             self.notes = ["needs an If, which --flat forbids"]
             return False
         if model.opset_imports.get("", 0) < FIRST_OPSET:
@@ -50,25 +51,28 @@ class NoPatternPass(MemoryPass):
         if not is_worth_wrapping(before, goal):
             return False
         reserved_bytes = before.wrapped.reserved_bytes
-        if not wrap(
-            model, shapes, moves_filters=goal.device == "cpu", reserved_bytes=reserved_bytes
-        ):
+        gain = format_bytes(before.peak_bytes - before.wrapped.peak_bytes)
+        if goal.device != "cpu":
+            is_done = reserve_first(model, shapes, reserved_bytes)
+            self.notes = [f"one region of the arena for every run (planned: {gain} less)"] * is_done
+            return is_done
+        if not wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes):
             self.notes = ["an output is not a tensor"]
             return False
-        gain = before.peak_bytes - before.wrapped.peak_bytes
-        self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
+        self.notes = [f"no memory pattern on the second run (planned: {gain} less)"]
         return True
 
 
 def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
     """Whether it saves a greater share of memory than it adds of time, or helps a missed budget."""
     share = max(_LEAST_GAIN_SHARE, estimate.wrapped.seconds / (estimate.seconds or 1) - 1)
-    if _unpacks_recurrent_weights(estimate.program.graph):
+    if goal.device == "cpu" and _unpacks_recurrent_weights(estimate.program.graph):
         share = _SHARE_WORTH_UNPACKING
     if estimate.peak_bytes > (goal.budget_bytes or estimate.peak_bytes):
         share = 0
     gain = estimate.peak_bytes - estimate.wrapped.peak_bytes
-    return not goal.flat and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
+    is_allowed = not goal.flat or goal.device != "cpu"
+    return is_allowed and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
 def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:

@@ -1,4 +1,4 @@
-"""Making the runtime's arena take one large region as a run begins, without writing to it.
+"""Making the runtime's arena take one large region as a run begins.
 
 In regions that double, large tensors leave each partly used. In one that is nearly full, a small
 tensor goes to the unused end, which is then the smallest gap. One with room to spare has neither
@@ -13,13 +13,52 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.graph.builder import Builder
-from onnx_memopt.ops.dims import dim, minimum, product
+from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
+from onnx_memopt.ops.dims import Dim, dim, minimum, product
 
 _LEAST_SHARE_OF_INPUT = 0.75
+_BYTES_PER_FLOAT = 4
 _HIDDEN_SIZE = 32
 _GATES = 4 * _HIDDEN_SIZE
-_BYTES_PER_STEP = 4 * _GATES
+_BYTES_PER_STEP = _BYTES_PER_FLOAT * _GATES
+
+
+def _unless_small(shapes: Shapes, inputs: Iterable[ir.Value], count: int) -> Dim:
+    """The count, or one for an input that is clearly below the target size."""
+    largest = max(inputs, key=lambda value: shapes.nbytes(value) or 0, default=None)
+    if (dims := shapes.dims(largest)) is None or not (elements := product(dims).hint):
+        return dim(count)
+    share = minimum(product(dims) // max(int(_LEAST_SHARE_OF_INPUT * elements), 1), 1)
+    return 1 + (count - 1) * share
+
+
+def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> bool:
+    """Without a branch: the inputs are read through views whose shapes wait for a tensor so large.
+
+    The memory pattern of later runs then fits the region that the first has left.
+    False, with nothing changed, if no input has a view.
+    """
+    graph, builder = model.graph, Builder(model)
+    inputs = [v for v in graph.inputs if shapes.dims(v) and shapes.dtype(v) in PLAIN_TYPES]
+    inputs = [value for value in inputs if not value.is_initializer() and value.uses()]
+    if not inputs:
+        return False
+    readers = {value: list(value.uses()) for value in inputs}
+    count = builder.dim(_unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_FLOAT)))
+    # Size is never folded, so neither is this when the sizes are fixed.
+    count = builder.op(
+        "Add", count, builder.op("Mul", builder.op("Size", inputs[0]), builder.dim(0))
+    )
+    done = builder.op("Shape", builder.op("ConstantOfShape", count))
+    for value in inputs:
+        # A length of zero keeps the input's own.
+        zeros = builder.op("Mul", builder.constant([0] * len(shapes.dims(value) or ())), done)
+        view = builder.op("Reshape", value, zeros)
+        view.type, view.shape = value.type, value.shape
+        for node, index in readers[value]:
+            node.replace_input_with(index, view)
+    graph.insert_before(graph[0], builder.nodes)
+    return True
 
 
 def after_reserving(
@@ -29,11 +68,8 @@ def after_reserving(
 
     An LSTM asks for the gates of all its steps, and writes those of as many as it is told to run.
     """
-    steps, branch, unused = dim(-(-nbytes // _BYTES_PER_STEP)), outer.nested(), outer.nested()
-    largest = max(inputs, key=lambda value: shapes.nbytes(value) or 0, default=None)
-    if (dims := shapes.dims(largest)) is not None and (elements := product(dims).hint):
-        share = minimum(product(dims) // max(int(_LEAST_SHARE_OF_INPUT * elements), 1), 1)
-        steps = 1 + (steps - 1) * share
+    steps = _unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_STEP))
+    branch, unused = outer.nested(), outer.nested()
     # A sum with this zero is no constant, which the runtime would make into a weight.
     shape = branch.op("Add", branch.vector([steps, 1, 1]), branch.without_memory_pattern())
     lengths = shape, *(branch.vector([1, _GATES, width]) for width in (1, _HIDDEN_SIZE))

@@ -111,6 +111,8 @@ class Scratch:
     until: str | Callable[[ir.Node], str | None] | None = None
     is_in_arena: bool = True
     """Otherwise the kernel takes it from the heap, where the runtime's statistics miss it."""
+    size_on_cuda: Callable[[KernelCall], int] | None = None
+    """If that kernel differs."""
 
 
 @functools.cache
@@ -159,8 +161,14 @@ def contrib(names: str) -> str:
     return "".join(f" {CONTRIB}.{name}" for name in names.split())
 
 
-def one_scratch(size: Callable[[KernelCall], int]) -> dict[str, Scratch]:
-    return {"scratch": Scratch(size)}
+def one_scratch(
+    size: Callable[[KernelCall], int], on_cuda: Callable[[KernelCall], int] | None = None
+) -> dict[str, Scratch]:
+    return {"scratch": Scratch(size, size_on_cuda=on_cuda)}
+
+
+def cpu_scratch(size: Callable[[KernelCall], int]) -> dict[str, Scratch]:
+    return one_scratch(size, on_cuda=lambda _: 0)
 
 
 def in_place(

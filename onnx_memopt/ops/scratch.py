@@ -62,20 +62,21 @@ def kernel_call(node: ir.Node, shapes: Shapes) -> KernelCall | None:
     return KernelCall(node, inputs, outputs, itemsize, shapes.opset)
 
 
-def scratch_requests(node: ir.Node, shapes: Shapes) -> list[ScratchRequest]:
+def scratch_requests(node: ir.Node, shapes: Shapes, device: str = "cpu") -> list[ScratchRequest]:
     """All that the node asks for."""
-    return _requests(node, kernel_call(node, shapes)) if record_of(node).scratch else []
+    return _requests(node, kernel_call(node, shapes), device) if record_of(node).scratch else []
 
 
 def requests_at(call: KernelCall) -> list[ScratchRequest]:
     """The same, for shapes that a run has found."""
-    return _requests(call.node, call)
+    return _requests(call.node, call, "cpu")
 
 
-def _requests(node: ir.Node, call: KernelCall | None) -> list[ScratchRequest]:
+def _requests(node: ir.Node, call: KernelCall | None, device: str) -> list[ScratchRequest]:
     requests = []
     for name, rule in record_of(node).scratch.items():
-        nbytes = None if call is None else int(rule.size(call))
+        size = rule.size_on_cuda if device == "cuda" and rule.size_on_cuda else rule.size
+        nbytes = None if call is None else int(size(call))
         if nbytes is not None and nbytes < 0:
             raise InputError(f"{node.op_type} asks for {nbytes} bytes of scratch {name!r}")
         until = rule.until(node) if callable(rule.until) else rule.until

@@ -22,17 +22,14 @@ from onnx_memopt.target.profile import Profile, build_profile
 from onnx_memopt.target.program import FURTHEST_PACKING, Program, lower
 from onnx_memopt.target.replay import Replay
 from onnx_memopt.target.work import unpacked
-from onnx_memopt.units import MIB
 
-_KERNEL_CODE_BYTES = 3 * MIB
-"""The code and thread stacks that the first run touches."""
 _ROOM_IN_A_REGION = 1.5
 _SLACK_WORTH_RESERVING = 0.1
 
 
 @dataclass(frozen=True)
 class Wrap:
-    """The model once `no-pattern` has moved its graph into a branch."""
+    """The model once `no-pattern` has moved its graph into a branch, or reserved on a GPU."""
 
     peak_bytes: int
     seconds: float
@@ -83,26 +80,32 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
 
     def held_after_each_run(program: Program, reserved_bytes: int = 0) -> list[int]:
         replay, found = Replay(shapes), []
-        for _ in range(1 if reserved_bytes else 2):  # one region is the same for each run
+        for value in () if on_cpu else dict(lowered.weight_reads):  # a GPU's arena holds them too
+            replay.arena.allocate(shapes.nbytes(value) or 0)
+        # Without a pattern, one region is the same for each run.
+        for _ in range(1 if reserved_bytes and not program.has_pattern else 2):
             replay.run(program, reserved_bytes)
-            held = replay.arena.resident_bytes() if on_cpu else replay.arena.reserved_bytes
+            arena = replay.arena
+            held = arena.resident_bytes() if on_cpu else arena.reserved_bytes - loading.weight_bytes
             found.append(max(held, activations + scratch))
         return found
 
     prices, after_run = PRICES[goal.device], held_after_each_run(program)
-    running = _KERNEL_CODE_BYTES * on_cpu
-    bodies = (body for node in written_nodes(model.graph, shapes) for body in subgraphs(node))
-    running += prices.bytes_per_subgraph * len(list(bodies))
+    holders = sum(any(subgraphs(node)) for node in written_nodes(model.graph, shapes))
+    running = prices.running_bytes + prices.bytes_per_subgraph * holders
     runtime = loading.other_bytes + running
 
     wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
-    running += wrapped.other_bytes + wrapped.weight_bytes + 2 * prices.bytes_per_subgraph
-    seconds, wraps = _seconds(program, shapes, prices, depth=1), []
+    running += wrapped.other_bytes + wrapped.weight_bytes
+    seconds, wraps = _seconds(program, shapes, prices, depth=int(on_cpu)), []
     # Just above a power of two, a request makes the arena take a region of twice its size. One
     # that is nearly filled would spill at the least error of the replay.
-    region_bytes = 1 << int(_ROOM_IN_A_REGION * (activations + scratch)).bit_length()
-    for reserved in (0, *(region_bytes // 2 + 1, region_bytes + 1) * on_cpu):
-        held = held_after_each_run(replace(program, has_pattern=False), reserved)[-1]
+    # A GPU pays for the room to spare.
+    room = _ROOM_IN_A_REGION if on_cpu else 1
+    region_bytes = 1 << int(room * (activations + scratch)).bit_length()
+    in_branch = replace(program, has_pattern=False)
+    for reserved in (*[0] * on_cpu, region_bytes // 2 + 1, region_bytes + 1):
+        held = held_after_each_run(in_branch if on_cpu else program, reserved)[-1]
         wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds, reserved))
         if wraps[-1].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
             break

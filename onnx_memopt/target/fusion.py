@@ -49,7 +49,7 @@ class Operation:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
     scratch_bytes: Sequence[int] = ()
-    """Beyond what `node` asks for."""
+    """On the CPU, beyond what `node` asks for."""
     more_work: Sequence[Work] = ()
     has_activation: bool = False
     fused: list[ir.Node] = field(default_factory=list)

@@ -39,7 +39,9 @@ class Prices:
     """A call that moves this much finds half of it in the cache."""
     seconds_per_trip: float
     bytes_per_subgraph: int
-    """What each body or branch holds, whatever it computes."""
+    """What each body or branch that runs holds, whatever it computes: a GPU's library handles."""
+    running_bytes: int
+    """What the first run adds: code and thread stacks, or the main graph's two sets of handles."""
 
     def picoseconds(self, rate: Rate, flops: Any, traffic: Any, matrix: Any) -> Any:
         """For numbers or arrays. Arithmetic hides most of a shorter wait for memory."""
@@ -98,12 +100,12 @@ _CPU_RATES = {
     "view": Rate(170000, 10, 10, 20),
 }
 
-# From an H100's data sheet, not fitted.
-_CUDA_RATES = dict.fromkeys(_CPU_RATES, Rate(5e6, 0.01, 0.5, 0.5))
+# From an H100's data sheet, not fitted. A view launches no kernel.
+_CUDA_RATES = dict.fromkeys(_CPU_RATES, Rate(3e6, 0.005, 0.3, 0.3)) | {"view": Rate(5e5, 0, 0, 0)}
 
 PRICES = {
-    "cpu": Prices(_CPU_RATES, 32, 8 * MIB, 5e-6, 0),
-    "cuda": Prices(_CUDA_RATES, 0, 1, 60e-6, 100 * MIB),
+    "cpu": Prices(_CPU_RATES, 32, 8 * MIB, 5e-6, 0, 3 * MIB),
+    "cuda": Prices(_CUDA_RATES, 0, 1, 60e-6, 100 * MIB, 200 * MIB),
 }
 
 

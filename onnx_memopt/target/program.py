@@ -16,7 +16,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.purity import is_repeatable
-from onnx_memopt.ops.record import Trait
+from onnx_memopt.ops.record import Trait, WorkKind
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.target.fusion import (
     Operation,
@@ -248,10 +248,10 @@ class _Emitter:
             elif tensor := self._read(value, operation in layout.reads_blocked or value is summand):
                 found[value] = tensor
         outputs = [self._new(value, is_blocked) for value in operation.outputs]
-        requests = [request.nbytes for request in scratch_requests(node, self._shapes)]
-        if self._lowering.device != "cpu" and node.op_type == "Where":
-            requests = []  # Only the CPU's kernel selects in two steps.
-        scratch = [nbytes for nbytes in (*requests, *operation.scratch_bytes) if nbytes]
+        device = self._lowering.device
+        requests = [request.nbytes for request in scratch_requests(node, self._shapes, device)]
+        requests += operation.scratch_bytes if device == "cpu" else ()
+        scratch = [nbytes for nbytes in requests if nbytes]
         kernel = Kernel(node, list(found.values()), outputs, scratch, step=step)
         kernel.body, kernel.fused = self._lowering.body_of.get(node), operation.fused
         kernel.work = kernel_work(
@@ -262,6 +262,9 @@ class _Emitter:
             is_packed=self._has_packed_matrix(node),
         )
         kernel.work = [*kernel.work, *operation.more_work]
+        if device != "cpu" and self._shapes.elements(operation.outputs[0]) is not None:
+            # Arithmetic on shapes stays on the host, and launches nothing.
+            kernel.work = [Work(WorkKind.VIEW.value, 0, 0)]
         if _runs_one_step(node, self._shapes):
             kernel.scratch_bytes, kernel.unwritten_bytes, kernel.work = [], sum(scratch), ()
         if summand is not None:

@@ -201,7 +201,9 @@ class Grower:
                 found[node] = placement
                 fresh = {
                     operand: operand_cut
-                    for operand, operand_cut in zip(node.inputs, placement.inputs, strict=True)
+                    for operand, operand_cut in zip(
+                        operands(node, placement), placement.inputs, strict=True
+                    )
                     if operand is not None and operand not in seen
                 }
                 seen.update(fresh)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx.reference import ReferenceEvaluator
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
@@ -255,6 +256,13 @@ def _nudged(feed, seed, step):
     }
 
 
+def _in_double(model, feed):
+    """The standard's own answer, for where the original's is its rounding. Or else None."""
+    wide = {name: a.astype(float) if a.dtype.kind == "f" else a for name, a in feed.items()}
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        return ReferenceEvaluator(ir.to_proto(model)).run(None, wide)
+
+
 def _compare(chain, original, result, feed, is_half):
     """Returns whether a difference was excused, as where a threshold magnifies rounding."""
     where, is_excused = sizes_of(feed).shapes, False
@@ -276,6 +284,8 @@ def _compare(chain, original, result, feed, is_half):
                 nudge = functools.partial(_nudged, seed=seed, step=step)
                 moved = _run(session(chain.model(nudge)), nudge(feed))[index]
                 wrong &= ~_apart(wanted, moved, share / 2)
+        if wrong.any() and (exact := _in_double(chain.model(), feed)):
+            wrong &= _apart(exact[index].astype(got.dtype), got, share)
         assert not wrong.any(), (
             f"output {index} has {got[wrong][:3]} for {wanted[wrong][:3]} "
             f"in {wrong.sum()} of {wrong.size} places, at {where}"

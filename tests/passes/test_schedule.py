@@ -168,7 +168,7 @@ def test_a_chain_and_a_result_are_left_as_they_are():
         schedule = SchedulePass(shapes={"x": feed["x"].shape})
         assert not schedule(model).modified
         assert ir.to_proto(model) == before
-        assert "no order" in schedule.notes[0]
+        assert not schedule.notes
 
 
 def test_anchors_that_an_edit_has_stranded_are_placed_again():

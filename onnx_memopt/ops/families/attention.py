@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import onnx_ir as ir
@@ -125,25 +126,32 @@ def _planes(call: KernelCall, mask_index: int) -> int:
     return call.node.attributes.get_int("num_heads", 1) + bool(has_mask)
 
 
-def _packed_scratch(call: KernelCall) -> int:
+def _cuda_planes(call: KernelCall, mask_index: int) -> int:
+    """Only a mask of padding rules out the kernels without scores. They are then held twice."""
+    return 2 * call.node.attributes.get_int("num_heads", 1) * bool(call.shape(mask_index))
+
+
+def _packed_scratch(call: KernelCall, planes: Callable[[KernelCall, int], int] = _planes) -> int:
     """All the scores, and the projected queries, keys and values."""
     length = _length(call.shape())
     projected = math.prod(call.shape()[:2]) * math.prod(call.shape(1)[1:]) * call.itemsize
-    return projected + _scores(call, _planes(call, 3), length, length + _length(call.shape(4)))
+    return projected + _scores(call, planes(call, 3), length, length + _length(call.shape(4)))
 
 
 def _transposed_operands(call: KernelCall) -> int:
     return sum(map(call.nbytes, range(3)))
 
 
-def _multi_head_scratch(call: KernelCall) -> int:
+def _multi_head_scratch(
+    call: KernelCall, planes: Callable[[KernelCall, int], int] = _planes
+) -> int:
     """With the scores, unless the flash kernel can run."""
     is_masked = any(shape is not None for shape in call.input_shapes[4:])
     if not (is_masked or attribute(call.node, "unidirectional") or any(call.output_shapes[1:])):
         return _transposed_operands(call)
     queries = math.prod(call.shape()[1:2])
     keys = (_length(call.shape(1)) or queries) + _length(call.shape(6))
-    return _transposed_operands(call) + _scores(call, _planes(call, 4), queries, keys)
+    return _transposed_operands(call) + _scores(call, planes(call, 4), queries, keys)
 
 
 def _flops(node: ir.Node, shapes: Shapes) -> float:
@@ -183,7 +191,7 @@ TABLE.add(
     "Attention",
     Trait.HALF_KERNEL,
     factors=_standard,
-    scratch=one_scratch(_standard_scratch),
+    scratch=one_scratch(_standard_scratch, on_cuda=_transposed_operands),
     examples={
         _HEADS + "{| [H,W]| bool[B,1,H,W]| [4,H,W]}": 3,
         f"<is_causal=1{{|, softcap=2.0|, scale=0.5}}> {_HEADS}{{|| [H,W]}}": 2,
@@ -197,7 +205,7 @@ TABLE.add(
     contrib("Attention"),
     factors=_packed,
     flops=_packed_flops,
-    scratch=one_scratch(_packed_scratch),
+    scratch=one_scratch(_packed_scratch, partial(_packed_scratch, planes=_cuda_planes)),
     examples={
         f"<num_heads=2, unidirectional={{0|1}}{_FILL}> [B,H,8] [8,24] [24]"
         "{| int32[B,H]| int32[B]| int32[B,H,H]| int32[B,H] _ [B,2,H,H]}": 1,
@@ -207,7 +215,7 @@ TABLE.add(
 TABLE.add(
     contrib("MultiHeadAttention"),
     factors=_multi_head,
-    scratch=one_scratch(_multi_head_scratch),
+    scratch=one_scratch(_multi_head_scratch, partial(_multi_head_scratch, planes=_cuda_planes)),
     examples={
         f"<num_heads=2{_FILL}> {_TOKENS}"
         "{| [24] int32[B,W] [B,2,H,W]| _ int32[B]| _ int32[B,H,W]}": 2,

@@ -34,8 +34,8 @@ from onnx_memopt.ops.record import (
     Trait,
     WorkKind,
     contrib,
+    cpu_scratch,
     in_place,
-    one_scratch,
 )
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of
 from onnx_memopt.ops.signature import signature
@@ -211,7 +211,7 @@ TABLE.add(
 )
 TABLE.add(
     "Max Min Mean Sum",
-    scratch=one_scratch(_partial_result),
+    scratch=cpu_scratch(_partial_result),
     examples={"[B,H,W]": 3, f"[B,H,W] {_OTHER}": 3, f"[B,H,W] {_OTHER} {{[W]|[B,H,W]|=1.}}": 3},
 )
 TABLE.add("And Or Xor", examples={"bool[B,H,W] bool[{W|B,H,W}]": 3})
@@ -246,8 +246,10 @@ TABLE.add(
 )
 TABLE.add(
     "Where",
-    scratch={f"side {side}": Scratch(partial(_selection, side=side)) for side in (1, 2)},
+    scratch={
+        f"side {i}": Scratch(partial(_selection, side=i), size_on_cuda=lambda _: 0) for i in (1, 2)
+    },
     work=WorkKind.SELECTION,
     examples={"bool[{H,1|W}] [B,H,W] {[W]|[B,H,W]}": 3},
 )
-TABLE.add(contrib("BiasGelu"), scratch=one_scratch(KernelCall.nbytes), examples={"[B,H,W] [W]": 3})
+TABLE.add(contrib("BiasGelu"), scratch=cpu_scratch(KernelCall.nbytes), examples={"[B,H,W] [W]": 3})
