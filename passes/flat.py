@@ -58,7 +58,7 @@ def _drop_sequences(model: ir.Model) -> None:
 
 def _write_out(model: ir.Model, loop: ir.Node, device: str) -> None:
     builder, graph, (body,) = Builder(model), loop.graph, subgraphs(loop)
-    indices = loop.inputs[-1] and weight_of(loop.inputs[-1])
+    indices = weight_of(loop.inputs[-1]) if loop.inputs[-1] else None
     assert graph is not None and indices is not None
     shared = _shared_constants(builder, body, graph)
     count = carried_count(loop)

@@ -56,7 +56,7 @@ class NoPatternPass(MemoryPass):
             is_done = reserve_first(model, shapes, reserved_bytes)
             self.notes = [f"one region of the arena for every run (planned: {gain} less)"] * is_done
             return is_done
-        if not wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes):
+        if not wrap(model, shapes, moves_filters=True, reserved_bytes=sum(reserved_bytes)):
             self.notes = ["an output is not a tensor"]
             return False
         self.notes = [f"no memory pattern on the second run (planned: {gain} less)"]

@@ -32,8 +32,8 @@ def _unless_small(shapes: Shapes, inputs: Iterable[ir.Value], count: int) -> Dim
     return 1 + (count - 1) * share
 
 
-def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> bool:
-    """Without a branch: the inputs are read through views whose shapes wait for a tensor so large.
+def reserve_first(model: ir.Model, shapes: Shapes, requests: Iterable[int]) -> bool:
+    """Without a branch: the inputs are read through views whose shapes wait for tensors so large.
 
     The memory pattern of later runs then fits the region that the first has left.
     False, with nothing changed, if no input has a view.
@@ -44,15 +44,15 @@ def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> bool:
     if not inputs:
         return False
     readers = {value: list(value.uses()) for value in inputs}
-    count = builder.dim(_unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_FLOAT)))
-    # Size is never folded, so neither is this when the sizes are fixed.
-    count = builder.op(
-        "Add", count, builder.op("Mul", builder.op("Size", inputs[0]), builder.dim(0))
-    )
-    done = builder.op("Shape", builder.op("ConstantOfShape", count))
+    # Size is never folded, so these do not become weights where the sizes are fixed.
+    zero = builder.op("Mul", builder.op("Size", inputs[0]), builder.dim(0))
+    for nbytes in requests:
+        count = builder.dim(_unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_FLOAT)))
+        held = builder.op("ConstantOfShape", builder.op("Add", count, zero))
+        zero = builder.op("Mul", builder.op("Shape", held), builder.dim(0))
     for value in inputs:
         # A length of zero keeps the input's own.
-        zeros = builder.op("Mul", builder.constant([0] * len(shapes.dims(value) or ())), done)
+        zeros = builder.op("Concat", *[zero] * len(shapes.dims(value) or ()), axis=0)
         view = builder.op("Reshape", value, zeros)
         view.type, view.shape = value.type, value.shape
         for node, index in readers[value]:

@@ -200,7 +200,9 @@ class Search:
                 plans = [
                     other
                     for other in plans
-                    if other.build_kind != plan.build_kind or self._is_apart(other, point)
+                    if other.build_kind != plan.build_kind
+                    or other.level_bytes < plan.level_bytes
+                    or self._is_apart(other, point)
                 ]
         return points
 

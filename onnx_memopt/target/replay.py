@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from onnx_memopt.ops.facts import Shapes
@@ -44,10 +44,10 @@ class Replay:
         self._shapes = shapes
         self._schedules: dict[Program, _Schedule] = {}
 
-    def run(self, program: Program, reserved_bytes: int = 0) -> None:
+    def run(self, program: Program, reserved_bytes: Sequence[int] = ()) -> None:
         """One call of `run`, whose results the caller then drops."""
-        if reserved_bytes:
-            self.arena.free(self.arena.allocate(reserved_bytes))
+        for nbytes in reserved_bytes:
+            self.arena.free(self.arena.allocate(nbytes))
         for address in self._execute(program, {}):
             self.arena.free(address)
 

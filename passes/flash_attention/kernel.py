@@ -56,7 +56,7 @@ def can_replace(found: Attention, shapes: Shapes) -> bool:
     lengths = [length for source, _ in moves for length in axes.dims_of(source)]
     measured = [shapes.elements(node.outputs[0]) for node in _measures(found)]
     return (
-        _FLOAT32.tiny <= abs(found.scale) <= _FLOAT32.max  # zero asks for the default
+        bool(_FLOAT32.tiny <= abs(found.scale) <= _FLOAT32.max)  # zero asks for the default
         and bool(found.depth.length.value and found.width.length.value)
         and None not in measured
         and all(map(is_known_before, lengths + [n for each in measured for n in each or ()]))

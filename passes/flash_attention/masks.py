@@ -15,8 +15,14 @@ from onnx_memopt.ops.record import Trait
 
 _COPYING = frozenset({"Expand", "Gather", "Identity", "Slice", "Tile", "Transpose"})
 _LOGIC: dict[str, Callable[..., float]] = {
-    **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Equal": operator.eq},
-    **{"And": min, "Or": max, "Not": operator.not_, "Cast": float},
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Equal": operator.eq,
+    "And": min,
+    "Or": max,
+    "Not": operator.not_,
+    "Cast": float,
 }
 
 

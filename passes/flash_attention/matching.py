@@ -77,7 +77,7 @@ def _scaling(node: ir.Node, shapes: Shapes) -> tuple[ir.Value, float] | None:
         if name not in ("Mul", "Div") and number == (name == "Where" and kept == 1):
             return source, 1.0
     source = node.inputs[0] if is_no_op(node, shapes) else None
-    return source and (source, 1.0)
+    return (source, 1.0) if source else None
 
 
 def _nan_guard(value: ir.Value, shapes: Shapes) -> list[ir.Node]:
