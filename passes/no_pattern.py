@@ -33,14 +33,13 @@ class NoPatternPass(MemoryPass):
 
     The first run of a graph records a memory pattern, and the second allocates it as one block
     beside what the first left in the arena. No option in a model file turns that off, but a
-    subgraph that captures a sequence records none. On a GPU, where a branch costs memory, the
-    arena is made to take one region instead, which serves both runs.
+    subgraph that captures a sequence records none.
     """
 
     name = "no-pattern"
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
-        if goal.flat and goal.device == "cpu":
+        if goal.flat:
             self.notes = ["needs an If, which --flat forbids"]
             return False
         if model.opset_imports.get("", 0) < FIRST_OPSET:
@@ -51,28 +50,29 @@ class NoPatternPass(MemoryPass):
         if not is_worth_wrapping(before, goal):
             return False
         reserved_bytes = before.wrapped.reserved_bytes
-        gain = format_bytes(before.peak_bytes - before.wrapped.peak_bytes)
-        if goal.device != "cpu":
-            is_done = reserve_first(model, shapes, reserved_bytes)
-            self.notes = [f"one region of the arena for every run (planned: {gain} less)"] * is_done
-            return is_done
-        if not wrap(model, shapes, moves_filters=True, reserved_bytes=sum(reserved_bytes)):
+        if not _can_wrap(model, shapes):
             self.notes = ["an output is not a tensor"]
             return False
-        self.notes = [f"no memory pattern on the second run (planned: {gain} less)"]
+        if goal.device == "cpu":
+            wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
+        else:
+            if reserved_bytes:
+                reserve_first(model, shapes, reserved_bytes)
+            wrap(model, infer_shapes(model, goal.sizes), moves_filters=False)
+        gain = before.peak_bytes - before.wrapped.peak_bytes
+        self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
         return True
 
 
 def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
     """Whether it saves a greater share of memory than it adds of time, or helps a missed budget."""
     share = max(_LEAST_GAIN_SHARE, estimate.wrapped.seconds / (estimate.seconds or 1) - 1)
-    if goal.device == "cpu" and _unpacks_recurrent_weights(estimate.program.graph):
+    if _unpacks_recurrent_weights(estimate.program.graph):
         share = _SHARE_WORTH_UNPACKING
     if estimate.peak_bytes > (goal.budget_bytes or estimate.peak_bytes):
         share = 0
     gain = estimate.peak_bytes - estimate.wrapped.peak_bytes
-    is_allowed = not goal.flat or goal.device != "cpu"
-    return is_allowed and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
+    return not goal.flat and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
 def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
@@ -82,14 +82,14 @@ def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
     return any(weight is not None and weight.graph is graph for weight in weights)
 
 
-def _can_return(shapes: Shapes, value: ir.Value) -> bool:
-    is_plain = shapes.dtype(value) in PLAIN_TYPES and shapes.nbytes(value) is not None
-    return value.producer() is None or is_plain
+def _can_wrap(model: ir.Model, shapes: Shapes) -> bool:
+    made = (value for value in model.graph.outputs if value.producer())
+    return all(shapes.dtype(v) in PLAIN_TYPES and shapes.nbytes(v) is not None for v in made)
 
 
 def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes: int = 0) -> bool:
     """False, with nothing changed, if an output cannot leave a branch."""
-    if not all(_can_return(shapes, value) for value in model.graph.outputs):
+    if not _can_wrap(model, shapes):
         return False
     drop_unproven_sizes(model.graph, shapes)
     if moves_filters:

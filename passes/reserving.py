@@ -32,33 +32,27 @@ def _unless_small(shapes: Shapes, inputs: Iterable[ir.Value], count: int) -> Dim
     return 1 + (count - 1) * share
 
 
-def reserve_first(model: ir.Model, shapes: Shapes, requests: Iterable[int]) -> bool:
-    """Without a branch: the inputs are read through views whose shapes wait for tensors so large.
+def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> None:
+    """For a GPU, where a branch costs memory and a fill next to no time.
 
-    The memory pattern of later runs then fits the region that the first has left.
-    False, with nothing changed, if no input has a view.
+    The inputs are read through views whose shapes wait for a tensor so large.
     """
     graph, builder = model.graph, Builder(model)
     inputs = [v for v in graph.inputs if shapes.dims(v) and shapes.dtype(v) in PLAIN_TYPES]
-    inputs = [value for value in inputs if not value.is_initializer() and value.uses()]
-    if not inputs:
-        return False
-    readers = {value: list(value.uses()) for value in inputs}
-    # Size is never folded, so these do not become weights where the sizes are fixed.
-    zero = builder.op("Mul", builder.op("Size", inputs[0]), builder.dim(0))
-    for nbytes in requests:
-        count = builder.dim(_unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_FLOAT)))
-        held = builder.op("ConstantOfShape", builder.op("Add", count, zero))
-        zero = builder.op("Mul", builder.op("Shape", held), builder.dim(0))
-    for value in inputs:
+    readers = {v: list(v.uses()) for v in inputs if v.uses() and not v.is_initializer()}
+    if not readers:
+        return
+    count = builder.dim(_unless_small(shapes, readers, -(-nbytes // _BYTES_PER_FLOAT)))
+    held = builder.op("ConstantOfShape", builder.unfoldable(count))
+    zero = builder.op("Mul", builder.op("Shape", held), builder.dim(0))
+    for value, uses in readers.items():
         # A length of zero keeps the input's own.
         zeros = builder.op("Concat", *[zero] * len(shapes.dims(value) or ()), axis=0)
         view = builder.op("Reshape", value, zeros)
         view.type, view.shape = value.type, value.shape
-        for node, index in readers[value]:
+        for node, index in uses:
             node.replace_input_with(index, view)
     graph.insert_before(graph[0], builder.nodes)
-    return True
 
 
 def after_reserving(

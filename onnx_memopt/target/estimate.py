@@ -29,12 +29,12 @@ _SLACK_WORTH_RESERVING = 0.1
 
 @dataclass(frozen=True)
 class Wrap:
-    """The model once `no-pattern` has moved its graph into a branch, or reserved on a GPU."""
+    """The model once `no-pattern` has moved its graph into a branch."""
 
     peak_bytes: int
     seconds: float
-    reserved_bytes: tuple[int, ...]
-    """Taken and freed in turn as a run begins, so that large and small tensors share one region."""
+    reserved_bytes: int
+    """Taken and freed as a run begins, so that large and small tensors share one region."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,11 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
 
     on_cpu = goal.device == "cpu"
 
-    def held_after_each_run(program: Program, reserved_bytes: tuple[int, ...] = ()) -> list[int]:
+    def held_after_each_run(program: Program, reserved_bytes: int = 0) -> list[int]:
         replay, found = Replay(shapes), []
         for value in () if on_cpu else dict(lowered.weight_reads):  # a GPU's arena holds them too
             replay.arena.allocate(shapes.nbytes(value) or 0)
-        # Without a pattern, one region is the same for each run.
-        for _ in range(1 if reserved_bytes and not program.has_pattern else 2):
+        for _ in range(1 if reserved_bytes else 2):  # one region is the same for each run
             replay.run(program, reserved_bytes)
             arena = replay.arena
             held = arena.resident_bytes() if on_cpu else arena.reserved_bytes - loading.weight_bytes
@@ -96,12 +95,13 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
     runtime = loading.other_bytes + running
 
     wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
-    running += wrapped.other_bytes + wrapped.weight_bytes
-    seconds, wraps = _seconds(program, shapes, prices, depth=int(on_cpu)), []
-    output_bytes = sum(tensor.nbytes for tensor in program.outputs)
-    in_branch = replace(program, has_pattern=False)
-    for reserved in _reservations(activations + scratch, output_bytes, on_cpu):
-        held = held_after_each_run(in_branch if on_cpu else program, reserved)[-1]
+    running += wrapped.other_bytes + wrapped.weight_bytes + prices.bytes_per_subgraph
+    seconds, wraps = _seconds(program, shapes, prices, depth=1), []
+    # Just above a power of two, a request makes the arena take a region of twice its size. One
+    # that is nearly filled would spill at the least error of the replay.
+    region_bytes = 1 << int(_ROOM_IN_A_REGION * (activations + scratch)).bit_length()
+    for reserved in (0, region_bytes // 2 + 1, region_bytes + 1):
+        held = held_after_each_run(replace(program, has_pattern=False), reserved)[-1]
         wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds, reserved))
         if wraps[-1].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
             break
@@ -115,24 +115,12 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         slack_bytes=after_run[0] - activations - scratch,
         pattern_bytes=after_run[1] - after_run[0],
         runtime_bytes=runtime,
-        output_bytes=output_bytes,
+        output_bytes=sum(tensor.nbytes for tensor in program.outputs),
         seconds=_seconds(program, shapes, prices),
         program=program,
         profile=profile,
         unsized=tuple(lowered.unsized),
     )
-
-
-def _reservations(live_bytes: int, output_bytes: int, on_cpu: bool) -> list[tuple[int, ...]]:
-    """Just above a power of two, a request makes the arena take a region of twice its size.
-
-    One that is nearly filled would spill at the least error of the replay, but a GPU pays for room
-    to spare. There the pattern may leave none for the outputs, which then get a region first.
-    """
-    region_bytes = 1 << int((_ROOM_IN_A_REGION if on_cpu else 1) * live_bytes).bit_length()
-    requests = region_bytes // 2 + 1, region_bytes + 1
-    alone: list[tuple[int, ...]] = [(request,) for request in requests]
-    return [(), *alone] if on_cpu else [*alone, *((output_bytes, each) for each in requests)]
 
 
 def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -> float:
