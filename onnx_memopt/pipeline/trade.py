@@ -83,7 +83,7 @@ def remaining(
             return refusal.reason
         if leaner and leaner.time_ratio > chosen.time_ratio:
             return f"less would take {leaner.time_ratio:.2f} times the time"
-        if leaner:
+        if leaner and "--budget" in chosen.flags:
             return "the budget is met without a further rewrite"
         if alive.is_tile:
             return "one tile; a smaller one would gain little"

@@ -146,7 +146,7 @@ def _adopt(
             raise InputError(f"{name!r} is read-only, and would be written to")
         tensor = Tensor.of_array(array)
     else:
-        tensor = Tensor.of_ort_value(_import_from_device(name, content), device)
+        tensor = Tensor.of_ort_value(import_from_device(name, content), device)
     if tensor.dtype != wanted:
         raise InputError(f"{name!r} must hold {wanted.numpy()}, not {tensor.dtype.name.lower()}")
     if tensor.nbytes and tensor.address % (wanted.bitwidth // 8):
@@ -156,7 +156,7 @@ def _adopt(
     return tensor
 
 
-def _import_from_device(name: str, content: Any) -> ort.OrtValue:
+def import_from_device(name: str, content: Any) -> ort.OrtValue:
     """The producer orders its pending work before the stream named; each run then waits for it."""
     try:
         return ort.OrtValue.from_dlpack(content.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))

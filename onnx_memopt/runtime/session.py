@@ -33,7 +33,7 @@ class Session:
         sess_options: As for `InferenceSession`.
         providers: As for `InferenceSession`; by default the CPU.
         budget: The whole peak, weights included, in bytes or as text such as `600MiB`. A run that
-            would pass it raises `BudgetError`.
+            would pass it raises `BudgetError`. For the CPU only.
         evict: Stay within the budget by dropping tensors and computing them again.
         heuristic: Scores an `EvictionCandidate`; the lowest is dropped first.
     """
@@ -53,7 +53,14 @@ class Session:
             raise InputError("evict=True needs a budget to stay under, such as budget='600MiB'")
         if heuristic is not None and not (evict and callable(heuristic)):
             raise InputError("a heuristic is a function that scores tensors for evict=True")
-        loaded = self._loaded = load(Source(model), Launcher(sess_options, providers), evict=evict)
+        launcher = Launcher(sess_options, providers)
+        if budget_bytes is not None and not launcher.device.is_host:
+            raise InputError(
+                "a budget cannot be kept on CUDA: all sessions of a process share a device arena "
+                "that grows by doubling and is not given back. Make a file for the budget with "
+                "`onnx-memopt --provider cuda --budget`"
+            )
+        loaded = self._loaded = load(Source(model), launcher, evict=evict)
         self._interface, self._device = loaded.interface, loaded.launcher.device
         self._executor: Executor[Any] | WholeExecutor
         if loaded.program is None:

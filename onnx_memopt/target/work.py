@@ -98,7 +98,11 @@ def _moves_last_axis(node: ir.Node, shapes: Shapes) -> bool:
     last = len(shapes.concrete(node.inputs[0]) or ()) - 1
     if node.op_type == "Transpose":
         return bool(attribute(node, "perm", [0])[-1] != last)
-    return node.op_type == "Gather" and attribute(node, "axis", 0) in (-1, last)
+    if node.op_type != "Gather" or attribute(node, "axis", 0) not in (-1, last):
+        return False
+    maker = node.inputs[1].producer() if node.inputs[1] else None
+    # The runtime makes a Slice of a Gather by a Range.
+    return not (maker and maker.op_type == "Range" and maker.graph is node.graph)
 
 
 def _convolution(node: ir.Node, shapes: Shapes, work: Work, is_blocked: bool) -> list[Work]:

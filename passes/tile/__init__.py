@@ -16,6 +16,7 @@ from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.masks import add_mask, fill_side
 from onnx_memopt.passes.tile.offers import Surveyor
+from onnx_memopt.passes.tile.ranges import gathered_span, slice_span
 from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.tile.rolls import gather_roll, rolled_source
 from onnx_memopt.passes.widening import widen_convolutions
@@ -65,7 +66,10 @@ class TilePass(SearchPass):
             split_readers(site, node)
         notes += ["a convolution of joined channels into a sum"] * len(joins)
         for node in large:
-            if node.graph and rolled_source(node, shapes):
+            if node.graph and (span := gathered_span(node, shapes)):
+                slice_span(site.model, shapes, node, span)
+                notes.append("a Gather of neighbours into a Slice")
+            elif node.graph and rolled_source(node, shapes):
                 gather_roll(site.model, shapes, node)
                 notes.append("a roll into a Gather")
         return notes + [

@@ -42,10 +42,16 @@ def test_memory_of_the_device_is_bound(device):
     assert np.array_equal(given.numpy(), x)
 
 
-@on_each_device
-def test_eviction_keeps_the_values(device):
+@pytest.mark.parametrize("evict", [False, True])
+def test_a_budget_is_refused_on_cuda(evict, monkeypatch):
+    monkeypatch.setattr("onnx_memopt.runtime.launcher.prepare_cuda", lambda: None)
+    with pytest.raises(InputError, match="budget cannot be kept on CUDA"):
+        open_session(mlp(), providers=[PROVIDERS["cuda"]], budget=100 * MIB, evict=evict)
+
+
+def test_eviction_keeps_the_values():
     chain, feed = training_chain.build(32), {"h0": signal(16384, 64)}
-    session = open_session(chain, providers=[PROVIDERS[device]], budget=100 * MIB, evict=True)
+    session = open_session(chain, budget=100 * MIB, evict=True)
     assert_close(session.run(None, feed)[0], run(chain, feed)[0])
     assert session.stats.evictions
 

@@ -12,6 +12,7 @@ import onnxruntime as ort
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.runtime.budget import BudgetError
+from onnx_memopt.runtime.caller import import_from_device
 from onnx_memopt.runtime.dispatch import bind_tensors
 from onnx_memopt.runtime.executor import CACHED_SIZES, Call, Stats
 from onnx_memopt.runtime.memory import Device, Shape, Tensor
@@ -41,7 +42,9 @@ class WholeExecutor:
         self, names: Sequence[str] | None, feed: Mapping[str, Any], options: ort.RunOptions | None
     ) -> list[Any]:
         """Any kind of input and output that the runtime knows."""
-        feed = {name: _for_the_runtime(content) for name, content in feed.items()}
+        feed = {name: _for_the_runtime(name, content) for name, content in feed.items()}
+        if not self._device.is_host:
+            self._wait_for_producers(feed)
         if self._budget_bytes is not None:
             self._check_budget({name: _shape_of(content) for name, content in feed.items()})
         return list(self._session.run(names, feed, options))
@@ -66,6 +69,14 @@ class WholeExecutor:
             for position, name in enumerate(names)
         ]
 
+    def _wait_for_producers(self, feed: Mapping[str, Any]) -> None:
+        """The runtime's own stream is not ordered after the one that fills a tensor."""
+        binding = self._session.io_binding()
+        for name, content in feed.items():
+            if isinstance(content, ort.OrtValue) and content.device_name() != "cpu":
+                binding.bind_ortvalue_input(name, content)
+        binding.synchronize_inputs()
+
     def _check_budget(self, shapes: Mapping[str, Shape]) -> None:
         if self._budget_bytes is not None:
             peak_bytes = self._peak_bytes(tuple(shapes.items()))
@@ -81,11 +92,11 @@ def _estimate_bytes(source: Source, device: Device, shapes: tuple[tuple[str, Sha
     return max(estimate.peak_bytes - estimate.pattern_bytes, estimate.load_peak_bytes)
 
 
-def _for_the_runtime(content: Any) -> Any:
+def _for_the_runtime(name: str, content: Any) -> Any:
     if isinstance(content, np.ndarray | ort.OrtValue) or not hasattr(content, "__dlpack__"):
         return content
     is_on_host = content.__dlpack_device__()[0] == 1
-    return np.from_dlpack(content) if is_on_host else ort.OrtValue.from_dlpack(content)
+    return np.from_dlpack(content) if is_on_host else import_from_device(name, content)
 
 
 def _shape_of(content: Any) -> Shape:
