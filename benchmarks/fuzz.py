@@ -1,6 +1,6 @@
 """The differential fuzzer's long mode: rewrite drawn graphs by force, and compare on the runtime.
 
-    python -m benchmarks.fuzz [--graphs 5000] [--seed 0] [--kind chain|network]
+    python -m benchmarks.fuzz [--graphs 5000] [--seed 0] [--kind chain|branched|network]
 
 A chain is a few calls of any operators, and a network is deep in windowed ones.
 `--seed N --graphs 1` repeats a finding. The exit code is 1 if there was one.

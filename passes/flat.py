@@ -19,7 +19,7 @@ from onnx_memopt.ops.nodes import reads_quantised_matrix
 from onnx_memopt.target.control import carried_count, is_flat
 
 MOST_TILES = 32
-"""Each is a copy of the nodes, which takes time to load and runs even for the least input."""
+"""Copies of one node, over nested loops too. Each takes time to load, and runs for any input."""
 _LACK_SIZE_KERNEL = (None, ir.DataType.STRING, ir.DataType.BFLOAT16)
 
 

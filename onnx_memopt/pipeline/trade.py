@@ -64,6 +64,7 @@ def _flags(goal: Goal) -> tuple[str, ...]:
     if goal.max_slowdown != DEFAULT_MAX_SLOWDOWN:
         flags += ["--max-slowdown", f"{goal.max_slowdown:g}"]
     flags += ["--external-data"] * (goal.external_data and not goal.map_weights)
+    flags += ["--flat"] * goal.flat
     return (*flags, *(entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)))
 
 

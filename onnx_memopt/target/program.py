@@ -27,10 +27,11 @@ from onnx_memopt.target.fusion import (
 )
 from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
-from onnx_memopt.target.work import Work, kernel_work, reordering
+from onnx_memopt.target.work import Work, copying, kernel_work, reordering
 from onnx_memopt.units import GIB
 
 _LARGEST_FOLDED_BYTES = GIB
+_ON_HOST = Work(WorkKind.VIEW.value, 0, 0)
 FURTHEST_PACKING = 1
 """A kernel that lies more bodies than this below a weight reads it as it is stored."""
 
@@ -262,9 +263,10 @@ class _Emitter:
             is_packed=self._has_packed_matrix(node),
         )
         kernel.work = [*kernel.work, *operation.more_work]
-        if device != "cpu" and self._shapes.elements(operation.outputs[0]) is not None:
-            # Arithmetic on shapes stays on the host, and launches nothing.
-            kernel.work = [Work(WorkKind.VIEW.value, 0, 0)]
+        if device != "cpu":
+            # Arithmetic on shapes stays on the host. Scratch fits no cache, so it is traffic.
+            on_host = self._shapes.elements(operation.outputs[0]) is not None
+            kernel.work = [_ON_HOST] if on_host else [*kernel.work, *map(copying, scratch)]
         if _runs_one_step(node, self._shapes):
             kernel.scratch_bytes, kernel.unwritten_bytes, kernel.work = [], sum(scratch), ()
         if summand is not None:

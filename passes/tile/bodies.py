@@ -59,7 +59,7 @@ def uses(value: ir.Value, placements: Mapping[ir.Node, Placement]) -> list[tuple
         return found
     for node, placement in placements.items():
         if isinstance(factor := placement.factor, BodyFactor) and value in factor.captured:
-            inner = set(_inner_nodes(node))
+            inner = set(inner_nodes(node))
             found = [use for use in found if use[0] not in inner]
             found.append((node, len(node.inputs) + factor.captured.index(value)))
     return found
@@ -72,7 +72,7 @@ def invariants(node: ir.Node, placement: Placement) -> list[ir.Value]:
     return [value for value, cut in pairs if is_control and cut is None and is_used(value)]
 
 
-def _inner_nodes(node: ir.Node) -> list[ir.Node]:
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
     return [inner for body in subgraphs(node) for inner in body.all_nodes()]
 
 
@@ -96,8 +96,8 @@ class _Flood:
     """Spreads one cut over everything inside a node that it touches."""
 
     def __init__(self, node: ir.Node, shapes: Shapes) -> None:
-        self._node, self._shapes, self._inner = node, shapes, set(_inner_nodes(node))
-        self._holders = [node, *(n for n in _inner_nodes(node) if operator_name(n) in _CONTROL)]
+        self._node, self._shapes, self._inner = node, shapes, set(inner_nodes(node))
+        self._holders = [node, *(n for n in inner_nodes(node) if operator_name(n) in _CONTROL)]
         self._bodies = {body for holder in self._holders for body in subgraphs(holder)}
         self._links: dict[ir.Value, list[_Link]] = defaultdict(list)
         for link in (link for holder in self._holders for link in _links(holder)):
@@ -229,7 +229,7 @@ def copy_for_tile(
     for old, new in zip(_inner_values(node), _inner_values(copy), strict=True):
         if (cut := factor.cuts.get(old)) and new.shape is not None:
             new.shape = ir.Shape(None if i == cut.axis else n for i, n in enumerate(new.shape))
-    for original, inner in zip(_inner_nodes(node), _inner_nodes(copy), strict=True):
+    for original, inner in zip(inner_nodes(node), inner_nodes(copy), strict=True):
         for index, value in enumerate(inner.inputs):
             inner.replace_input_with(index, value and tile_of.get(value, value))
         _restate_lengths(builder, shapes, factor, original, inner, dropped)
@@ -240,7 +240,7 @@ def copy_for_tile(
 
 
 def _inner_values(node: ir.Node) -> list[ir.Value]:
-    nodes = _inner_nodes(node)
+    nodes = inner_nodes(node)
     formal = [value for each in (node, *nodes) for body in subgraphs(each) for value in body.inputs]
     return formal + [value for each in nodes for value in each.outputs]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,12 +15,14 @@ from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.passes.flat import MOST_TILES, can_write_out
 from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.passes.offers import Site
+from onnx_memopt.passes.tile.bodies import inner_nodes
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.passes.tile.joins import joins_in_one_copy
 from onnx_memopt.passes.tile.ladders import Ladders, Tiling
 from onnx_memopt.passes.tile.region import Region, Stage
 from onnx_memopt.passes.tile.shared import Family
 from onnx_memopt.solvers.planner import undominated
+from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.loading import NODE_BYTES
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Buffer
@@ -50,7 +54,7 @@ class Pricer:
     def __init__(self, site: Site, families: Sequence[Family]) -> None:
         self._goal, self._timeline, self._shapes = site.goal, site.timeline, site.shapes
         self._prices, self._floor_bytes = PRICES[site.goal.device], site.floor_bytes
-        self._families = families
+        self._model, self._families = site.model, families
         self._shared = {buffer for family in families for buffer in family.buffers}
         self.shared_bytes = [
             sum(family.shared.step_bytes[step] for family in families)
@@ -97,13 +101,19 @@ class Pricer:
         is_wanted = self._goal.flat or self._prices.bytes_per_subgraph > 0
         return is_wanted and all(can_write_out(node, self._shapes) for node in region.placements)
 
+    @functools.cached_property
+    def _copies_written(self) -> Counter[ir.Node]:
+        return Counter(written_nodes(self._model.graph, self._shapes))
+
     def _flat_prices(
         self, region: Region, held: int, joining: int, inside: int, saved: float
     ) -> Iterator[Price]:
         """No trip costs anything of itself, but the pieces of each result are copied to a stack."""
         exports = [self._bytes(value) for stage in region.stages for value in stage.exports]
+        nodes = (each for node in region.placements for each in (node, *inner_nodes(node)))
+        most_tiles = MOST_TILES // max(1, *(self._copies_written[node] for node in nodes))
         ladders = [
-            [t for t in self._ladders.ladder(s, inside, True, False) if t.trips <= MOST_TILES]
+            [t for t in self._ladders.ladder(s, inside, True, False) if t.trips <= most_tiles]
             for s in region.stages
         ]
         stacking = max(joining, held + max(exports, default=0))

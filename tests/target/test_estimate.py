@@ -99,11 +99,11 @@ def test_an_unusual_model_gets_an_estimate(text):
     assert 10 * MIB < estimate(text).peak_bytes < 20 * MIB
 
 
-def test_a_gpu_pays_for_whole_regions_and_not_for_the_host():
+def test_a_gpu_pays_for_whole_regions_and_handles_and_not_for_the_host():
     found = estimate(
         "g(float[n,m] x) => (float[] y) { y = Concat<axis=0>(x, x, x) }", provider="cuda"
     )
-    assert (found.runtime_bytes, found.peak_bytes) == (0, 4 * MIB)
+    assert (found.runtime_bytes, found.peak_bytes) == (200 * MIB, 204 * MIB)
 
 
 def test_a_long_chain_does_not_recurse():
