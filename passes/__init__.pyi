@@ -10,4 +10,5 @@ from .schedule import SchedulePass as SchedulePass
 from .shrink_memory import ShrinkMemoryPass as ShrinkMemoryPass
 from .tile import TilePass as TilePass
 from .weights import WeightsPass as WeightsPass
+from .weights.filters import StoredFiltersPass as StoredFiltersPass
 from .weights.mapping import MapWeightsPass as MapWeightsPass

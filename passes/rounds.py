@@ -17,6 +17,7 @@ from onnx_memopt.graph.undo import undone_afterwards
 from onnx_memopt.passes.flat import written_out
 from onnx_memopt.passes.further import Further, further_sizes
 from onnx_memopt.passes.offers import Edit, Proposal, Site
+from onnx_memopt.passes.skipping import skip_hidden_keys
 from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
 from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.estimate import estimate_peak
@@ -58,7 +59,9 @@ class Plan:
 
     def build(self) -> ir.Model:
         with self.applied() as (model, _):
-            return written_out(working_copy(model), self.round.goal)
+            built = written_out(working_copy(model), self.round.goal)
+        skip_hidden_keys(built, self.round.goal)
+        return built
 
     @property
     def passes(self) -> set[str]:

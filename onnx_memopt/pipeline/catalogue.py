@@ -49,6 +49,7 @@ PASSES = (
     Entry("rematerialize", "RematerializePass", "search", "compute idle tensors again later"),
     Entry("schedule", "SchedulePass", "rewrite", "make the runtime follow the leanest order"),
     Entry("no-pattern", "NoPatternPass", "rewrite", "keep the second run from doubling the peak"),
+    Entry("stored-filters", "StoredFiltersPass", "rewrite", "keep loading from copying filters"),
     Entry("inplace-inferer", "InplaceInfererPass", "annotate", "plan outputs over dead inputs"),
     Entry("buffer-share", "BufferSharePass", "annotate", "plan every buffer into one arena"),
 )

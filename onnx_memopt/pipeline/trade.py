@@ -50,7 +50,7 @@ def other_rows(
         other = dataclasses.replace(goal, max_slowdown=slowdown, budget_bytes=None)
         if too_slow and slowdown <= goal.max_slowdown:
             continue
-        if (found := search.other_point(other, known)) and found.plan:
+        if (found := search.other_point(other, known)) and found.plan and found not in known:
             known.append(found)
             yield FrontierRow(found.peak_bytes, found.time_ratio, _flags(other))
     searching = ",".join(entry.name for entry in PASSES if entry.kind == "search")

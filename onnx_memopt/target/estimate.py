@@ -132,7 +132,7 @@ def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -
                 map(unpacked, kernel.work) if depth > FURTHEST_PACKING else kernel.work
             )
         else:
-            once = _seconds(kernel.body, shapes, prices, depth and depth + 1)
+            once = _seconds(kernel.usual_body or kernel.body, shapes, prices, depth and depth + 1)
             once += 0 if is_flat(kernel.node) else prices.seconds_per_trip
             total += busy_trip_count(kernel.node, shapes) * once
     return total

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import is_tensor
+from onnx_memopt.graph.builder import is_built
 from onnx_memopt.graph.dependencies import reads, runtime_order, subgraphs
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.cost import node_matrices
@@ -61,6 +62,8 @@ class Kernel:
     """What the first output is a view of, or may overwrite."""
     body: Program | None = None
     """The subgraph that runs; where the data decides that, the one with the largest tensors."""
+    usual_body: Program | None = None
+    """If another one runs as a rule, and so takes the time: the first branch of a pass's If."""
     work: Sequence[Work] = ()
     fused: Sequence[ir.Node] = ()
     """The other nodes that it stands for."""
@@ -115,6 +118,7 @@ class _Lowering:
         self.known = RuntimeShapes(shapes, self.constants)
         self.replaced: dict[ir.Value, ir.Value] = {}
         self.body_of: dict[ir.Node, Program] = {}
+        self.usual_body_of: dict[ir.Node, Program] = {}
         self.found = Lowered()
 
     def lower(self, graph: ir.Graph, holder: ir.Node | None) -> Program:
@@ -171,6 +175,8 @@ class _Lowering:
                 taken = self.shapes.taken(node)
                 largest = max(bodies.values(), key=Program.largest_tensor_bytes)
                 self.body_of[node] = largest if taken is None else bodies[taken]
+                if taken is None and node.op_type == "If" and is_built(node):
+                    self.usual_body_of[node] = bodies[node.attributes["then_branch"].as_graph()]
             self.known.add_node(node)
             if is_pure and not any(value.is_graph_output() for value in outputs):
                 if self._does_nothing(node):
@@ -255,6 +261,7 @@ class _Emitter:
         scratch = [nbytes for nbytes in requests if nbytes]
         kernel = Kernel(node, list(found.values()), outputs, scratch, step=step)
         kernel.body, kernel.fused = self._lowering.body_of.get(node), operation.fused
+        kernel.usual_body = self._lowering.usual_body_of.get(node)
         kernel.work = kernel_work(
             node,
             self._shapes,

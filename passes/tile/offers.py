@@ -13,7 +13,7 @@ from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.passes.tile.bypass import Tolls
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
-from onnx_memopt.passes.tile.region import Region, build_region
+from onnx_memopt.passes.tile.region import Region, build_region, keeping_inputs
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.passes.tile.segments import moved_to
 from onnx_memopt.passes.tile.shared import shared_families
@@ -32,6 +32,7 @@ class _Quote:
     """The prices of a region, which hold for the same region of any layer that is alike."""
 
     generates: bool
+    keeps: bool
     replaces: frozenset[int]
     is_growing: bool
     """Whether its axis grows with the input. Along a fixed one, the tiles grow instead."""
@@ -109,7 +110,7 @@ class Surveyor:
                     quote.replaces,
                     price.doubtful_seconds,
                 )
-                edit = functools.partial(self._edit, growth, span, quote.generates, price)
+                edit = functools.partial(self._edit, growth, span, quote, price)
                 proposal.add(offer, edit)
         if quote.is_growing:
             reached = quote.prices[-1].peak_bytes
@@ -154,8 +155,12 @@ class Surveyor:
                 index for index, each in enumerate(self._families) if each.is_replaced_by(region)
             )
             is_growing = any(stage.units.value is None for stage in region.stages)
-            prices = self._pricer.prices(region, growth, streams)
-            yield _Quote(generates, replaces, is_growing, prices, Tolls(self._site, region))
+            tolls = Tolls(self._site, region)
+            for keeps, each in enumerate(
+                filter(None, [region, keeping_inputs(self._grower, region)])
+            ):
+                prices = self._pricer.prices(each, growth, streams and not keeps)
+                yield _Quote(generates, bool(keeps), replaces, is_growing, prices, tolls)
             if not region.generated:
                 return
 
@@ -175,8 +180,9 @@ class Surveyor:
             self._regions[growth, span, generates] = region if is_exact else None
         return self._regions[growth, span, generates]
 
-    def _edit(self, growth: Growth, span: range, generates: bool, price: Price) -> Edit | None:
-        site, region = self._site, self._region(growth, span, generates)
+    def _edit(self, growth: Growth, span: range, quote: _Quote, price: Price) -> Edit | None:
+        site, region = self._site, self._region(growth, span, quote.generates)
+        region = keeping_inputs(self._grower, region) if region and quote.keeps else region
         if region is None or len(region.stages) != len(price.tilings):
             return None
         loops = "a loop" if len(region.stages) == 1 else f"{len(region.stages)} loops"
@@ -209,12 +215,13 @@ class Surveyor:
 
 
 def _is_quantised_again(region: Region, timeline: Timeline) -> bool:
-    """Whether it holds an integer product with a dynamic quantiser after it.
+    """Whether it holds an integer product and a layer norm, with a dynamic quantiser after them.
 
-    In a loop the runtime fuses such a layer otherwise, and the quantiser turns the other rounding
-    into whole steps.
+    In a loop the runtime may newly fuse the norm with the sum before it, and the quantiser turns
+    the other rounding into whole steps.
     """
-    nodes = (node for stage in region.stages for node in stage.placements)
+    nodes = [node for stage in region.stages for node in stage.placements]
     steps = [timeline.step_of[node] for node in nodes if node.op_type == "MatMulInteger"]
-    later = timeline.order[min(steps) :] if steps else ()
+    normalises = any(node.op_type in ("ReduceMean", "LayerNormalization") for node in nodes)
+    later = timeline.order[min(steps) :] if steps and normalises else ()
     return any(node.op_type == "DynamicQuantizeLinear" for node in later)

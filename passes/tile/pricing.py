@@ -80,7 +80,9 @@ class Pricer:
             )
         )
         saved = sum(self._seconds[n] for n in region.placements if n not in credited)
-        saved -= self._prices.seconds(w for s in region.stages for w in self._joins(s, growth))
+        saved -= self._prices.seconds(
+            w for s in region.stages for w in self._joins(region, s, growth)
+        )
         found: list[Price] = []
         if self._may_be_flat(region):
             found += self._flat_prices(region, held, joining, inside, saved)
@@ -176,13 +178,13 @@ class Pricer:
             around, inside = max(around, passing + kept_bytes), max(inside, own_bytes)
         passing -= sum(buffer.nbytes for buffer in inputs if buffer.last_step == span[-1])
         exports = [(stage, value) for stage in region.stages for value in stage.exports]
-        joined = [self._bytes(v) for stage, v in exports if self._copies(stage, v, growth)]
+        joined = [self._bytes(v) for stage, v in exports if self._copies(region, stage, v, growth)]
         results = sum(self._bytes(value) for _, value in exports)
         inside += sum(sorted(self._bytes(node.outputs[0]) for node in region.generated)[-2:])
         inside += max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
         return around + results, passing + results + max(joined, default=0), inside
 
-    def _copies(self, stage: Stage, value: ir.Value, growth: Growth) -> int:
+    def _copies(self, region: Region, stage: Stage, value: ir.Value, growth: Growth) -> int:
         """How often a result is copied to join it. Not at all, if a later loop can take it."""
         cut, shape = stage.made[value], self._shapes.concrete(value) or ()
         if not joins_in_one_copy(self._shapes, value, cut):
@@ -192,7 +194,7 @@ class Pricer:
             cut.runs == 1
             and (placement := growth.placements.get(node))
             and placement.inputs[index]
-            and self._reading_bytes(node) >= 2 * self._bytes(value)
+            and (node in region.placements or self._reading_bytes(node) >= 2 * self._bytes(value))
             for node, index in value.uses()
             if reads_bytes(node)
         )
@@ -203,8 +205,10 @@ class Pricer:
         steps = range(self._timeline.step_of[node], len(live))
         return next((live[step] for step in steps if live[step] > carried[step]), 0)
 
-    def _joins(self, stage: Stage, growth: Growth) -> Iterator[Work]:
+    def _joins(self, region: Region, stage: Stage, growth: Growth) -> Iterator[Work]:
         for value in stage.exports:
-            yield from [copying(self._bytes(value))] * max(self._copies(stage, value, growth), 1)
+            yield from [copying(self._bytes(value))] * max(
+                self._copies(region, stage, value, growth), 1
+            )
             if math.prod((self._shapes.concrete(value) or ())[stage.made[value].axis + 1 :]) == 1:
                 yield shuffling(self._bytes(value))

@@ -6,7 +6,9 @@ as a statistic, it goes into a later loop, which makes its other inputs again.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -93,6 +95,22 @@ def build_region(
     exports = _exports(placements, generated)
     stages = _Staging(grower, placements, exports, span).stages()
     return Region(span, placements, generated, stages) if stages else None
+
+
+def keeping_inputs(grower: Grower, region: Region) -> Region | None:
+    """The same nodes, but the input of a statistic is held for the next loop, not made again."""
+    stages = region.stages
+    kept = {
+        value
+        for stage, following in itertools.pairwise(stages)
+        for node in stage.reducers
+        if (value := node.inputs[0]) in stage.made.keys() & following.made.keys()
+        if value is not None and stage.made[value].runs == 1
+        if value.producer() not in region.generated
+    }
+    exports = kept.union(*(stage.exports for stage in stages))
+    found = _Staging(grower, region.placements, exports, region.span).stages() if kept else []
+    return dataclasses.replace(region, stages=found) if found else None
 
 
 def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None:

@@ -36,23 +36,22 @@ class MapWeightsPass(MemoryPass):
         goal = dataclasses.replace(goal, external_data=True, map_weights=True)
         copy = working_copy(model, inlined=True) if model.functions else model
         shapes = infer_shapes(copy, goal.sizes)
-        fed = (v for v in copy.graph.inputs if not v.is_initializer() and can_gate(v, shapes))
-        if (trigger := next(fed, None)) is None:
+        if (trigger := gate_trigger(copy, shapes)) is None:
             self.notes = ["needs an input that is a tensor of numbers"]
             return False
         copied = copied_weights(copy, shapes, goal)
         copied = [v for v in copied if (shapes.nbytes(v) or 0) >= LEAST_SAVING_BYTES]
-        weights = [value for value in copied if _can_map(value, shapes)]
+        weights = [value for value in copied if can_map(value, shapes)]
         if kept := _bytes(set(copied) - set(weights), shapes):
             self.notes.append(f"{format_bytes(kept)} that are quantised or not float32 are copied")
 
         def seconds_with(gated: list[ir.Value]) -> float:
             with undone_afterwards(copy):
-                _gate_all(copy, gated, trigger)
+                gate_all(copy, gated, trigger)
                 return estimate_peak(copy, goal).seconds
 
         before = estimate_peak(copy, goal, shapes).seconds
-        filters = {value for value in weights if _is_filter(value, shapes)}
+        filters = {value for value in weights if is_filter(value, shapes)}
         others = [value for value in weights if value not in filters]
         added = seconds_with(weights) - seconds_with(others) if filters else 0
         if added > spare_seconds(goal, before):
@@ -64,7 +63,7 @@ class MapWeightsPass(MemoryPass):
         if not weights:
             self.notes = self.notes or ["the runtime copies no weight"]
             return False
-        _gate_all(copy, weights, trigger)
+        gate_all(copy, weights, trigger)
         if copy is not model:
             adopt(model, copy)
         nbytes = _bytes(weights, shapes)
@@ -74,6 +73,11 @@ class MapWeightsPass(MemoryPass):
             "small its input (estimated); --also-at measures a size",
         ]
         return True
+
+
+def gate_trigger(model: ir.Model, shapes: Shapes) -> ir.Value | None:
+    fed = (v for v in model.graph.inputs if not v.is_initializer() and can_gate(v, shapes))
+    return next(fed, None)
 
 
 def _bytes(weights: Iterable[ir.Value], shapes: Shapes) -> int:
@@ -89,7 +93,7 @@ def _readers(weight: ir.Value, shapes: Shapes) -> Iterator[ir.Node]:
             values += [v for v in node.outputs if v in shapes.fixed and v not in values]
 
 
-def _can_map(weight: ir.Value, shapes: Shapes) -> bool:
+def can_map(weight: ir.Value, shapes: Shapes) -> bool:
     """Kernels for other types are chosen, and round, by whether their weights are constants."""
     return (
         weight_of(weight) is not None
@@ -98,11 +102,11 @@ def _can_map(weight: ir.Value, shapes: Shapes) -> bool:
     )
 
 
-def _is_filter(weight: ir.Value, shapes: Shapes) -> bool:
+def is_filter(weight: ir.Value, shapes: Shapes) -> bool:
     return any(work_kind(node) is WorkKind.CONVOLUTION for node in _readers(weight, shapes))
 
 
-def _gate_all(model: ir.Model, weights: Iterable[ir.Value], trigger: ir.Value) -> None:
+def gate_all(model: ir.Model, weights: Iterable[ir.Value], trigger: ir.Value) -> None:
     builders: dict[ir.Graph, Builder] = {}
     for weight in weights:
         tensor, graph = weight_of(weight), weight.graph

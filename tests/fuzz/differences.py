@@ -22,7 +22,7 @@ from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.concatenations import can_split_readers, split_readers
 from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
-from onnx_memopt.passes.tile.region import build_region
+from onnx_memopt.passes.tile.region import build_region, keeping_inputs
 from onnx_memopt.passes.tile.resizing import can_gather, gather_rows
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.target.timeline import build_timeline
@@ -117,6 +117,9 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
             if is_short:
                 span = range(max(step - rng.randint(0, 6), 0), min(step + rng.randint(1, 6), count))
             region = build_region(grower, growth, seed, span, rng.choice([0, math.inf]))
+            if region and span.stop % 2 and (keeping := keeping_inputs(grower, region)):
+                region = keeping
+                forms.add("kept for the next loop")
             if region is not None:
                 # The planner keeps tiles this long.
                 units = [

@@ -9,7 +9,7 @@ from tests.fuzz.graphs import OPERATORS
 
 LOOP_FORMS = {
     *("carried rows", "unpadded convolution", "remade skip", "nested"),
-    *("joined in one copy", "read from a stack", "blocked tile", "flat"),
+    *("joined in one copy", "read from a stack", "blocked tile", "flat", "kept for the next loop"),
 }
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import control_flow, derived, library
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.builder import is_built
 from onnx_memopt.ops import contents
 from onnx_memopt.ops.dims import Dim, dim, maximum, symbol, unknown
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
@@ -158,6 +159,10 @@ class _Inference:
 
     def _anchored(self, value: ir.Value, fact: Fact) -> Fact:
         seen = self.sizes.observed.get(value.name or "")
+        if (maker := value.producer()) and maker.op_type == "Slice" and is_built(maker):
+            # The keys that a tile sees: half of all, on average, under a causal mask.
+            whole = self.shapes.concrete(maker.inputs[0])
+            seen = seen or (whole and tuple(-(-length // 2) for length in whole))
         is_unsized = fact.dims is None or any(s.is_loose and s.hint is None for s in fact.dims)
         is_result = value.producer() is not None and value.graph is self.model.graph
         if is_unsized and seen is None and is_result and value.name and fact.dtype is not None:
