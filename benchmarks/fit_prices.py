@@ -190,7 +190,9 @@ def fit(timed: list[tuple[list[Work], float]]) -> tuple[Prices, np.ndarray]:
     def prices_at(logs: np.ndarray) -> Prices:
         *rates, uncached_byte, _ = np.exp(logs)
         table = dict(zip(kinds, starmap(Rate, np.reshape(rates, (-1, 4))), strict=True))
-        return Prices(table, uncached_byte, CACHE_BYTES, 0, 0)
+        # One kernel does the arithmetic, whether or not its matrix was packed ahead.
+        table["product"] = table["product"]._replace(flop=table["packed product"].flop)
+        return Prices(table, uncached_byte, CACHE_BYTES, 0, 0, 0)
 
     def errors(logs: np.ndarray) -> np.ndarray:
         prices = prices_at(logs)

@@ -113,11 +113,16 @@ class Round:
 
     def plans(self, doubt: float = 0.0) -> list[Plan]:
         """The frontier, from the fastest plan to the leanest, with a share of the doubtful time."""
-        seconds = self.estimate.seconds
+        estimate, choices = self.estimate, frontier(self._problem(doubt), RESOLUTION)
+        # Around a loop, the planner may count bytes that the model of the runtime has not found.
+        known_bytes = min(estimate.peak_bytes, estimate.wrapped.peak_bytes)
+        known_bytes -= estimate.weight_bytes + estimate.runtime_bytes
+        levels = (choice.peak_bytes for choice in choices if self.base and not choice.offers)
+        excess = max(max(levels, default=0) - known_bytes, 0)
         return [
-            Plan(self, choice.offers, choice.peak_bytes, seconds + choice.added_seconds)
-            for choice in frontier(self._problem(doubt), RESOLUTION)
-            if choice.offers
+            Plan(self, each.offers, each.peak_bytes - excess, estimate.seconds + each.added_seconds)
+            for each in choices
+            if each.offers
         ]
 
     def edit(self, index: int) -> tuple[str, Edit | None]:

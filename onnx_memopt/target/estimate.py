@@ -82,11 +82,13 @@ def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> 
         replay, found = Replay(shapes), []
         for value in () if on_cpu else dict(lowered.weight_reads):  # a GPU's arena holds them too
             replay.arena.allocate(shapes.nbytes(value) or 0)
-        for _ in range(1 if reserved_bytes else 2):  # one region is the same for each run
+        for _ in range(2):
             replay.run(program, reserved_bytes)
             arena = replay.arena
             held = arena.resident_bytes() if on_cpu else arena.reserved_bytes - loading.weight_bytes
             found.append(max(held, activations + scratch))
+            if arena.reserved_bytes < 2 * reserved_bytes:  # one region is the same for each run
+                break
         return found
 
     prices, after_run = PRICES[goal.device], held_after_each_run(program)

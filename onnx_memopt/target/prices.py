@@ -86,7 +86,7 @@ _CPU_RATES = {
     "normalisation": Rate(820000, 11, 37, 20),
     "packed product": Rate(470000, 2.9, 6.8, 9.1),
     "pool": Rate(2.8e6, 11, 150, 20),
-    "product": Rate(620000, 3.1, 0.55, 36),
+    "product": Rate(620000, 2.9, 0.55, 36),
     "reduction": Rate(810000, 10, 8.5, 20),
     "reordering": Rate(1.7e6, 10, 5.8, 20),
     "resize": Rate(40000, 10, 110, 20),
