@@ -19,6 +19,7 @@ from onnx_memopt.passes.tile.offers import Surveyor
 from onnx_memopt.passes.tile.ranges import gathered_span, slice_span
 from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.tile.rolls import gather_roll, rolled_source
+from onnx_memopt.passes.tile.slopes import finite_slopes, multiply_out
 from onnx_memopt.passes.widening import widen_convolutions
 
 __all__ = ["TilePass"]
@@ -58,6 +59,9 @@ class TilePass(SearchPass):
             if side := fill_side(node, shapes):
                 add_mask(site.model, shapes, node, side)
                 notes.append("Where into a mask that is added")
+            elif (slopes := finite_slopes(node, shapes)) is not None:
+                multiply_out(site.model, shapes, node, slopes)
+                notes.append("PRelu into arithmetic")
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
             gather_rows(site.model, shapes, node, site.goal.device)
