@@ -24,7 +24,7 @@ from onnx_memopt.target.replay import Replay
 from onnx_memopt.target.work import unpacked
 
 _ROOM_IN_A_REGION = 1.5
-_SLACK_WORTH_RESERVING = 0.1
+_SLACK_WORTH_RESERVING = 0.04
 
 
 @dataclass(frozen=True)
