@@ -1,6 +1,6 @@
 """Hold the estimate of the peak against the peaks that `benchmarks.run` measured.
 
-    python -m benchmarks.run --keep DIR --json FILE
+    python -m benchmarks.run --keep DIR --json FILE       # or benchmarks.census
     python -m benchmarks.estimate DIR FILE
 
 Nothing is measured again. Where sizes depend on the data, a sample run tells them, as it does under
@@ -14,6 +14,7 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.census import CENSUS
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
 from onnx_memopt.goal import Goal
@@ -25,7 +26,7 @@ from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings
 
 TOLERANCE = 0.15
-MOST_MISSES = 2
+MOST_MISSED_SHARE = 0.1
 
 
 def estimate_mib(model_file: Path, feed_file: Path) -> tuple[float, bool]:
@@ -47,7 +48,7 @@ def main() -> int:
     print_header("Workload", *(f"{side}, {c}" for side in ("Before", "After") for c in columns))
     misses = 0
     for name, result in results.items():
-        files = {"before": WORKLOADS[name].path, "after": args.kept / name / "out.onnx"}
+        files = {"before": (WORKLOADS | CENSUS)[name].path, "after": args.kept / name / "out.onnx"}
         cells, errors = [], []
         for side, model_file in files.items():
             estimated, sampled = estimate_mib(model_file, args.kept / name / "feed.npz")
@@ -59,7 +60,7 @@ def main() -> int:
     print(
         f"\nMiB. Within {TOLERANCE:.0%} on both sides: {len(results) - misses} of {len(results)}."
     )
-    return 1 if misses > MOST_MISSES else 0
+    return 1 if misses > MOST_MISSED_SHARE * len(results) else 0
 
 
 if __name__ == "__main__":

@@ -81,6 +81,7 @@ def flag_options(flags: tuple[str, ...]) -> dict[str, Any]:
     following = dict(pairwise((*flags, "")))
     return {
         "external_data": "--external-data" in flags,
+        "runtime_ops": "--runtime-ops" in flags,
         "budget": following.get("--budget"),
         "max_slowdown": float(following.get("--max-slowdown", 1.1)),
     }

@@ -13,6 +13,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.scratch import scratch_bytes
 
+_FLOATS_IN_A_CACHE_LINE, _LINES_IN_THE_FIRST_CACHE = 16, 512
 _KINDS_OF_FUSIONS = {
     "LayerNormalization": WorkKind.NORMALISATION,
     "RMSNormalization": WorkKind.NORMALISATION,
@@ -81,6 +82,8 @@ def kernel_work(
         kind = WorkKind.SHUFFLE
     if kind is WorkKind.VIEW and node.outputs[0].is_graph_output():
         kind, traffic = WorkKind.COPY, 2 * (shapes.nbytes(node.outputs[0]) or 0)
+    if node.op_type in ("ArgMax", "ArgMin") and _walks_a_long_column(node, shapes):
+        traffic *= _FLOATS_IN_A_CACHE_LINE
     if kind in (WorkKind.VIEW, WorkKind.COPY, WorkKind.REDUCTION):
         flops = 0
     is_packed |= _is_one_row(Work("", flops, 0, matrix))
@@ -92,6 +95,13 @@ def kernel_work(
         Work(name, flops, traffic - matrix, matrix),
         *[Work("transposition", 0, traffic)] * moves,
     ]
+
+
+def _walks_a_long_column(node: ir.Node, shapes: Shapes) -> bool:
+    """Each element then costs a cache line, which is gone before the next column wants it."""
+    shape = shapes.concrete(node.inputs[0]) or (1,)
+    length, *inner = shape[attribute(node, "axis", 0) % len(shape) :]
+    return length > _LINES_IN_THE_FIRST_CACHE and math.prod(inner) >= _FLOATS_IN_A_CACHE_LINE
 
 
 def _moves_last_axis(node: ir.Node, shapes: Shapes) -> bool:

@@ -124,3 +124,10 @@ def test_half_precision_runs_as_single_on_a_cpu():
     cpu, cuda = estimate(text, weights), estimate(text, weights, provider="cuda")
     assert (cuda.weight_bytes, cuda.activation_bytes) == (2 * MIB, MIB)
     assert (cpu.weight_bytes, cpu.activation_bytes) == (4 * MIB, 2 * MIB)
+
+
+def test_an_argmax_down_long_columns_takes_longer_than_along_rows():
+    text = "g(float[n,m] x) => (int64[] y) {{ y = ArgMax<axis={}>(x) }}"
+    goal = Goal(Sizes({"x": (2048, 2048)}))
+    down, along = (estimate_peak(parse(text.format(axis)), goal).seconds for axis in (0, -1))
+    assert down > 4 * along
