@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import json
+import os
 import sys
 import time
 from functools import partial
@@ -26,7 +27,7 @@ import onnxruntime as ort
 from benchmarks.hand_tiling import run_in_tiles
 
 MIB = 2**20
-THREADS = 2
+THREADS = min(2, len(os.sched_getaffinity(0)))
 SESSION_SWITCHES = {
     "no-pattern": "enable_mem_pattern",
     "no-arena": "enable_cpu_mem_arena",

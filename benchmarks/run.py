@@ -22,6 +22,7 @@ import onnxruntime as ort
 
 from benchmarks import harness
 from benchmarks.harness import Figures, StepError, print_header, print_row
+from benchmarks.measure import THREADS
 from benchmarks.rivals import RIVALS, Outcome, try_rival
 from benchmarks.workloads import WORKLOADS, Workload
 from onnx_memopt.validate.race import Race
@@ -147,7 +148,7 @@ def run_workloads(
     """Those that the command line names: their results, and whether all hold their targets."""
     args = parse_arguments(workloads, description)
     names = args.names or list(workloads)
-    print(f"ONNX Runtime {ort.__version__} on {harness.processor()}, 2 threads\n")
+    print(f"ONNX Runtime {ort.__version__} on {harness.processor()}, {THREADS} threads\n")
     print_header(
         *("Workload", "Before, MiB", "After, MiB", "Weights + outputs, MiB", "Lower (target)"),
         *("Time (target)", "Range", "Error", "Larger input, MiB", "Tool, s", "Missed"),
