@@ -18,24 +18,27 @@ from onnx_memopt.passes.tile.segments import (
 from onnx_memopt.target.timeline import build_timeline
 
 
-def regions(model, feed, seed_index, span):
+def regions(model, feed, seed_index, span, remade_bytes=math.inf):
     shapes = infer_shapes(model, Sizes({name: array.shape for name, array in feed.items()}))
     timeline = build_timeline(model.graph, shapes)
     grower, seed = Grower(timeline, shapes), model.graph[seed_index]
     for _, growth in grower.growths(seed):
-        region = build_region(grower, growth, seed, span or range(len(model.graph)), math.inf)
+        region = build_region(grower, growth, seed, span or range(len(model.graph)), remade_bytes)
         if region is not None:
             yield timeline, shapes, region
 
 
-def forced_tilings(model, feed, seed_index=-1, units=2, span=None, stream=lambda _: None):
+def forced_tilings(
+    model, feed, seed_index=-1, units=2, span=None, stream=lambda _: None, remade_bytes=math.inf
+):
     """A tiled copy of the model for each axis of one node that can be cut, with its region.
 
-    `stream` says how a stage is to carry rows.
+    `stream` says how a stage is to carry rows. Cheap tensors of `remade_bytes` are made in tiles.
     """
     for choice in itertools.count():
         copy = model.clone()
-        found = next(itertools.islice(regions(copy, feed, seed_index, span), choice, None), None)
+        every = regions(copy, feed, seed_index, span, remade_bytes)
+        found = next(itertools.islice(every, choice, None), None)
         if found is None:
             return
         timeline, shapes, region = found

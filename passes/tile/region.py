@@ -92,7 +92,7 @@ def build_region(
         generated.add(node)
         placements.setdefault(node, placement)
     placements = dict(sorted(placements.items(), key=lambda item: step_of[item[0]]))
-    exports = _exports(placements, generated)
+    exports = _exports(placements, generated, lambda node: step_of[node] in span)
     stages = _Staging(grower, placements, exports, span).stages()
     return Region(span, placements, generated, stages) if stages else None
 
@@ -185,13 +185,16 @@ def _dequantisers(grower: Grower, placements: Placements) -> list[tuple[ir.Node,
     return found
 
 
-def _exports(placements: Placements, generated: set[ir.Node]) -> set[ir.Value]:
+def _exports(
+    placements: Placements, generated: set[ir.Node], is_in_span: Callable[[ir.Node], bool]
+) -> set[ir.Value]:
+    """Nothing from before the span: the loops may wait for its other readers."""
     exports: set[ir.Value] = set()
     staying: set[ir.Node] = set()
     for node, placement in reversed(placements.items()):
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is not None and _is_needed_whole(placements, value, staying):
-                if node in generated and not value.is_graph_output():
+                if node in generated and not (value.is_graph_output() and is_in_span(node)):
                     staying.add(node)
                 else:
                     exports.add(value)

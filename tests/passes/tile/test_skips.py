@@ -6,6 +6,7 @@ from onnx_memopt.passes.rounds import Round
 from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import most_in_use
+from tests.tiling import forced_tilings
 
 SAME = "Conv<pads = [1, 1, 1, 1]>"
 FEEDS = [{"x": signal(n, 1, h, w)} for n, h, w in ((1, 768, 512), (2, 72, 40), (1, 8, 8))]
@@ -33,3 +34,17 @@ def test_the_skip_is_never_whole():
     result = next(plan for plan in first.plans() if plan.level_bytes < SKIP_BYTES / 2).build()
     assert_same_outputs(model, result, FEEDS, share=1e-5)
     assert most_in_use(result, FEEDS[0]) < SKIP_BYTES < most_in_use(model, FEEDS[0])
+
+
+def test_an_output_that_a_later_loop_makes_again_stays_where_it_was():
+    """Taken from that loop instead, it would come after a reader that the loop waits for."""
+    model = parse(
+        """g (float[N, 1] x) => (float[N, 64] early, float[N, 64] y) {
+            early = Add(x, row) top = Hardmax<axis = 0>(early) y = Add(early, top) }""",
+        {"row": (1, 64)},
+    )
+    feeds = [{"x": signal(rows, 1)} for rows in (32, 3)]
+    tilings = list(forced_tilings(model, feeds[0], span=range(2, 3), remade_bytes=0))
+    assert any(region.generated for _, region in tilings)
+    for result, _ in tilings:
+        assert_same_outputs(model, result, feeds)
