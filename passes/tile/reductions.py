@@ -141,13 +141,21 @@ def normalised(
     """The tile of the node's first output."""
     if combiner is Combiner.RANGE:
         return body.op("QuantizeLinear", tile, *statistics)
-    if combiner is Combiner.SOFTMAX:
-        gaps = body.op("Sub", tile, statistics[0])
-        if node.op_type == "LogSoftmax":
-            return body.op("Sub", gaps, statistics[1])
-        return body.op("Mul", body.op("Exp", gaps), statistics[1])
-    mean, gain, bias = statistics
-    return body.op("Add", body.op("Mul", body.op("Sub", tile, mean), gain), bias)
+    assert tile is not None
+
+    def step(op_type: str, *inputs: ir.Value) -> ir.Value:
+        # The runtime reuses a dead buffer only for a shape that it knows to be the same.
+        result = body.op(op_type, *inputs)
+        result.type, result.shape = tile.type, tile.shape and tile.shape.copy()
+        return result
+
+    gaps = step("Sub", tile, statistics[0])
+    if combiner is not Combiner.SOFTMAX:
+        _, gain, bias = statistics
+        return body.op("Add", step("Mul", gaps, gain), bias)
+    if node.op_type == "LogSoftmax":
+        return body.op("Sub", gaps, statistics[1])
+    return body.op("Mul", step("Exp", gaps), statistics[1])
 
 
 def _squared_gap(builder: Builder, values: ir.Value, mean: ir.Value) -> ir.Value:

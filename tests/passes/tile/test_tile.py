@@ -10,6 +10,7 @@ from onnx_memopt.modelio import to_proto
 from onnx_memopt.passes import TilePass
 from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
+from tests.profiling import most_in_use
 from tests.tiling import count_scans, forced_tilings
 
 MLP = {"up": (8, 512), "down": (512, 8)}
@@ -245,3 +246,16 @@ def test_no_unread_shape_keeps_a_joined_result_alive():
         d = CumSum<reverse = 1>(c, zero) y = Reshape(d, s)"""
     result = squeezed(rows_model(nodes, MLP | {"zero": np.array(0)}), ROWS[:3], shrinks=4)
     assert all(node.outputs[0].uses() for node in result.graph if node.op_type == "Shape")
+
+
+def test_a_tile_is_normalised_in_two_buffers():
+    model = parse(
+        """g (float[1, 1, T] x) => (float[1, 1, T] y) { wide = Conv(x, up)
+            normed = InstanceNormalization(wide, gain, bias) h = Sin(normed) y = Conv(h, down) }""",
+        {"up": (128, 1, 1), "gain": (128,), "bias": (128,), "down": (1, 128, 1)},
+    )
+    feed, tile_bytes = {"x": signal(1, 1, 8192)}, 128 * 2048 * 4
+    tilings = forced_tilings(model, feed, seed_index=1, units=2048)
+    result = next(result for result, region in tilings if len(region.stages) == 2)
+    assert_same_outputs(model, result, [feed])
+    assert most_in_use(result, feed) < 2.5 * tile_bytes
