@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -74,9 +74,12 @@ class Trials:
 
     def best(self) -> Attempt:
         """The attempt to keep; its draft is unchanged if no rewrite is worth keeping."""
-        tried = [self._valid(None)]
-        while choose := self._neighbour(tried):
-            tried.append(self._valid(choose))
+        tried = self._walk()
+        spenders = {entry.name for entry in self._entries if entry.spends_time}
+        acted = {report.name for report in tried[-1].draft.passes if report.changed}
+        if all(map(self._is_too_slow, tried)) and spenders & acted and acted - spenders:
+            self._leave_out(spenders)
+            tried += self._walk()
         self.too_slow = [attempt for attempt in tried if self._is_too_slow(attempt)]
         kept = [a for a in tried if not self._is_too_slow(a) and self._helps(a)]
         best = min(kept, key=lambda attempt: attempt.peak_bytes, default=None)
@@ -99,6 +102,17 @@ class Trials:
                     f"{race.high:.2f}), so the estimate was trusted"
                 )
         return best or self._checked(undone(leanest.draft, self._original))
+
+    def _walk(self) -> list[Attempt]:
+        """The search's pick, and the neighbours that it gave way to."""
+        tried = [self._valid(None)]
+        while choose := self._neighbour(tried):
+            tried.append(self._valid(choose))
+        return tried
+
+    def _leave_out(self, names: Collection[str]) -> None:
+        self._entries = [entry for entry in self._entries if entry.name not in names]
+        self.drafter = Drafter(self._original, self._goal, self._entries, self._progress)
 
     def _is_too_slow(self, attempt: Attempt) -> bool:
         return (race := attempt.worst_race) is not None and race.low > self._goal.max_slowdown
@@ -195,8 +209,7 @@ class Trials:
                 )
                 return functools.partial(_at, search.made(rest))
         self.notes.append(f"the pass {name!r} was left out: after it, {attempt.check.problem}")
-        self._entries = [entry for entry in self._entries if entry.name != name]
-        self.drafter = Drafter(self._original, self._goal, self._entries, self._progress)
+        self._leave_out([name])
         return None
 
 

@@ -19,6 +19,8 @@ class Entry:
     summary: str
     option: Literal["runtime_ops", "map_weights"] | None = None
     """The field of the goal without which it does not run."""
+    spends_time: bool = False
+    """Outside the search, so no neighbour on the frontier wins that time back."""
 
     @property
     def flag(self) -> str | None:
@@ -29,7 +31,13 @@ class Entry:
 
 
 PASSES = (
-    Entry("weights", "WeightsPass", "rewrite", "hold each weight once, also while loading"),
+    Entry(
+        "weights",
+        "WeightsPass",
+        "rewrite",
+        "hold each weight once, also while loading",
+        spends_time=True,
+    ),
     Entry("shrink-memory", "ShrinkMemoryPass", "rewrite", "drop finished rows from a recurrence"),
     Entry(
         "flash-attention",

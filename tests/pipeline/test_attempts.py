@@ -187,6 +187,15 @@ def test_when_every_loop_is_slow_the_free_passes_remain(monkeypatch):
     assert not next(one for one in report.passes if one.name == "tile").changed
 
 
+def test_slow_weights_do_not_cost_the_other_savings(monkeypatch):
+    plant(monkeypatch, passes.WeightsPass, lambda model: append(model, "Identity"))
+    races = [(1.3, 1.3, 1.3), (1, 1, 1)]
+    report = scripted(monkeypatch, [400, 600], races, passes="weights,no-pattern")
+    assert report.after.peak_bytes == 600 * MIB
+    assert [one.name for one in report.passes if one.changed] == ["no-pattern"]
+    assert "peaks at 400 MiB took 1.30 times the time" in report.notes[0]
+
+
 def test_a_missed_budget_steps_to_a_leaner_point(monkeypatch):
     missed = scripted(monkeypatch, [90], [(1, 1, 1)], budget="100MiB")
     report = scripted(monkeypatch, [500, 95], [(1, 1, 1)] * 2, budget="100MiB", max_slowdown=3)
