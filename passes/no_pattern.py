@@ -21,6 +21,7 @@ from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.reserving import after_reserving, reserve_first
 from onnx_memopt.passes.widening import widen_convolutions
 from onnx_memopt.target.estimate import Estimate, estimate_peak
+from onnx_memopt.target.packing import packs
 from onnx_memopt.units import MIB, format_bytes
 
 _LEAST_GAIN_BYTES = 4 * MIB
@@ -53,6 +54,7 @@ class NoPatternPass(MemoryPass):
         if not _can_wrap(model, shapes):
             self.notes = ["an output is not a tensor"]
             return False
+        unpacked_bytes = _bytes_packed_for_bodies(model.graph, shapes)
         if goal.device == "cpu":
             wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
         else:
@@ -61,6 +63,11 @@ class NoPatternPass(MemoryPass):
             wrap(model, infer_shapes(model, goal.sizes), moves_filters=False)
         gain = before.peak_bytes - before.wrapped.peak_bytes
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
+        if unpacked_bytes and goal.device == "cpu":
+            self.notes.append(
+                f"loops now pack {format_bytes(unpacked_bytes)} of matrices on each call, which "
+                f"tiny inputs feel; --skip {self.name} avoids that"
+            )
         return True
 
 
@@ -80,6 +87,19 @@ def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
     inner = (node for holder in graph for body in subgraphs(holder) for node in body)
     weights = (operand(node, 2) for node in inner if node.op_type in RECURRENT)
     return any(weight is not None and weight.graph is graph for weight in weights)
+
+
+def _bytes_packed_for_bodies(graph: ir.Graph, shapes: Shapes) -> int:
+    """The matrices that one more level puts too far from their readers to be packed ahead."""
+    inner = (node for holder in graph for body in subgraphs(holder) for node in body)
+    matrices = {
+        value
+        for node in inner
+        for index, value in enumerate(node.inputs)
+        if value is not None and value.graph is graph and value in shapes.fixed
+        if packs(node, index, len(shapes.concrete(value) or ()))
+    }
+    return sum(shapes.nbytes(value) or 0 for value in matrices)
 
 
 def _can_wrap(model: ir.Model, shapes: Shapes) -> bool:

@@ -45,6 +45,18 @@ def test_the_second_run_takes_no_more_memory(tmp_path):
     assert second == first
 
 
+def test_matrices_that_a_loop_must_now_pack_are_reported():
+    looping = """g (float[N, 8] x) => (float[N, 8] y) {
+        wide = MatMul(x, up) h = Exp(wide)
+        y = Scan<num_scan_inputs = 1, body = b (float[1024] row) => (float[8] out) {
+            out = MatMul(row, down) }>(h) }"""
+    weights, one = {"up": (8, 1024), "down": (1024, 8)}, NoPatternPass(shapes={"x": (4096, 8)})
+    assert one(parse(looping, weights)).modified
+    assert "pack 32.0 KiB of matrices on each call" in one.notes[1]
+    assert one(parse(TEXT, {"up": (8, 1024)})).modified
+    assert len(one.notes) == 1
+
+
 def test_outputs_of_every_kind_keep_their_names_and_values():
     model, result = parse(TEXT, {"up": (8, 1024)}), wrapped()
     assert [value.name for value in result.graph.outputs] == ["y", "x", "up", "shape"]
