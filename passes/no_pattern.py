@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
@@ -54,8 +56,9 @@ class NoPatternPass(MemoryPass):
         if not _can_wrap(model, shapes):
             self.notes = ["an output is not a tensor"]
             return False
-        unpacked_bytes = _bytes_packed_for_bodies(model.graph, shapes)
+        unpacked_bytes = 0
         if goal.device == "cpu":
+            unpacked_bytes = _bytes_packed_for_bodies(model.graph, shapes)
             wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
         else:
             if reserved_bytes:
@@ -63,7 +66,7 @@ class NoPatternPass(MemoryPass):
             wrap(model, infer_shapes(model, goal.sizes), moves_filters=False)
         gain = before.peak_bytes - before.wrapped.peak_bytes
         self.notes = [f"no memory pattern on the second run (planned: {format_bytes(gain)} less)"]
-        if unpacked_bytes and goal.device == "cpu":
+        if unpacked_bytes:
             self.notes.append(
                 f"loops now pack {format_bytes(unpacked_bytes)} of matrices on each call, which "
                 f"tiny inputs feel; --skip {self.name} avoids that"
@@ -82,19 +85,22 @@ def is_worth_wrapping(estimate: Estimate, goal: Goal) -> bool:
     return not goal.flat and gain >= max(_LEAST_GAIN_BYTES, share * estimate.peak_bytes)
 
 
+def _body_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Those exactly one level down."""
+    return (node for holder in graph for body in subgraphs(holder) for node in body)
+
+
 def _unpacks_recurrent_weights(graph: ir.Graph) -> bool:
     """One level further from its weights, such a kernel would pack them again at every step."""
-    inner = (node for holder in graph for body in subgraphs(holder) for node in body)
-    weights = (operand(node, 2) for node in inner if node.op_type in RECURRENT)
+    weights = (operand(node, 2) for node in _body_nodes(graph) if node.op_type in RECURRENT)
     return any(weight is not None and weight.graph is graph for weight in weights)
 
 
 def _bytes_packed_for_bodies(graph: ir.Graph, shapes: Shapes) -> int:
     """The matrices that one more level puts too far from their readers to be packed ahead."""
-    inner = (node for holder in graph for body in subgraphs(holder) for node in body)
     matrices = {
         value
-        for node in inner
+        for node in _body_nodes(graph)
         for index, value in enumerate(node.inputs)
         if value is not None and value.graph is graph and value in shapes.fixed
         if packs(node, index, len(shapes.concrete(value) or ()))
