@@ -8,6 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
+from onnx_memopt.emit.local_weights import LocalWeights
+from onnx_memopt.emit.reserving import after_reserving, reserve_first
+from onnx_memopt.emit.widening import widen_convolutions
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET, PLAIN_TYPES, Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
@@ -19,9 +22,6 @@ from onnx_memopt.graph.editing import (
 from onnx_memopt.ops.families import RECURRENT
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.passes.local_weights import LocalWeights
-from onnx_memopt.passes.reserving import after_reserving, reserve_first
-from onnx_memopt.passes.widening import widen_convolutions
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.target.packing import packs
 from onnx_memopt.units import MIB, format_bytes

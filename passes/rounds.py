@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.flat import written_out
+from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import drop_unproven_sizes, working_copy
 from onnx_memopt.graph.undo import undone_afterwards
-from onnx_memopt.passes.flat import written_out
-from onnx_memopt.passes.further import Further, further_sizes
-from onnx_memopt.passes.offers import Edit, Proposal, Site
-from onnx_memopt.passes.skipping import skip_hidden_keys
+from onnx_memopt.search.further import Further, further_sizes
+from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
 from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.estimate import estimate_peak

@@ -19,8 +19,8 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.no_pattern import is_worth_wrapping
-from onnx_memopt.passes.offers import Proposal, Refusal, Site
 from onnx_memopt.passes.rounds import RESOLUTION, Plan, Round, Summaries
+from onnx_memopt.search.offers import Proposal, Refusal, Site
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.units import MIB

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads, subgraphs
-from onnx_memopt.ops.dims import ONE
+from onnx_memopt.ops.dims import ONE, product
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
@@ -70,6 +70,23 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
     new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def rebuilt_shape(
+    outer: Builder, shapes: Shapes, node: ir.Node, in_loops: Container[ir.Node] | None = None
+) -> ir.Value:
+    """The result of a Shape or Size, without its input. By default any reader may loop."""
+    dims = shapes.dims(node.inputs[0]) or ()
+    if node.op_type == "Size":
+        result = outer.scalar(product(dims))
+    else:
+        result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
+    # The builder shares what it makes, and this value is about to take another's name.
+    readers = node.outputs[0].consumers()
+    if in_loops is not None and all(n.graph is node.graph and n not in in_loops for n in readers):
+        return outer.op("Identity", result)
+    # The runtime warns if loops read two Identities of one value.
+    return outer.reshape(result, [] if node.op_type == "Size" else [0])
 
 
 def drop_unproven_sizes(graph: ir.Graph, shapes: Shapes) -> None:

@@ -18,8 +18,8 @@ from onnx_memopt.modelio.external import is_bulky
 from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
+from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from onnx_memopt.passes.flash_attention import describe_flash_attention
-from onnx_memopt.passes.narrowing import narrowed
 from onnx_memopt.passes.search import Search
 from onnx_memopt.pipeline import trade
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone

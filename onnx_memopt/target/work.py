@@ -13,6 +13,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.scratch import scratch_bytes
 
+LEAST_ROW_ELEMENTS = 32  # beside which an index of eight bytes is small
 _FLOATS_IN_A_CACHE_LINE, _LINES_IN_THE_FIRST_CACHE = 16, 512
 _KINDS_OF_FUSIONS = {
     "LayerNormalization": WorkKind.NORMALISATION,

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.gates import gate
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.passes.gates import gate
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose
 from onnx_memopt.passes.schedule.scope import Scope
 from onnx_memopt.solvers.eviction_replay import Replay

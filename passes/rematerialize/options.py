@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnx_memopt.emit.gates import can_gate
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.passes.gates import can_gate
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
 from onnx_memopt.solvers.eviction import Run, plan_evictions

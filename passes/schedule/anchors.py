@@ -11,11 +11,11 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.gates import has_size
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import is_used, operator_name
-from onnx_memopt.passes.gates import has_size
 from onnx_memopt.solvers.dataflow import Dataflow
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.gates import can_gate
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
 from onnx_memopt.ops.purity import is_repeatable
-from onnx_memopt.passes.gates import can_gate
 from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
 from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
 from onnx_memopt.solvers.ordering import best_order

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import captured, reads, subgraphs
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
-from onnx_memopt.passes.edges import Edges
 from onnx_memopt.passes.shrink_memory.packing import keep_weights_packed
 from onnx_memopt.passes.shrink_memory.replica import stated_value
 from onnx_memopt.passes.shrink_memory.site import Site

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.widening import widen_convolutions
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.ops.factors.cuts import why_not_cut
-from onnx_memopt.passes.offers import Proposal, Refusal, Site
+from onnx_memopt.passes.canonicalise.concatenations import is_worth_splitting, split_readers
+from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
+from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
+from onnx_memopt.passes.canonicalise.masks import add_mask, fill_side
+from onnx_memopt.passes.canonicalise.ranges import gathered_span, slice_span
+from onnx_memopt.passes.canonicalise.resizing import gather_rows, worth_gathering
+from onnx_memopt.passes.canonicalise.rolls import gather_roll, rolled_source
+from onnx_memopt.passes.canonicalise.slopes import finite_slopes, multiply_out
 from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.passes.tile.bodies import has_own_bodies
-from onnx_memopt.passes.tile.bypass import small_inputs
-from onnx_memopt.passes.tile.concatenations import is_worth_splitting, split_readers
-from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
-from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.tile.growth import Grower
-from onnx_memopt.passes.tile.masks import add_mask, fill_side
 from onnx_memopt.passes.tile.offers import Surveyor
-from onnx_memopt.passes.tile.ranges import gathered_span, slice_span
-from onnx_memopt.passes.tile.resizing import gather_rows, worth_gathering
-from onnx_memopt.passes.tile.rolls import gather_roll, rolled_source
-from onnx_memopt.passes.tile.slopes import finite_slopes, multiply_out
-from onnx_memopt.passes.widening import widen_convolutions
+from onnx_memopt.search.offers import Proposal, Refusal, Site
+from onnx_memopt.search.small import small_inputs
 
 __all__ = ["TilePass"]
 

@@ -6,7 +6,6 @@ in every layer. An If on the size of one input runs the original nodes instead.
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,55 +13,22 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import Edges, is_requantised
+from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads_bytes, subgraphs
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.cost import node_matrices
-from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import is_dequantiser, operand
 from onnx_memopt.ops.record import Trait
-from onnx_memopt.passes.edges import Edges, is_requantised
-from onnx_memopt.passes.further import Further
-from onnx_memopt.passes.local_weights import LocalWeights
-from onnx_memopt.passes.offers import Site
+from onnx_memopt.ops.shaping import element_count
 from onnx_memopt.passes.tile.region import Region
+from onnx_memopt.search.offers import Site
+from onnx_memopt.search.small import Small, small_inputs
 from onnx_memopt.target.prices import PRICES, node_seconds
 
 _NODES_OF_A_LOOP, _NODES_OF_A_GUARD = 80, 20  # their arithmetic
-
-
-@dataclass(frozen=True)
-class Small:
-    """The inputs that take the original nodes."""
-
-    measured: ir.Value
-    most_elements: int
-
-    def elements(self, shapes: Shapes) -> Dim:
-        return product(shapes.dims(self.measured) or ())
-
-    def includes(self, further: Further) -> bool:
-        return _elements(further.shapes, self.measured) <= self.most_elements
-
-
-def small_inputs(site: Site, trips: int) -> Small | None:
-    """Up to one tile of the input that shrinks most, if a further size is that small."""
-    if site.goal.flat or PRICES[site.goal.device].bytes_per_subgraph:  # a GPU pays for each If
-        return None
-    target = site.shapes
-    shares = {
-        (value, each): _elements(each.shapes, value) / _elements(target, value)
-        for each in site.further
-        if site.timeline.graph in each.running
-        for value in site.model.graph.inputs
-        if target.dims(value) and target.nbytes(value)
-    }
-    if not shares:
-        return None
-    measured, further = min(shares, key=shares.__getitem__)
-    small = Small(measured, _elements(target, measured) // trips)
-    return small if small.includes(further) else None
 
 
 @dataclass(frozen=True)
@@ -139,10 +105,6 @@ class Tolls:
         )
 
 
-def _elements(shapes: Shapes, value: ir.Value) -> int:
-    return math.prod(shapes.concrete(value) or ())
-
-
 def _with_fused(site: Site, region: Region) -> list[ir.Node]:
     """Such as the scaling and the Transpose of keys, which a loop reads whole."""
     timeline, nodes = site.timeline, {n for stage in region.stages for n in stage.placements}
@@ -177,7 +139,7 @@ def _repeating(site: Site, readers: Sequence[ir.Node]) -> list[ir.Node]:
         ):
             chain.append(maker)
             if not has_trait(maker, Trait.VIEW):
-                is_growing = _elements(shapes, value) > _elements(shapes, source) > 1
+                is_growing = element_count(shapes, value) > element_count(shapes, source) > 1
                 found += chain * (is_growing and shapes.dtype(source) == shapes.dtype(value))
                 break
             value = source

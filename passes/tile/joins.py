@@ -13,8 +13,8 @@ from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.dims import ONE, Dim, maximum
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.tiles import Tiles
+from onnx_memopt.target.work import LEAST_ROW_ELEMENTS
 
-LEAST_ROW_ELEMENTS = 32  # beside which an index of eight bytes is small
 _FIRST_OPSET_OF_ALLOWZERO = 14
 _JOINED_AXES = "onnx_memopt.joined_axes"
 

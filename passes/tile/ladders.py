@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors.cuts import Placement
-from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.bodies import added_seconds
 from onnx_memopt.passes.tile.growth import cut_operands
 from onnx_memopt.passes.tile.reductions import reducer_work
@@ -25,6 +24,7 @@ from onnx_memopt.passes.tile.segments import (
     stream_of,
     with_skip_remade,
 )
+from onnx_memopt.search.offers import Site
 from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.prices import PRICES, Floats
 from onnx_memopt.target.work import Work, copying, kernel_work, reordering

@@ -7,14 +7,14 @@ from collections.abc import Container, Mapping
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import Edges, is_requantised
+from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import declared_size_name
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.dims import Dim, maximum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import is_dequantiser
-from onnx_memopt.passes.edges import Edges, is_requantised
-from onnx_memopt.passes.local_weights import LocalWeights
 from onnx_memopt.passes.tile import reductions, running
 from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds

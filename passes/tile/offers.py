@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.passes.offers import Edit, Proposal, Site
 from onnx_memopt.passes.tile.bypass import Tolls
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
@@ -18,6 +17,7 @@ from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.passes.tile.segments import moved_to
 from onnx_memopt.passes.tile.shared import shared_families
 from onnx_memopt.passes.tile.spans import Terrain
+from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Timeline

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.flat import MOST_TILES, can_write_out
+from onnx_memopt.emit.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.graph.dependencies import reads, reads_bytes
-from onnx_memopt.passes.flat import MOST_TILES, can_write_out
-from onnx_memopt.passes.local_weights import COPIES_OF_EMBEDDED_FILTERS
-from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.tile.bodies import inner_nodes
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.passes.tile.joins import joins_in_one_copy
 from onnx_memopt.passes.tile.ladders import Ladders, Tiling
 from onnx_memopt.passes.tile.region import Region, Stage
 from onnx_memopt.passes.tile.shared import Family
+from onnx_memopt.search.offers import Site
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.loading import NODE_BYTES

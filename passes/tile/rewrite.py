@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import Edges
+from onnx_memopt.emit.hiding import hide_sizes
+from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import remove_unused, replace_value
-from onnx_memopt.ops.dims import minimum, product
+from onnx_memopt.graph.editing import rebuilt_shape, remove_unused, replace_value
+from onnx_memopt.ops.dims import minimum
 from onnx_memopt.ops.factors import Combiner
-from onnx_memopt.ops.nodes import attribute, is_used
-from onnx_memopt.passes.edges import Edges
-from onnx_memopt.passes.hiding import hide_sizes
-from onnx_memopt.passes.local_weights import LocalWeights
+from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.tile.bypass import Bypass, with_bypass
 from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
@@ -117,20 +117,3 @@ def _shape_readers(
         and (producer in moved or timeline.step_of.get(producer, -1) in region.span)
         and node.inputs[0] not in sources
     ]
-
-
-def rebuilt_shape(
-    outer: Builder, shapes: Shapes, node: ir.Node, in_loops: Container[ir.Node] | None = None
-) -> ir.Value:
-    """The result of a Shape or Size, without its input. By default any reader may loop."""
-    dims = shapes.dims(node.inputs[0]) or ()
-    if node.op_type == "Size":
-        result = outer.scalar(product(dims))
-    else:
-        result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
-    # The builder shares what it makes, and this value is about to take another's name.
-    readers = node.outputs[0].consumers()
-    if in_loops is not None and all(n.graph is node.graph and n not in in_loops for n in readers):
-        return outer.op("Identity", result)
-    # The runtime warns if loops read two Identities of one value.
-    return outer.reshape(result, [] if node.op_type == "Size" else [0])

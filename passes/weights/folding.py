@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from onnx_memopt.emit.gates import can_gate, gate
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
@@ -16,7 +17,6 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.ops.record import Trait
-from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
 from onnx_memopt.target.prices import PRICES

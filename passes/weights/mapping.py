@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
+from onnx_memopt.emit.gates import can_gate, gate
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads_bytes
@@ -16,7 +17,6 @@ from onnx_memopt.graph.undo import undone_afterwards
 from onnx_memopt.ops.cost import WorkKind, work_kind
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.base import MemoryPass
-from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, spare_seconds
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.target.loading import copied_weights

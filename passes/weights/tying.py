@@ -12,14 +12,13 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.gates import can_gate, gate
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, attribute, operator_name
-from onnx_memopt.passes.further import running_graphs
-from onnx_memopt.passes.gates import can_gate, gate
 from onnx_memopt.passes.weights.duplicates import Weight, transposed_pairs
 from onnx_memopt.passes.weights.merging import replace_weight
 from onnx_memopt.passes.weights.savings import (
@@ -28,6 +27,7 @@ from onnx_memopt.passes.weights.savings import (
     is_packed,
     packing_seconds,
 )
+from onnx_memopt.search.further import running_graphs
 from onnx_memopt.target.prices import graph_seconds
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.analysis.wanted import WHOLE, Wanted
-from onnx_memopt.passes.narrowing import narrowed
+from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from tests.fuzz.differences import sizes_of
 from tests.fuzz.graphs import Chain
 from tests.helpers import session

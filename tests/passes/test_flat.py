@@ -5,8 +5,8 @@ import pytest
 
 from onnx_memopt import optimize
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.reserving import reserve_first
 from onnx_memopt.goal import Sizes
-from onnx_memopt.passes.reserving import reserve_first
 from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile

@@ -5,8 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.hiding import hide_sizes
 from onnx_memopt.goal import Sizes
-from onnx_memopt.passes.hiding import hide_sizes
 from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import most_in_use, profile

@@ -11,8 +11,8 @@ from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.analysis.wanted import read_wanted
 from onnx_memopt.cli import main
 from onnx_memopt.modelio import save_model
-from onnx_memopt.passes import narrowing
-from onnx_memopt.passes.narrowing import narrowed
+from onnx_memopt.passes.canonicalise import narrowing
+from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from tests.helpers import parse, session, signal
 
 

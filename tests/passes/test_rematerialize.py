@@ -9,8 +9,8 @@ from models import training_chain
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import RematerializePass
-from onnx_memopt.passes.offers import Site
 from onnx_memopt.passes.schedule.anchors import is_anchor
+from onnx_memopt.search.offers import Site
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.target.timeline import build_timeline
 from onnx_memopt.units import MIB

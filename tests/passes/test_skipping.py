@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.goal import Goal
-from onnx_memopt.passes.skipping import skip_hidden_keys
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile

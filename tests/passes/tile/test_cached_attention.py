@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.tile.fused_attention import can_spell_out, spell_out
+from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.tiling import forced_tilings

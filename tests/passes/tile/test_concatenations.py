@@ -5,7 +5,7 @@ import pytest
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.offers import Site
+from onnx_memopt.search.offers import Site
 from onnx_memopt.target.timeline import build_timeline
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import profile

@@ -5,7 +5,7 @@ import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.tile.distances import is_worth_tabulating, tables, tabulate
+from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal, weight
 from tests.passes.tile.test_tile import alive, shapes_of

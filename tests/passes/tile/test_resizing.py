@@ -8,7 +8,7 @@ import pytest
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.tile.resizing import can_gather, gather_rows, worth_gathering
+from onnx_memopt.passes.canonicalise.resizing import can_gather, gather_rows, worth_gathering
 from onnx_memopt.target.estimate import estimate_peak
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value, weight_of
 from onnx_memopt.ops.nodes import attribute, operator_name
-from onnx_memopt.passes.offers import Site
+from onnx_memopt.search.offers import Site
 from onnx_memopt.target.layout import ACTIVATIONS_AFTER_A_SUM, CHANNEL_BLOCK
 
 

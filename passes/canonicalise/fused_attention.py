@@ -14,14 +14,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import is_requantised
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.dims import ZERO, Dim, maximum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families.attention import CACHE_INPUTS
 from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
-from onnx_memopt.passes.edges import is_requantised
-from onnx_memopt.passes.tile.bypass import Small
+from onnx_memopt.search.small import Small
 
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _PACKED = "com.microsoft.Attention"

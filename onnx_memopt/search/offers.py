@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.goal import Goal
-from onnx_memopt.passes.further import Further
+from onnx_memopt.search.further import Further
 from onnx_memopt.solvers.planner import Offer, Shared
 from onnx_memopt.target.timeline import Timeline
 

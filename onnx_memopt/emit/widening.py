@@ -10,13 +10,13 @@ import dataclasses
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import is_dequantiser, operator_name
 from onnx_memopt.ops.record import Trait
-from onnx_memopt.passes.edges import Edges
 from onnx_memopt.target.layout import BLOCKED_OPERATORS
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT

@@ -14,7 +14,7 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.nodes import attribute, operand, operator_name
-from onnx_memopt.passes.tile.joins import LEAST_ROW_ELEMENTS
+from onnx_memopt.target.work import LEAST_ROW_ELEMENTS
 
 
 def rolled_source(concat: ir.Node, shapes: Shapes) -> ir.Value | None:

@@ -15,9 +15,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import is_requantised
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder, Size
 from onnx_memopt.graph.dependencies import reads_bytes
-from onnx_memopt.graph.editing import copy_node, is_no_op, remove_unused, replace_value
+from onnx_memopt.graph.editing import (
+    copy_node,
+    is_no_op,
+    rebuilt_shape,
+    remove_unused,
+    replace_value,
+)
 from onnx_memopt.ops.dims import ONE, Dim, ceil_div, maximum, minimum
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import factors_of
@@ -25,8 +32,6 @@ from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import is_dequantiser, is_used, operator_name
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait
-from onnx_memopt.passes.edges import is_requantised
-from onnx_memopt.passes.tile.rewrite import rebuilt_shape
 from onnx_memopt.target.prices import PRICES, node_seconds
 
 # The sign that the second operand has in what each of these depends on.

@@ -15,13 +15,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.dims import ONE, Dim, maximum
 from onnx_memopt.ops.factors.cuts import factors_of
 from onnx_memopt.ops.families.resampling import resize_request
 from onnx_memopt.ops.nodes import NotKnownError, attribute, is_dequantiser, operand, operator_name
-from onnx_memopt.passes.edges import Edges
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _REALS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

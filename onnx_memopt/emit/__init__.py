@@ -1,0 +1,1 @@
+"""What rewrites are written with: subgraph edges, weights in bodies, wraps and names."""

@@ -1,0 +1,1 @@
+"""Offers, recipes, and the choice among them."""
