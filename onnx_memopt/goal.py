@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-DEFAULT_MAX_SLOWDOWN = 1.1
+DEFAULT_MAX_SLOWDOWN = 1.5
+DEFAULT_TIME_EXPONENT = 3
+"""Without a limit from the user, 10% more time must save a quarter of the memory."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Goal:
     budget_bytes: int | None = None
     """The whole peak, weights included."""
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN
+    time_exponent: int = DEFAULT_TIME_EXPONENT
+    """Without a budget, the best result has the least peak times this power of its time."""
     external_data: bool = False
     """Whether the result will be saved with its weights beside it."""
     also_at: tuple[Sizes, ...] = ()

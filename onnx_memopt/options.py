@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
@@ -19,14 +20,14 @@ def parse_provider(provider: str) -> str:
     return name
 
 
-def make_goal(provider: str, budget: int | str | None, max_slowdown: float) -> Goal:
+def make_goal(provider: str, budget: int | str | None, max_slowdown: float | None) -> Goal:
     """A goal, still without sizes, from options as a user gives them."""
+    budget_bytes = None if budget is None else parse_bytes(budget)
+    goal = Goal(provider=parse_provider(provider), budget_bytes=budget_bytes)
+    if max_slowdown is None:
+        return goal
     if not 1 <= max_slowdown < float("inf"):
         raise InputError(
             f"the allowed slowdown is a ratio of at least 1, such as 1.1, not {max_slowdown}"
         )
-    return Goal(
-        provider=parse_provider(provider),
-        budget_bytes=None if budget is None else parse_bytes(budget),
-        max_slowdown=max_slowdown,
-    )
+    return replace(goal, max_slowdown=max_slowdown, time_exponent=1)

@@ -10,8 +10,11 @@ from typing import ClassVar, Self
 import onnx_ir as ir
 
 from onnx_memopt.analysis.sizes import resolve_sizes
-from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal
+from onnx_memopt.goal import Goal
+from onnx_memopt.graph.editing import adopt
 from onnx_memopt.options import make_goal
+from onnx_memopt.search.offers import Proposer
+from onnx_memopt.search.search import Search
 
 
 class MemoryPass(ir.passes.InPlacePass):
@@ -22,7 +25,8 @@ class MemoryPass(ir.passes.InPlacePass):
         dims: The size to optimise for, by dimension name. The rest get realistic sizes.
         provider: `cpu`, `cuda` or `cuda:N`.
         budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
-        max_slowdown: How many times the original's time the result may take.
+        max_slowdown: How many times the original's time the result may take. By default
+            it takes as much as pays, up to 1.5.
     """
 
     name: ClassVar[str]
@@ -35,7 +39,7 @@ class MemoryPass(ir.passes.InPlacePass):
         dims: Mapping[str, int] | None = None,
         provider: str = "cpu",
         budget: int | str | None = None,
-        max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+        max_slowdown: float | None = None,
     ) -> None:
         super().__init__()
         self.notes: list[str] = []
@@ -65,3 +69,20 @@ class MemoryPass(ir.passes.InPlacePass):
     @abc.abstractmethod
     def run(self, model: ir.Model, goal: Goal) -> bool:
         """Change the sorted `model` in place, and say whether anything changed."""
+
+
+class SearchPass(MemoryPass, Proposer):
+    """A pass that makes offers to the search. Alone, it is the search with only its own."""
+
+    def canonicalise(self, model: ir.Model, goal: Goal) -> bool:
+        """Before the search: make the changes that involve no trade, and say whether there were."""
+        return False
+
+    def run(self, model: ir.Model, goal: Goal) -> bool:
+        is_changed = self.canonicalise(model, goal)
+        search = Search(model, goal, [self])
+        recipe = search.pick(goal).recipe
+        self.notes += search.notes(recipe, self.name)
+        if recipe.rewrites:
+            adopt(model, search.emit(recipe))
+        return is_changed or bool(recipe.rewrites)

@@ -107,9 +107,9 @@ def add_goal_flags(parser: argparse.ArgumentParser, *, writes: bool = False) -> 
     group.add_argument(
         "--max-slowdown",
         type=float,
-        default=DEFAULT_MAX_SLOWDOWN,
         metavar="RATIO",
-        help="how many times the original's time the result may take (default: %(default)s)",
+        help="how many times the original's time the result may take (default: as much as pays, "
+        f"up to {DEFAULT_MAX_SLOWDOWN})",
     )
     group.add_argument(
         "--external-data",

@@ -13,7 +13,7 @@ from onnx_memopt.errors import BudgetMissedError, ValidationError
 
 if TYPE_CHECKING:
     from onnx_memopt.pipeline.result import Result
-    from onnx_memopt.pipeline.stages import Progress
+    from onnx_memopt.progress import Progress
     from onnx_memopt.validate.advice import Advice
 
 _USAGE = """\
@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file to write")
     for flag, text in (("--passes", "run only these passes"), ("--skip", "leave these passes out")):
         parser.add_argument(flag, action="append", metavar="A,B", help=text)
+    parser.add_argument("--recipe", metavar="KEY", help="write this row of a summary's frontier")
     parser.add_argument("--report", metavar="FILE", help="write an HTML report")
     parser.add_argument(
         "--advise", action="store_true", help="measure which runtime options lower the peak further"
@@ -75,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
                 also_at=arguments.further_dims(args),
                 budget=args.budget,
                 max_slowdown=args.max_slowdown,
+                recipe=args.recipe,
                 provider=args.provider,
                 passes=args.passes,
                 skip=args.skip or (),

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import Shapes, infer_shapes
+from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import Builder, is_built
 from onnx_memopt.graph.dependencies import reads_bytes
@@ -50,7 +50,7 @@ class _Attention:
         return node if is_turn else None
 
 
-def skip_hidden_keys(model: ir.Model, goal: Goal) -> int:
+def skip_hidden_keys(model: ir.Model, goal: Goal, shapes: Shapes) -> int:
     """In the loops that `tile` has built. Returns how many layers of attention were changed."""
     candidates = [
         (loop, node)
@@ -61,7 +61,6 @@ def skip_hidden_keys(model: ir.Model, goal: Goal) -> int:
     ]
     if not candidates or goal.flat or goal.device != "cpu":
         return 0
-    shapes = infer_shapes(model, goal.sizes)
     found = [(loop, each) for loop, node in candidates if (each := _attention_at(node, shapes))]
     # The last first, since its queries may be the result of an earlier one.
     for loop, each in reversed(found):

@@ -11,9 +11,11 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.baseline import Subject, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
+from onnx_memopt.pipeline.collector import rare_collections
+from onnx_memopt.pipeline.compiler import Compiled, Compiler
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
-from onnx_memopt.pipeline.stages import Progress, run_passes
+from onnx_memopt.progress import Progress
 from onnx_memopt.report.analysis import Analysis
 from onnx_memopt.report.findings import study
 from onnx_memopt.report.html import Page
@@ -76,24 +78,30 @@ def analyze(
     leanest = replace(
         goal, budget_bytes=None, external_data=goal.external_data or has_external_data(model)
     )
-    draft = run_passes(model, leanest, select_passes(None, (), leanest), progress)
-    subject.notes += [f"{one.name} was {one.notes[0]}" for one in draft.passes if one.failed]
+    compiled = _optimised(model, leanest, progress)
+    subject.notes += [f"{one.name} was {one.notes[0]}" for one in compiled.passes if one.failed]
     fits = []
     if budget := goal.budget_bytes:
         for dimension in varied:
             progress(f"Looking for the largest {dimension.label}")
             original = largest_fit(model, before.goal, dimension, budget)
-            result = draft.model
+            result = compiled.model
             if original.size and original.size >= dimension.size and not original.is_limit:
                 # Inputs that fit already may be too small to be worth a rewrite.
                 size = min(2 * original.size, dimension.limit or 2 * original.size)
                 larger = replace(leanest, sizes=resized(model, goal.sizes, dimension, size))
-                result = run_passes(model, larger, select_passes(None, (), larger), progress).model
+                result = _optimised(model, larger, progress).model
             optimised = largest_fit(result, leanest, dimension, budget)
             fits.append(DimensionFit(dimension.label, original, optimised))
-    after = study(draft.model, leanest)
+    after = study(compiled.model, leanest)
     obstacles = describe_obstacles(after.estimate)
-    return replace(analysis, after=after, fits=fits, passes=draft.passes, obstacles=obstacles)
+    return replace(analysis, after=after, fits=fits, passes=compiled.passes, obstacles=obstacles)
+
+
+@rare_collections()
+def _optimised(model: ir.Model, goal: Goal, progress: Progress) -> Compiled:
+    compiler = Compiler(model, model, goal, select_passes(None, (), goal), progress)
+    return compiler.annotated(compiler.compile())
 
 
 def advise_on_result(

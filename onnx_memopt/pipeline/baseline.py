@@ -17,8 +17,7 @@ from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import ModelSource, load_model
 from onnx_memopt.modelio.load import protect
-from onnx_memopt.pipeline.stages import Progress
-from onnx_memopt.progress import Notice
+from onnx_memopt.progress import Notice, Progress
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import Bench, describe_shapes

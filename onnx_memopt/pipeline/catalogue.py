@@ -15,12 +15,10 @@ class Entry:
     name: str
     class_name: str
     kind: Literal["rewrite", "search", "annotate"]
-    """Passes of the kind `search` trade time for memory, and run as one."""
+    """Passes of the kind `search` make offers, among which one search chooses."""
     summary: str
     option: Literal["runtime_ops", "map_weights"] | None = None
     """The field of the goal without which it does not run."""
-    spends_time: bool = False
-    """Outside the search, so no neighbour on the frontier wins that time back."""
 
     @property
     def flag(self) -> str | None:
@@ -31,13 +29,7 @@ class Entry:
 
 
 PASSES = (
-    Entry(
-        "weights",
-        "WeightsPass",
-        "rewrite",
-        "hold each weight once, also while loading",
-        spends_time=True,
-    ),
+    Entry("weights", "WeightsPass", "search", "hold each weight once, also while loading"),
     Entry("shrink-memory", "ShrinkMemoryPass", "rewrite", "drop finished rows from a recurrence"),
     Entry(
         "flash-attention",
@@ -49,15 +41,15 @@ PASSES = (
     Entry(
         "map-weights",
         "MapWeightsPass",
-        "rewrite",
+        "search",
         "with --map-weights: leave weights in their file",
         "map_weights",
     ),
     Entry("tile", "TilePass", "search", "compute large tensors a piece at a time"),
     Entry("rematerialize", "RematerializePass", "search", "compute idle tensors again later"),
-    Entry("schedule", "SchedulePass", "rewrite", "make the runtime follow the leanest order"),
-    Entry("no-pattern", "NoPatternPass", "rewrite", "keep the second run from doubling the peak"),
-    Entry("stored-filters", "StoredFiltersPass", "rewrite", "keep loading from copying filters"),
+    Entry("schedule", "SchedulePass", "search", "make the runtime follow the leanest order"),
+    Entry("stored-filters", "StoredFiltersPass", "search", "keep loading from copying filters"),
+    Entry("no-pattern", "NoPatternPass", "search", "keep the second run from doubling the peak"),
     Entry("inplace-inferer", "InplaceInfererPass", "annotate", "plan outputs over dead inputs"),
     Entry("buffer-share", "BufferSharePass", "annotate", "plan every buffer into one arena"),
 )

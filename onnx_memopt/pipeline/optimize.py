@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,7 +10,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.wanted import read_wanted
 from onnx_memopt.errors import InputError, ValidationError, describe_fault
-from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal, Sizes
+from onnx_memopt.goal import Sizes
 from onnx_memopt.limits import MAX_PROTO_BYTES
 from onnx_memopt.modelio import ModelSource, has_external_data
 from onnx_memopt.modelio.external import is_bulky
@@ -19,31 +18,25 @@ from onnx_memopt.modelio.load import protect
 from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
 from onnx_memopt.passes.canonicalise.narrowing import narrowed
-from onnx_memopt.passes.flash_attention import describe_flash_attention
-from onnx_memopt.passes.search import Search
 from onnx_memopt.pipeline import trade
-from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
 from onnx_memopt.pipeline.baseline import Subject, open_subject, run_original
-from onnx_memopt.pipeline.catalogue import Entry, select_passes
+from onnx_memopt.pipeline.catalogue import select_passes
+from onnx_memopt.pipeline.check import Checked, Checker
+from onnx_memopt.pipeline.collector import rare_collections
+from onnx_memopt.pipeline.compiler import Compiler
+from onnx_memopt.pipeline.reporting import summarise
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
-from onnx_memopt.pipeline.stages import Draft, Drafter, Progress, run_passes
 from onnx_memopt.plan.records import read_plan
-from onnx_memopt.report.remedies import describe_large_output
-from onnx_memopt.report.summary import Figures, FrontierRow, FurtherSize, PlanFigures, Report
-from onnx_memopt.target.estimate import Estimate
-from onnx_memopt.target.remaining import describe_obstacles
-from onnx_memopt.units import MIB, format_bytes
+from onnx_memopt.progress import Progress
+from onnx_memopt.report.summary import FurtherSize, PlanFigures
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource
-from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.plan_check import check_plan
-from onnx_memopt.validate.reference import Reference
-
-_WORTH_A_NOTE_BYTES = 4 * MIB
 
 
+@rare_collections()
 def optimize(
     model: ModelSource,
     *,
@@ -52,7 +45,8 @@ def optimize(
     inputs: FeedSource | None = None,
     also_at: Iterable[Mapping[str, int]] = (),
     budget: int | str | None = None,
-    max_slowdown: float = DEFAULT_MAX_SLOWDOWN,
+    max_slowdown: float | None = None,
+    recipe: str | None = None,
     provider: str = "cpu",
     passes: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),
@@ -80,7 +74,9 @@ def optimize(
             differ. For a model with a cache, the step of one token is such a size anyway.
         budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
             If it is missed, the best result is returned and `report.budget_met` is false.
-        max_slowdown: How many times the original's time the result may take.
+        max_slowdown: How many times the original's time the result may take. By default the
+            result has the least peak times the cube of its time, and takes at most 1.5.
+        recipe: The key of a row of an earlier report's frontier, in place of the search's pick.
         provider: `cpu`, `cuda` or `cuda:N`.
         passes: The names of the passes to run; all by default.
         skip: The names of passes to leave out.
@@ -108,7 +104,8 @@ def optimize(
         raise InputError("--map-weights is for the CPU: a GPU needs the weights in its own memory")
     goal = dataclasses.replace(goal, map_weights=map_weights, runtime_ops=runtime_ops)
     entries = select_passes(passes, skip, goal)
-    rewrites = [entry for entry in entries if entry.kind != "annotate"]
+    if recipe is not None and not any(entry.kind == "search" for entry in entries):
+        raise InputError("--recipe needs the passes that the recipe was made with")
     progress("Loading the model")
     subject = open_subject(model, shapes, dims, inputs, progress)
     subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
@@ -134,55 +131,50 @@ def optimize(
         goal = dataclasses.replace(
             goal, sizes=sizes, external_data=external_data, flat=flat, also_at=(*further.values(),)
         )
-        rewrite = functools.partial(_rewrite, subject, goal, rewrites, reference, bench, progress)
-        try:
-            outcome = rewrite(pushes_slices=True)
-        except ValidationError as error:
-            if not subject.wanted.picks:
-                raise
-            subject.notes.append(f"outputs are computed whole and then sliced, or else {error}")
-            outcome = rewrite(pushes_slices=False)
-    annotations = [entry for entry in entries if entry.kind == "annotate"]
-    result, races = (
-        _finish(subject, goal, outcome, annotations, progress),
-        outcome.attempt.further_races,
+        choose = None if recipe is None else lambda s: s.candidate(s.recipes.named(recipe))
+        for pushes_slices in (True, False):
+            start = subject.model
+            if subject.wanted:
+                start = narrowed(start, subject.wanted, goal.sizes, pushes=pushes_slices)
+            compiler = Compiler(subject.model, start, goal, entries, progress)
+            checker = reference and Checker(compiler, goal, reference, bench, progress)
+            try:
+                checked = (
+                    checker.confirmed(choose) if checker else Checked(compiler.compile(choose))
+                )
+                break
+            except ValidationError as error:
+                if not (pushes_slices and subject.wanted.picks):
+                    raise
+                subject.notes.append(f"outputs are computed whole and then sliced, or else {error}")
+    subject.notes += [*(checker.notes if checker else ()), *checked.check.notes]
+
+    planned = compiler.annotated(checked.compiled)
+    has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)
+    plan = read_plan(planned.model) if has_plan else None
+    if plan is not None:
+        progress("Checking the plan")
+        check_plan(planned.model, plan)
+    progress("Estimating the frontier")
+    flags = trade.goal_flags(goal) if recipe is None else ("--recipe", recipe)
+    report = summarise(
+        subject,
+        goal,
+        compiler,
+        checked,
+        measured_before=reference.measurement if reference else None,
+        rejected=checker.rejected if checker else None,
+        goal_flags=flags,
+        search_flags=trade.search_flags(goal, entries),
     )
-    figures = (FurtherSize.of(label, each, races.get(label)) for label, each in further.items())
-    return dataclasses.replace(
-        result, report=dataclasses.replace(result.report, also_at=(*figures,))
+    races = checked.check.further_races
+    report = dataclasses.replace(
+        report,
+        passes=planned.passes,
+        plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
+        also_at=tuple(FurtherSize.of(k, each, races.get(k)) for k, each in further.items()),
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Outcome:
-    start: ir.Model
-    """The original, with only the outputs that are wanted."""
-    attempt: Attempt
-    search: Search | None
-    measured_before: Measurement | None = None
-    too_slow: Sequence[Attempt] = ()
-
-
-def _rewrite(
-    subject: Subject,
-    goal: Goal,
-    rewrites: Sequence[Entry],
-    reference: Reference | None,
-    bench: Bench,
-    progress: Progress,
-    *,
-    pushes_slices: bool,
-) -> _Outcome:
-    start = subject.model
-    if subject.wanted:
-        start = narrowed(start, subject.wanted, goal.sizes, pushes=pushes_slices)
-    if reference is None:
-        drafter = Drafter(start, goal, rewrites, progress)
-        return _Outcome(start, Attempt(drafter.draft()), drafter.search)
-    trials = Trials(start, goal, rewrites, reference, bench, progress)
-    best = trials.best()
-    subject.notes += trials.notes + best.check.notes
-    return _Outcome(start, best, trials.drafter.search, reference.measurement, trials.too_slow)
+    return Result(planned.model, plan, report, subject.model, goal)
 
 
 def _weight_bytes(model: ir.Model) -> int:
@@ -198,116 +190,3 @@ def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
     except Exception as error:
         subject.notes.append(f"no sample run was made, after {describe_fault(error)}")
     return subject.sizes
-
-
-def _finish(
-    subject: Subject,
-    goal: Goal,
-    outcome: _Outcome,
-    annotations: Sequence[Entry],
-    progress: Progress,
-) -> Result:
-    """Plan the kept graph, and gather the report."""
-    attempt, original = outcome.attempt, subject.model
-    draft, measured = attempt.draft, attempt.check.measurement
-
-    @functools.cache
-    def estimate(model: ir.Model, external_data: bool) -> Estimate | None:
-        return subject.estimate(model, dataclasses.replace(goal, external_data=external_data))
-
-    progress("Estimating the peak")
-    was = estimate(original, has_external_data(original))
-    now = estimate(kept := draft.model if draft.changed else outcome.start, goal.external_data)
-    if measured is None and draft.changed and was and now and _is_higher(now, was):
-        subject.notes.append(
-            f"the rewritten graph was estimated to peak higher ({format_bytes(now.peak_bytes)}), "
-            "so the graph is written as it was"
-        )
-        draft = undone(draft, outcome.start)
-        now = estimate(kept := outcome.start, goal.external_data)
-    before = Figures.of(outcome.measured_before, was.peak_bytes if was else None)
-    after = Figures.of(measured, now.peak_bytes if now else None)
-    if race := attempt.race:
-        before = dataclasses.replace(before, seconds=race.original_seconds)
-        after = dataclasses.replace(after, seconds=race.original_seconds * race.ratio)
-    elif draft.changed and before.seconds and after.seconds:
-        subject.notes.append("the two do not run in one process, so these are cold times")
-    if now and not goal.external_data and _weight_bytes(original) > _WORTH_A_NOTE_BYTES:
-        mapped = estimate(kept, True) or now
-        if (saving := now.peak_bytes - mapped.peak_bytes) > _WORTH_A_NOTE_BYTES and _is_higher(
-            now, mapped
-        ):
-            subject.notes.append(
-                f"--external-data would save about {format_bytes(saving)} more (estimated)"
-            )
-    if now and (hint := describe_large_output(now, subject.wanted)):
-        subject.notes.append(hint)
-    if was and not goal.runtime_ops and (hint := describe_flash_attention(outcome.start, goal)):
-        subject.notes.append(hint)
-    if goal.map_weights and not draft.changed:
-        subject.notes.append("the graph is as it was, so the runtime copies weights as it did")
-    if attempt.check.out_of_memory:
-        subject.notes.append("the result does not fit in this machine's memory at that size either")
-    if measured and not measured.is_own_peak:
-        subject.notes.append("the driver reports only the whole device's memory, others' included")
-
-    planned = run_passes(draft.model, goal, annotations, progress)
-    has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)
-    plan = read_plan(planned.model) if has_plan else None
-    if plan is not None:
-        progress("Checking the plan")
-        check_plan(planned.model, plan)
-
-    peak_bytes = after.estimated_peak_bytes if after.peak_bytes is None else after.peak_bytes
-    is_within = peak_bytes is not None and peak_bytes <= (goal.budget_bytes or 0)
-    report = Report(
-        shapes=dict(goal.sizes.shapes),
-        assumed=subject.assumed(),
-        provider=goal.provider,
-        before=before,
-        after=after,
-        comparisons=tuple(attempt.check.comparisons),
-        notes=tuple(dict.fromkeys(subject.notes)),
-        rewritten=draft.changed or bool(subject.wanted),
-        passes=(*draft.passes, *planned.passes),
-        plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
-        budget_bytes=goal.budget_bytes,
-        peaks_are_private=goal.map_weights,
-        budget_met=None if goal.budget_bytes is None else is_within,
-    )
-    if was and now:
-        report = _with_trade(report, goal, draft, outcome, was, now)
-    return Result(planned.model, plan, report, original, goal)
-
-
-def _is_higher(one: Estimate, other: Estimate) -> bool:
-    return one.peak_bytes > other.peak_bytes + peak_noise_bytes(other.peak_bytes)
-
-
-def _with_trade(
-    report: Report, goal: Goal, draft: Draft, outcome: _Outcome, was: Estimate, now: Estimate
-) -> Report:
-    search, race = outcome.search, outcome.attempt.race
-    estimated_ratio = now.seconds / was.seconds if was.seconds else 1.0
-    peak_bytes = report.after.peak_bytes or now.peak_bytes
-    chosen = trade.chosen_row(goal, peak_bytes, race.ratio if race else estimated_ratio)
-    others: list[FrontierRow] = []
-    notes = report.notes
-    try:
-        if search:
-            others += trade.other_rows(
-                goal, search, draft.point or search.untouched, outcome.too_slow
-            )
-    except Exception as error:
-        notes += (f"the frontier is not complete, after {describe_fault(error)}",)
-    rows = trade.frontier_rows(chosen, report.before.peak_bytes or was.peak_bytes, others)
-    return dataclasses.replace(
-        report,
-        notes=notes,
-        obstacles=tuple(describe_obstacles(now)),
-        frontier=tuple(rows),
-        chosen_row=rows.index(chosen),
-        remaining=tuple(trade.remaining(now, search, chosen, rows)),
-        peak_parts=trade.peak_parts(now, peak_bytes),
-        estimated_time_ratio=estimated_ratio,
-    )

@@ -2,70 +2,81 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal
-from onnx_memopt.passes.search import Point, Search
-from onnx_memopt.pipeline.attempts import Attempt
-from onnx_memopt.pipeline.catalogue import PASSES
-from onnx_memopt.report.summary import FrontierRow, PeakParts, Remaining
+from onnx_memopt.goal import DEFAULT_TIME_EXPONENT, Goal
+from onnx_memopt.pipeline.catalogue import PASSES, Entry
+from onnx_memopt.pipeline.check import Checked
+from onnx_memopt.report.summary import AN_OUTPUT, Figures, FrontierRow, PeakParts, Remaining
+from onnx_memopt.search.cost import RESOLUTION
+from onnx_memopt.search.search import Candidate, Search
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.remaining import Alive, largest_alive
 
-_SLOWDOWNS = (1.0, DEFAULT_MAX_SLOWDOWN, 1.3, 2.0)
+_SHOWN_LIMITS = (2.0, 1.0, 1.3, 1.1)
+"""The frontier shows the best recipe within each of these times, the most telling first."""
 _MOST_ROWS = 5
-_APART = 1.05
 
 
-def chosen_row(goal: Goal, peak_bytes: int, time_ratio: float) -> FrontierRow:
-    return FrontierRow(peak_bytes, time_ratio, _flags(goal))
+def goal_flags(goal: Goal) -> tuple[str, ...]:
+    """The limit and the budget, as they were given."""
+    flags = [] if goal.budget_bytes is None else ["--budget", _exact_amount(goal.budget_bytes)]
+    if goal.time_exponent != DEFAULT_TIME_EXPONENT:
+        flags += ["--max-slowdown", f"{goal.max_slowdown:g}"]
+    return tuple(flags)
 
 
-def frontier_rows(
-    chosen: FrontierRow, original_bytes: int, others: Iterable[FrontierRow]
-) -> list[FrontierRow]:
-    """The original, the chosen row, and those of the others that differ from them in peak."""
-    annotating = ",".join(entry.name for entry in PASSES if entry.kind == "annotate")
-    rows = [chosen]
-    for row in (FrontierRow(original_bytes, 1.0, ("--passes", annotating)), *others):
-        peaks = (sorted([row.peak_bytes, known.peak_bytes]) for known in rows)
-        if all(high > _APART * low for low, high in peaks):
-            rows.append(row)
-    return sorted(rows[:_MOST_ROWS], key=lambda row: -row.peak_bytes)
+def search_flags(goal: Goal, entries: Sequence[Entry]) -> tuple[str, ...]:
+    """Those that decide which recipes there are."""
+    flags = ["--external-data"] * (goal.external_data and not goal.map_weights)
+    flags += ["--flat"] * goal.flat
+    flags += [entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)]
+    skipped = [entry.name for entry in PASSES if entry.runs_for(goal) and entry not in entries]
+    return (*flags, *(("--skip", ",".join(skipped)) if skipped else ()))
+
+
+def checked_row(checked: Checked, estimated: FrontierRow) -> FrontierRow:
+    """A row with its measured figures, as far as there are any."""
+    measurement, race = checked.check.measurement, checked.check.race
+    return FrontierRow(
+        measurement.peak_bytes if measurement else estimated.peak_bytes,
+        race.ratio if race else estimated.time_ratio,
+        estimated.flags,
+        is_measured=bool(measurement and (race or not checked.compiled.changed)),
+    )
+
+
+def recipe_row(search: Search, candidate: Candidate, flags: Sequence[str]) -> FrontierRow | None:
+    if (key := search.recipes.key(candidate.recipe)) is None:
+        return None
+    cost = candidate.cost
+    return FrontierRow(cost.peak_bytes, cost.time_ratios[0], ("--recipe", key, *flags))
 
 
 def other_rows(
-    goal: Goal, search: Search, point: Point, too_slow: Sequence[Attempt]
+    search: Search, chosen: Candidate, rejected: Checked | None, flags: Sequence[str]
 ) -> Iterator[FrontierRow]:
-    """The most telling first. All are estimates, but for those that were tried and too slow."""
-    known = [point]
-    for attempt in too_slow:
-        if (race := attempt.worst_race) and attempt.draft.point:
-            known.append(attempt.draft.point)
-            allowed = dataclasses.replace(goal, max_slowdown=math.ceil(race.high * 20) / 20)
-            yield FrontierRow(int(attempt.peak_bytes), race.ratio, _flags(allowed))
-    for slowdown in sorted(_SLOWDOWNS, key=lambda each: each < goal.max_slowdown):
-        other = dataclasses.replace(goal, max_slowdown=slowdown, budget_bytes=None)
-        if too_slow and slowdown <= goal.max_slowdown:
-            continue
-        if (found := search.other_point(other, known)) and found.plan and found not in known:
-            known.append(found)
-            yield FrontierRow(found.peak_bytes, found.time_ratio, _flags(other))
-    searching = ",".join(entry.name for entry in PASSES if entry.kind == "search")
-    plain = dataclasses.replace(goal, max_slowdown=DEFAULT_MAX_SLOWDOWN, budget_bytes=None)
-    if point.plan:
-        yield FrontierRow(search.untouched.peak_bytes, 1.0, ("--skip", searching, *_flags(plain)))
+    """The most telling first: a pick that was measured and replaced, and then estimates."""
+    tried = rejected and rejected.compiled.candidate
+    if rejected and tried and (row := recipe_row(search, tried, flags)):
+        yield checked_row(rejected, row)
+    for each in search.alternatives(chosen, _SHOWN_LIMITS):
+        if each.recipe.rewrites and each.recipe not in (chosen.recipe, tried and tried.recipe):
+            yield from filter(None, [recipe_row(search, each, flags)])
 
 
-def _flags(goal: Goal) -> tuple[str, ...]:
-    flags = [] if goal.budget_bytes is None else ["--budget", _exact_amount(goal.budget_bytes)]
-    if goal.max_slowdown != DEFAULT_MAX_SLOWDOWN:
-        flags += ["--max-slowdown", f"{goal.max_slowdown:g}"]
-    flags += ["--external-data"] * (goal.external_data and not goal.map_weights)
-    flags += ["--flat"] * goal.flat
-    return (*flags, *(entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)))
+def frontier_rows(
+    chosen: FrontierRow, before: Figures, others: Sequence[FrontierRow]
+) -> list[FrontierRow]:
+    """The chosen row, the original, and those of the others that differ from them in peak."""
+    flags = ("--passes", ",".join(entry.name for entry in PASSES if entry.kind == "annotate"))
+    peak_bytes = before.peak_bytes or before.estimated_peak_bytes or 0
+    rows = [chosen]
+    for row in (FrontierRow(peak_bytes, 1.0, flags, before.peak_bytes is not None), *others):
+        peaks = (sorted([row.peak_bytes, known.peak_bytes]) for known in rows)
+        if all(high - low > 2 * RESOLUTION * high for low, high in peaks):
+            rows.append(row)
+    return sorted(rows[:_MOST_ROWS], key=lambda row: -row.peak_bytes)
 
 
 def _exact_amount(nbytes: int) -> str:
@@ -79,7 +90,7 @@ def remaining(
 
     def reason(alive: Alive) -> str:
         if alive.is_output:
-            return "an output"
+            return AN_OUTPUT
         if not alive.is_tile and search and (refusal := search.refusal(alive.name)):
             return refusal.reason
         if leaner and leaner.time_ratio > chosen.time_ratio:

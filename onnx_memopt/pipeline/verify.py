@@ -13,7 +13,7 @@ from onnx_memopt.analysis.sizes import describe_inputs
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import load_model
 from onnx_memopt.pipeline.baseline import Subject, run_original
-from onnx_memopt.pipeline.stages import Progress
+from onnx_memopt.progress import Progress
 from onnx_memopt.report.summary import Figures, FurtherSize, Report
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings

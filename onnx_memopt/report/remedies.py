@@ -22,11 +22,11 @@ class Remedy:
     action: str
 
 
-def describe_large_output(estimate: Estimate, wanted: Wanted) -> str | None:
+def describe_large_output(estimate: Estimate, peak_bytes: int, wanted: Wanted) -> str | None:
     """Names the flags that would shrink an output which dominates the peak."""
     outputs = [each for each in estimate.program.outputs if each.value.name not in wanted.picks]
     largest = max(outputs, key=lambda each: each.nbytes, default=None)
-    if largest is None or largest.nbytes < _DOMINANT_SHARE * estimate.peak_bytes:
+    if largest is None or largest.nbytes < _DOMINANT_SHARE * peak_bytes:
         return None
     name, shape = largest.value.name, estimate.profile.shapes.concrete(largest.value) or ()
     example = f" '{name}[:, -1:]'" if len(shape) == 3 and shape[1] > 1 else ""
@@ -64,7 +64,7 @@ def remedies(optimised: Study) -> list[Remedy]:
         Remedy(
             estimate.activation_bytes + estimate.scratch_bytes - estimate.output_bytes,
             f"Tensors and scratch alive{place}",
-            f"Allow more time than --max-slowdown {goal.max_slowdown:g}, or give a --budget below "
+            "Take a leaner row of the frontier, or give a --budget below "
             f"{format_bytes(estimate.peak_bytes)}: a missed budget names its cause.",
         ),
         Remedy(

@@ -14,6 +14,9 @@ from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Comparison
 from onnx_memopt.validate.race import Race
 
+AN_OUTPUT = "an output"
+"""The reason why a graph's output remains."""
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -76,6 +79,8 @@ class FrontierRow:
     time_ratio: float
     flags: tuple[str, ...]
     """The command-line words that give this row, in place of the run's own goal."""
+    is_measured: bool = False
+    """Whether both figures are measured, and not estimates."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,11 @@ class PeakParts:
     live_bytes: int
     slack_bytes: int
     """The runtime's own: its code, its arena's gaps, and what loading takes."""
+
+    def largest_first(self) -> list[tuple[str, int]]:
+        """Each part in words, with its bytes."""
+        names = ("weights", "outputs", "live tensors", "the runtime's slack")
+        return sorted(zip(names, dataclasses.astuple(self), strict=True), key=lambda part: -part[1])
 
 
 @dataclass(frozen=True)

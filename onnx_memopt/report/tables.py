@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.report.findings import PARTS, Findings
-from onnx_memopt.report.summary import Report
+from onnx_memopt.report.summary import AN_OUTPUT, Report
 from onnx_memopt.target.scaling import Fit, Growth
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
 
 _DEGREES = ("constant", "linear", "quadratic", "cubic")
+
+_REASONS = {"the runtime's slack": "its own code, gaps in its arena, and what loading takes"}
 
 
 @dataclass(frozen=True)
@@ -70,28 +72,31 @@ def frontier_table(report: Report) -> Table:
         [
             format_bytes(row.peak_bytes),
             f"{row.time_ratio:.2f}x",
+            "measured" if row.is_measured else "estimated",
             " ".join(row.flags) or "(default flags)",
             "<- written" if index == report.chosen_row else "",
         ]
         for index, row in enumerate(report.frontier)
     ]
-    title = "What time buys (rows that were not run are estimates)"
-    return Table(title, ["Peak", "Time", "Flags", ""], rows, numbers=[0, 1])
+    return Table("What time buys", ["Peak", "Time", "", "Flags", ""], rows, numbers=[0, 1])
 
 
 def remaining_table(report: Report) -> Table:
-    rows = [
-        [format_bytes(each.size_bytes), each.name, "x".join(map(str, each.shape)), each.reason]
-        for each in report.remaining
-    ]
-    title = "What is left"
-    if parts := report.peak_parts:
-        title += (
-            f": weights {format_bytes(parts.weight_bytes)}, outputs "
-            f"{format_bytes(parts.output_bytes)}, live tensors {format_bytes(parts.live_bytes)}, "
-            f"the runtime's slack {format_bytes(parts.slack_bytes)}"
-        )
-    return Table(title, ["Size", "Tensor", "Shape", "Why"], rows, [0], [1])
+    """The parts of the peak, largest first, with the largest tensors under the live ones."""
+    rows = []
+    for name, nbytes in report.peak_parts.largest_first() if report.peak_parts else ():
+        rows.append([format_bytes(nbytes), name, "", _REASONS.get(name, "")])
+        rows += [
+            [
+                format_bytes(each.size_bytes),
+                f"  {each.name}",
+                "x".join(map(str, each.shape)),
+                each.reason,
+            ]
+            for each in report.remaining
+            if name == ("outputs" if each.reason == AN_OUTPUT else "live tensors")
+        ]
+    return Table("What is left (estimated)", ["Size", "Part", "Shape", "Why"], rows, [0], [1])
 
 
 def growth_table(growths: Sequence[Growth]) -> Table:

@@ -42,7 +42,10 @@ def describe_missed_budget(report: Report) -> str:
         reached = f"the result peaks at {format_bytes(after.estimated_peak_bytes)} (estimated)"
     else:
         reached = "the result's peak is unknown"
-    in_the_way = f"; in the way: {'; '.join(report.obstacles[:4])}" if report.obstacles else ""
+    parts = report.peak_parts.largest_first() if report.peak_parts else []
+    largest = [f"{name} ({format_bytes(nbytes)})" for name, nbytes in parts[:1]]
+    obstacles = [*largest, *report.obstacles[:4]]
+    in_the_way = f"; in the way: {'; '.join(obstacles)}" if obstacles else ""
     return f"the budget of {budget} is not met: {reached}{in_the_way}"
 
 
@@ -53,7 +56,7 @@ def render_summary(
     parts += ["", _figures(report, columns)]
     if len(report.frontier) > 1:
         parts += ["", render_table(frontier_table(report))]
-    if report.remaining:
+    if report.peak_parts:
         parts += ["", render_table(remaining_table(report))]
     if passes := [one for one in report.passes if one.changed or one.notes]:
         parts += ["", _passes(passes)]
@@ -104,6 +107,8 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
     peaks = before.estimated_peak_bytes, after.estimated_peak_bytes
     if None in (before.peak_bytes, after.peak_bytes) and peaks != (None, None):
         yield f"{peak}, estimated", *pair(format_bytes, *peaks), _saving(*peaks)
+    if report.estimated_time_ratio and not (before.seconds and after.seconds):
+        yield "Time of a run, estimated", "", "", f"{report.estimated_time_ratio:.2f}x the time"
     if report.budget_bytes is not None:
         yield (
             "Budget",

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.shaping import element_count
-from onnx_memopt.search.further import Further
+from onnx_memopt.search.analysed import Further
 from onnx_memopt.search.offers import Site
 from onnx_memopt.target.prices import PRICES
 

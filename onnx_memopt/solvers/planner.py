@@ -22,8 +22,6 @@ class Offer:
     added_seconds: float
     replaces: frozenset[int] = frozenset()
     """The shared tensors of which it makes its own part."""
-    doubtful_seconds: float = 0.0
-    """What it adds on top if the cache does not help it as priced."""
 
 
 @dataclass(frozen=True)

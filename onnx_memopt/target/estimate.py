@@ -6,7 +6,9 @@ plays two runs through the arena. For a GPU it is the device's memory, above the
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -16,113 +18,149 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import busy_trip_count, is_flat, written_nodes
-from onnx_memopt.target.loading import estimate_loading
+from onnx_memopt.target.loading import Loading, estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
 from onnx_memopt.target.program import FURTHEST_PACKING, Program, lower
 from onnx_memopt.target.replay import Replay
 from onnx_memopt.target.work import unpacked
 
-_ROOM_IN_A_REGION = 1.5
-_SLACK_WORTH_RESERVING = 0.04
-
 
 @dataclass(frozen=True)
 class Wrap:
-    """The model once `no-pattern` has moved its graph into a branch."""
+    """The branch around a whole graph, in which the runtime records no memory pattern."""
 
-    peak_bytes: int
-    seconds: float
-    reserved_bytes: int
+    reserved_bytes: int = 0
     """Taken and freed as a run begins, so that large and small tensors share one region."""
-
-
-@dataclass(frozen=True)
-class Estimate:
-    peak_bytes: int
-    """The whole process, over loading and several runs."""
-    wrapped: Wrap
-    load_peak_bytes: int
-    weight_bytes: int
-    """Resident during a run, in the forms that the kernels use."""
-    activation_bytes: int
-    """Alive at the fullest step, outputs included."""
-    scratch_bytes: int
-    """Inside kernels, at that step."""
-    slack_bytes: int
-    """What the arena holds beyond those after one run: gaps, and dead buffers kept for reuse."""
-    pattern_bytes: int
-    """What the second run adds, for its memory pattern."""
-    runtime_bytes: int
-    """The runtime itself, the graph, and what loading leaves behind."""
-    output_bytes: int
-    seconds: float
-    """Of a warm run, on the machine that the prices come from."""
-    program: Program = field(repr=False, compare=False)
-    profile: Profile = field(repr=False, compare=False)
-    unsized: tuple[ir.Value, ...] = field(repr=False, compare=False)
-    """Tensors that are left out because only a run can tell their size."""
 
 
 def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> Estimate:
     """With `goal.external_data`, as if the model had been saved that way."""
     if model.functions:  # The runtime inlines them.
         model, shapes = InlinePass()(model.clone()).model, None
-    shapes = shapes or infer_shapes(model, goal.sizes)
-    program, lowered = lower(model.graph, shapes, goal.device)
-    loading = estimate_loading(model, lowered, shapes, goal)
-    profile = build_profile(program, shapes)
-    step = profile.peak_step
-    activations = 0 if step is None else profile.activation_bytes[step]
-    scratch = 0 if step is None else profile.steps[step].scratch_bytes
+    return Estimate(model, goal, shapes or infer_shapes(model, goal.sizes))
 
-    on_cpu = goal.device == "cpu"
 
-    def held_after_each_run(program: Program, reserved_bytes: int = 0) -> list[int]:
-        replay, found = Replay(shapes), []
-        for value in () if on_cpu else dict(lowered.weight_reads):  # a GPU's arena holds them too
-            replay.arena.allocate(shapes.nbytes(value) or 0)
+class Estimate:
+    """The memory and time of one model, which must not change while its figures are read."""
+
+    def __init__(self, model: ir.Model, goal: Goal, shapes: Shapes) -> None:
+        self._model, self._goal, self._shapes = model, goal, shapes
+        self._prices = PRICES[goal.device]
+        self.program, self.lowered = lower(model.graph, shapes, goal.device)
+        self.unsized = tuple(self.lowered.unsized)
+        """Tensors that are left out because only a run can tell their size."""
+        self.output_bytes = sum(tensor.nbytes for tensor in self.program.outputs)
+
+    def stored(self, *, external_data: bool) -> Estimate:
+        """The estimate of the same model, saved with its weights beside it or not."""
+        other = copy.copy(self)
+        other._goal = replace(self._goal, external_data=external_data)
+        for name in ("_loading", "_wrapped_loading"):
+            vars(other).pop(name, None)
+        return other
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of the whole process, over loading and several runs."""
+        running = self.runtime_bytes + self.weight_bytes + self._held_bytes[-1]
+        return max(self.load_peak_bytes, running)
+
+    @cached_property
+    def seconds(self) -> float:
+        """Of a warm run, on the machine that the prices come from."""
+        return _seconds(self.program, self._shapes, self._prices)
+
+    @property
+    def load_peak_bytes(self) -> int:
+        return self._loading.peak_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        """Resident during a run, in the forms that the kernels use."""
+        return self._loading.weight_bytes
+
+    @property
+    def runtime_bytes(self) -> int:
+        """The runtime itself, the graph, and what loading leaves behind."""
+        return self._loading.other_bytes + self._running_bytes
+
+    @cached_property
+    def profile(self) -> Profile:
+        return build_profile(self.program, self._shapes)
+
+    @property
+    def activation_bytes(self) -> int:
+        """Alive at the fullest step, outputs included."""
+        step = self.profile.peak_step
+        return 0 if step is None else self.profile.activation_bytes[step]
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Inside kernels, at that step."""
+        step = self.profile.peak_step
+        return 0 if step is None else self.profile.steps[step].scratch_bytes
+
+    @property
+    def slack_bytes(self) -> int:
+        """What the arena holds beyond those after one run: gaps, and dead buffers for reuse."""
+        return self._held_bytes[0] - self.activation_bytes - self.scratch_bytes
+
+    @property
+    def pattern_bytes(self) -> int:
+        """What the second run adds, for its memory pattern."""
+        return self._held_bytes[-1] - self._held_bytes[0]
+
+    def wraps(self) -> list[Wrap]:
+        """The plain wrap, and those that reserve one of the two regions that could hold a run."""
+        # A region that is nearly filled would spill at the least error of the replay.
+        region_bytes = 1 << (3 * (self.activation_bytes + self.scratch_bytes) // 2).bit_length()
+        # Just above a power of two, a request makes the arena take a region of twice its size.
+        return [Wrap(), Wrap(region_bytes // 2 + 1), Wrap(region_bytes + 1)]
+
+    def wrapped_peak_bytes(self, wrap: Wrap) -> int:
+        loading = self._wrapped_loading
+        held = self._replayed(replace(self.program, has_pattern=False), wrap.reserved_bytes)[-1]
+        running = self._running_bytes + self._prices.bytes_per_subgraph + held
+        return max(loading.peak_bytes, loading.other_bytes + loading.weight_bytes + running)
+
+    @cached_property
+    def wrapped_seconds(self) -> float:
+        return _seconds(self.program, self._shapes, self._prices, depth=1)
+
+    @cached_property
+    def _loading(self) -> Loading:
+        return estimate_loading(self._model, self.lowered, self._shapes, self._goal)
+
+    @cached_property
+    def _wrapped_loading(self) -> Loading:
+        model, goal = self._model, self._goal
+        return estimate_loading(model, self.lowered, self._shapes, goal, is_wrapped=True)
+
+    @cached_property
+    def _running_bytes(self) -> int:
+        if not (each := self._prices.bytes_per_subgraph):
+            return self._prices.running_bytes
+        nodes = written_nodes(self._model.graph, self._shapes)
+        return self._prices.running_bytes + each * sum(any(subgraphs(node)) for node in nodes)
+
+    @cached_property
+    def _held_bytes(self) -> list[int]:
+        return self._replayed(self.program)
+
+    def _replayed(self, program: Program, reserved_bytes: int = 0) -> list[int]:
+        """What the arena holds after each run."""
+        replay, found, on_cpu = Replay(self._shapes), [], self._goal.device == "cpu"
+        for value in () if on_cpu else dict(self.lowered.weight_reads):  # a GPU's holds them too
+            replay.arena.allocate(self._shapes.nbytes(value) or 0)
         for _ in range(2):
             replay.run(program, reserved_bytes)
             arena = replay.arena
-            held = arena.resident_bytes() if on_cpu else arena.reserved_bytes - loading.weight_bytes
-            found.append(max(held, activations + scratch))
+            held = arena.resident_bytes() if on_cpu else arena.reserved_bytes - self.weight_bytes
+            found.append(max(held, self.activation_bytes + self.scratch_bytes))
             if arena.reserved_bytes < 2 * reserved_bytes:  # one region is the same for each run
                 break
         return found
-
-    prices, after_run = PRICES[goal.device], held_after_each_run(program)
-    holders = sum(any(subgraphs(node)) for node in written_nodes(model.graph, shapes))
-    running = prices.running_bytes + prices.bytes_per_subgraph * holders
-    runtime = loading.other_bytes + running
-
-    wrapped = estimate_loading(model, lowered, shapes, goal, is_wrapped=True)
-    running += wrapped.other_bytes + wrapped.weight_bytes + prices.bytes_per_subgraph
-    seconds, wraps = _seconds(program, shapes, prices, depth=1), []
-    # Just above a power of two, a request makes the arena take a region of twice its size. One
-    # that is nearly filled would spill at the least error of the replay.
-    region_bytes = 1 << int(_ROOM_IN_A_REGION * (activations + scratch)).bit_length()
-    for reserved in (0, region_bytes // 2 + 1, region_bytes + 1):
-        held = held_after_each_run(replace(program, has_pattern=False), reserved)[-1]
-        wraps.append(Wrap(max(wrapped.peak_bytes, running + held), seconds, reserved))
-        if wraps[-1].peak_bytes * (1 - _SLACK_WORTH_RESERVING) < running + activations + scratch:
-            break
-    return Estimate(
-        peak_bytes=max(loading.peak_bytes, runtime + loading.weight_bytes + after_run[1]),
-        wrapped=min(wraps, key=lambda wrap: wrap.peak_bytes),
-        load_peak_bytes=loading.peak_bytes,
-        weight_bytes=loading.weight_bytes,
-        activation_bytes=activations,
-        scratch_bytes=scratch,
-        slack_bytes=after_run[0] - activations - scratch,
-        pattern_bytes=after_run[1] - after_run[0],
-        runtime_bytes=runtime,
-        output_bytes=sum(tensor.nbytes for tensor in program.outputs),
-        seconds=_seconds(program, shapes, prices),
-        program=program,
-        profile=profile,
-        unsized=tuple(lowered.unsized),
-    )
 
 
 def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -> float:

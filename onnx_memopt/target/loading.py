@@ -14,7 +14,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.fusion import Operation
 from onnx_memopt.target.packing import packs
-from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, lower, widening
+from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, widening
 from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB
@@ -103,11 +103,11 @@ def estimate_loading(
     return Loading(resident, other, peak)
 
 
-def copied_weights(model: ir.Model, shapes: Shapes, goal: Goal) -> list[ir.Value]:
+def copied_weights(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal) -> list[ir.Value]:
     """The stored weights that loading packs, reorders, widens, or folds into others."""
     weights = _stored_weights(model.graph, shapes, goal, 0)
     stored = list(weights)
-    _load(weights, lower(model.graph, shapes, goal.device)[1], shapes, goal.device)
+    _load(weights, lowered, shapes, goal.device)
     return [v for v in stored if (w := weights[v]).copied_bytes or w.is_folded_from or w.is_widened]
 
 

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.cost import WorkKind, node_flops, node_matrices, node_traffic_bytes, work_kind
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import attribute
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.scratch import scratch_bytes
 
 LEAST_ROW_ELEMENTS = 32  # beside which an index of eight bytes is small
@@ -72,6 +74,11 @@ def kernel_work(
     kind = _KINDS_OF_FUSIONS.get(fused_as) or work_kind(node)
     flops, traffic = node_flops(node, shapes), node_traffic_bytes(node, shapes)
     matrix = sum(shapes.nbytes(value) or 0 for value in node_matrices(node))
+    if has_trait(node, Trait.RECURRENT):  # Each step reads the state's matrix.
+        again = ((shapes.concrete(node.inputs[0]) or (1,))[0] - 1) * (
+            shapes.nbytes(node.inputs[2]) or 0
+        )
+        matrix, traffic = matrix + again, traffic + again
     if fused_as.startswith("QLinear"):  # on bytes, where the node has floats
         traffic, matrix = traffic // 4, matrix // 4
         kind = WorkKind.INTEGER_PRODUCT if matrix else kind

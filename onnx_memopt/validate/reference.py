@@ -52,6 +52,8 @@ class Check:
     out_of_memory: bool = False
     """It does not fit at the target size, and neither does the original."""
     notes: list[str] = field(default_factory=list)
+    race: Any = None
+    further_races: Any = field(default_factory=dict)
 
 
 class Reference:

@@ -11,6 +11,7 @@ from onnx_memopt.graph.editing import adopt, remove_unused, working_copy
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.flash_attention.kernel import can_replace, replace_with_kernel, saved_bytes
 from onnx_memopt.passes.flash_attention.matching import ANCHORS, Attention, attention_at
+from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.units import format_bytes
 
 __all__ = ["FlashAttentionPass", "describe_flash_attention"]
@@ -38,9 +39,9 @@ class FlashAttentionPass(MemoryPass):
         return True
 
 
-def describe_flash_attention(model: ir.Model, goal: Goal) -> str | None:
+def describe_flash_attention(analysed: AnalysedModel) -> str | None:
     """What the pass would do, for a user who has not allowed it."""
-    _, found = _worthwhile(working_copy(model, inlined=True) if model.functions else model, goal)
+    _, found = _worthwhile(analysed.model, analysed.goal, analysed.shapes)
     if not found:
         return None
     return (
@@ -49,12 +50,14 @@ def describe_flash_attention(model: ir.Model, goal: Goal) -> str | None:
     )
 
 
-def _worthwhile(model: ir.Model, goal: Goal) -> tuple[Shapes, list[Attention]]:
+def _worthwhile(
+    model: ir.Model, goal: Goal, shapes: Shapes | None = None
+) -> tuple[Shapes, list[Attention]]:
     opset = model.opset_imports.get("", 0)
     anchors = [node for node in model.graph.all_nodes() if node.op_type in ANCHORS]
     if not anchors or goal.device != "cpu" or opset < FIRST_OPSET:
         return Shapes(opset), []
-    shapes = infer_shapes(model, goal.sizes)
+    shapes = shapes or infer_shapes(model, goal.sizes)
     found: list[Attention] = []
     taken: set[ir.Node] = set()
     for each in filter(None, (attention_at(node, shapes) for node in anchors)):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from onnx_memopt.emit.hiding import hide_sizes
+from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.rematerialize.copies import write_replay
 from onnx_memopt.passes.rematerialize.options import Option, Options, idle_bytes
 from onnx_memopt.passes.schedule.anchors import plan_anchors
 from onnx_memopt.passes.schedule.scope import Scope
-from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer
 from onnx_memopt.units import format_bytes

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.emit.widening import widen_convolutions
+from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.ops.factors.cuts import why_not_cut
+from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.canonicalise.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
@@ -15,11 +18,11 @@ from onnx_memopt.passes.canonicalise.ranges import gathered_span, slice_span
 from onnx_memopt.passes.canonicalise.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.canonicalise.rolls import gather_roll, rolled_source
 from onnx_memopt.passes.canonicalise.slopes import finite_slopes, multiply_out
-from onnx_memopt.passes.search import SearchPass
 from onnx_memopt.passes.tile.bodies import has_own_bodies
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
-from onnx_memopt.search.offers import Proposal, Refusal, Site
+from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.search.offers import Option, Proposal, Refusal, Site
 from onnx_memopt.search.small import small_inputs
 
 __all__ = ["TilePass"]
@@ -32,11 +35,11 @@ class TilePass(SearchPass):
 
     name = "tile"
 
-    def declines(self, model: ir.Model) -> str | None:
+    def declines(self, model: ir.Model, goal: Goal) -> str | None:
         opset = model.opset_imports.get("", 0)
         return f"needs opset {FIRST_OPSET}; the model has {opset}" if opset < FIRST_OPSET else None
 
-    def prepare(self, site: Site) -> list[str]:
+    def restate(self, site: Site) -> list[str]:
         nodes = [
             node
             for node, nbytes in zip(site.timeline.order, site.timeline.scratch_bytes, strict=True)
@@ -82,6 +85,15 @@ class TilePass(SearchPass):
 
     def propose(self, site: Site) -> Proposal:
         return Surveyor(site).proposal()
+
+    def options(self, analysed: AnalysedModel) -> list[Option]:
+        """Tiles of attention may skip the keys that their mask hides."""
+
+        def skip() -> list[str]:
+            count = skip_hidden_keys(analysed.model, analysed.goal, analysed.shapes)
+            return ["hidden keys are skipped in a layer of attention"] * count
+
+        return [skip]
 
     def refusal(self, site: Site, value: ir.Value) -> Refusal | None:
         """The node that makes or reads the value and will not have its longest axis cut."""

@@ -108,7 +108,6 @@ class Surveyor:
                     price.added_seconds
                     + quote.tolls.seconds(price.tilings[0].trips, price.is_flat),
                     quote.replaces,
-                    price.doubtful_seconds,
                 )
                 edit = functools.partial(self._edit, growth, span, quote, price)
                 proposal.add(offer, edit)
@@ -119,6 +118,7 @@ class Surveyor:
     def _quoted(self, growth: Growth, floor_bytes: int) -> Iterator[tuple[range, _Quote]]:
         refused: list[range] = []
         looks: dict[range, Hashable] = {}
+        known: set[Hashable] = set()
         for span in self._terrain.spans(growth, floor_bytes):
             # More nodes never make for fewer loops.
             if any(span.start <= other.start and other.stop <= span.stop for other in refused):
@@ -126,10 +126,13 @@ class Surveyor:
             look = self._look(growth, span)
             if (span.start, look) not in self._offered:
                 self._offered.add((span.start, look))
-                if look in self._quotes or any(
-                    self._region(growth, span, g) for g in (True, False)
+                if (
+                    look in self._quotes
+                    or look in known
+                    or any(self._region(growth, span, g) for g in (True, False))
                 ):
                     looks[span] = look
+                    known.add(look)
                 else:
                     refused.append(span)
         # Carried rows take long to price, and serve long regions between low valleys.

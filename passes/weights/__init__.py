@@ -3,65 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.goal import Goal
-from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.goal import DEFAULT_TIME_EXPONENT, Goal
+from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.weights.duplicates import replaceable_weights
-from onnx_memopt.passes.weights.folding import folded_copies
+from onnx_memopt.passes.weights.folding import needless_copies, unfoldings
 from onnx_memopt.passes.weights.layout import store_largest_first
 from onnx_memopt.passes.weights.merging import merge_equal
-from onnx_memopt.passes.weights.savings import Saving, spare_seconds
+from onnx_memopt.passes.weights.savings import Saving
 from onnx_memopt.passes.weights.tying import tied_weights
-from onnx_memopt.target.prices import graph_seconds
+from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.search.offers import Option, Site, prefix_lengths
 from onnx_memopt.units import format_bytes
 
 __all__ = ["WeightsPass"]
 
 
-class WeightsPass(MemoryPass):
+class WeightsPass(SearchPass):
     """Merge equal weights, and keep the runtime from making copies of them. No value changes."""
 
     name = "weights"
 
-    def run(self, model: ir.Model, goal: Goal) -> bool:
-        weights = replaceable_weights(model)
-        if merged := merge_equal(model, weights):
-            self._note("duplicates merged", [weight.tensor.nbytes for weight in merged])
-            weights = replaceable_weights(model)
-
+    def canonicalise(self, model: ir.Model, goal: Goal) -> bool:
+        if merged := merge_equal(model, replaceable_weights(model)):
+            self.notes.append(_summary("duplicates merged", [w.tensor.nbytes for w in merged]))
         shapes = infer_shapes(model, goal.sizes)
-        seconds = graph_seconds(model.graph, shapes, goal.device)
-        savings = [
-            *tied_weights(model, weights, shapes, goal),
-            *folded_copies(model, shapes, goal.device),
-        ]
-        is_rewritten = self._apply(savings, spare_seconds(goal, seconds))
-        if is_rewritten:
+        if free := list(needless_copies(model, shapes)):
+            self.notes += _applied(free)
             model.graph.sort()
         if not goal.external_data and store_largest_first(model.graph, shapes, goal.device):
             self.notes.append("stored largest first, which leaves fewer holes when they are packed")
-            is_rewritten = True
-        return bool(merged) or is_rewritten
+        return bool(self.notes)
 
-    def _apply(self, savings: Iterable[Saving], seconds_left: float) -> bool:
-        """Apply the savings that fit in the time, the best bargains first."""
-        taken: dict[str, list[int]] = {}
-        forgone_bytes = 0
-        for saving in sorted(savings, key=lambda each: each.added_seconds / each.saved_bytes):
-            if saving.added_seconds > seconds_left:
-                forgone_bytes += saving.saved_bytes
-                continue
-            saving.apply()
-            seconds_left -= saving.added_seconds
-            taken.setdefault(saving.kind, []).append(saving.saved_bytes)
-        for kind, sizes in taken.items():
-            self._note(kind, sizes)
-        if forgone_bytes:
-            self.notes.append(f"a higher --max-slowdown would free {format_bytes(forgone_bytes)}")
-        return bool(taken)
+    def restate(self, site: Site) -> list[str]:
+        """Unfold what pays in the default trade. A loop can then make its own part of a mask."""
+        if site.timeline.graph is not site.model.graph:
+            return []
+        estimate = site.analysed.estimate
+        seconds_per_byte = estimate.seconds / (estimate.weight_bytes + estimate.runtime_bytes)
+        return _applied(
+            each
+            for each in unfoldings(site.analysed)
+            if DEFAULT_TIME_EXPONENT * each.added_seconds <= seconds_per_byte * each.saved_bytes
+        )
 
-    def _note(self, kind: str, saved_bytes: list[int]) -> None:
-        self.notes.append(f"{kind}: {len(saved_bytes)} ({format_bytes(sum(saved_bytes))})")
+    def options(self, analysed: AnalysedModel) -> list[Option]:
+        """More and more of the savings that cost time, the best bargains first."""
+        savings = [*tied_weights(analysed), *unfoldings(analysed)]
+        savings.sort(key=lambda each: each.added_seconds / each.saved_bytes)
+        lengths = prefix_lengths([each.saved_bytes for each in savings], analysed.estimate)
+        return [partial(_applied, savings[:count]) for count in lengths]
+
+
+def _applied(savings: Iterable[Saving]) -> list[str]:
+    taken: dict[str, list[int]] = {}
+    for saving in list(savings):
+        saving.apply()
+        taken.setdefault(saving.kind, []).append(saving.saved_bytes)
+    return [_summary(kind, sizes) for kind, sizes in taken.items()]
+
+
+def _summary(kind: str, saved_bytes: list[int]) -> str:
+    return f"{kind}: {len(saved_bytes)} ({format_bytes(sum(saved_bytes))})"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -19,31 +19,45 @@ from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
+from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.target.prices import PRICES
-from onnx_memopt.target.program import lower
 
 _COPYING = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
 _BROADCASTING = frozenset({"Add", "And", "Div", "Mul", "Or", "Sub", "Where"})
 
 
-def folded_copies(model: ir.Model, shapes: Shapes, device: str) -> Iterator[Saving]:
-    """A saving for each node of the main graph whose folded result outgrows its source."""
-    # Where sizes are fixed, the runtime also folds what follows from them, such as a mask.
-    folded = set(lower(model.graph, shapes, device)[1].folded)
-    claimed: set[ir.Node] = set()
-    for node in model.graph:
-        # `tying` prices a flag with the weight's other readers.
-        if node not in folded or node in claimed or not _is_light(node) or is_flag(node):
+def needless_copies(model: ir.Model, shapes: Shapes) -> Iterator[Saving]:
+    """The folded results that their readers can do without, at no cost in time."""
+    for node, saved_bytes in _growing(model.graph, shapes):
+        uses = node.outputs[0].uses()
+        if not all(value in shapes.fixed for value in node.inputs[:1]):
             continue
-        result, saved_bytes = node.outputs[0], _growth_bytes(node, shapes)
-        if saved_bytes < LEAST_SAVING_BYTES or result.is_graph_output():
-            continue
-        if node.op_type == "Expand" and all(_broadcasts(use, shapes) for use in result.uses()):
+        if node.op_type == "Expand" and all(_broadcasts(use, shapes) for use in uses):
             yield Saving("Expands left to broadcasting", saved_bytes, 0.0, partial(_skip, node))
-        elif node.op_type == "Cast" and all(map(_is_lookup, result.uses())):
+        elif node.op_type == "Cast" and all(map(_is_lookup, uses)):
             yield Saving("tables cast after lookup", saved_bytes, 0.0, partial(_swap, model, node))
-        elif saving := _unfolded(model, _Chain(node, folded), claimed, shapes, device):
+
+
+def unfoldings(analysed: AnalysedModel) -> Iterator[Saving]:
+    """A saving for each node of the main graph whose folded result outgrows its source."""
+    model, shapes = analysed.model, analysed.shapes
+    # Where sizes are fixed, the runtime also folds what follows from them, such as a mask.
+    folded = set(analysed.estimate.lowered.folded)
+    claimed: set[ir.Node] = set()
+    for node, _ in _growing((node for node in model.graph if node in folded), shapes):
+        if node not in claimed and (
+            saving := _unfolded(model, _Chain(node, folded), claimed, shapes, analysed.goal.device)
+        ):
             yield saving
+
+
+def _growing(nodes: Iterable[ir.Node], shapes: Shapes) -> Iterator[tuple[ir.Node, int]]:
+    """The cheap nodes that make a result much larger than their source, and by how much."""
+    # `tying` prices a flag with the weight's other readers.
+    for node in (node for node in nodes if _is_light(node) and not is_flag(node)):
+        saved_bytes = _growth_bytes(node, shapes)
+        if saved_bytes >= LEAST_SAVING_BYTES and not node.outputs[0].is_graph_output():
+            yield node, saved_bytes
 
 
 def _growth_bytes(node: ir.Node, shapes: Shapes) -> int:

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.goal import Goal
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, operand, operator_name
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.units import KIB
 
 LEAST_SAVING_BYTES = 64 * KIB
-_SHARE_OF_SLOWDOWN = 0.5  # The rest is left to the passes that follow.
 
 
 @dataclass(frozen=True)
@@ -26,10 +24,6 @@ class Saving:
     saved_bytes: int
     added_seconds: float
     apply: Callable[[], None]
-
-
-def spare_seconds(goal: Goal, run_seconds: float) -> float:
-    return _SHARE_OF_SLOWDOWN * (goal.max_slowdown - 1) * run_seconds
 
 
 def is_packed(use: Usage, shapes: Shapes, device: str) -> bool:

@@ -11,15 +11,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.emit.gates import can_gate, gate
-from onnx_memopt.goal import Goal
+from onnx_memopt.emit.gates import gate
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import Usage, attribute, operator_name
-from onnx_memopt.passes.weights.duplicates import Weight, transposed_pairs
+from onnx_memopt.passes.weights.duplicates import Weight, replaceable_weights, transposed_pairs
+from onnx_memopt.passes.weights.gating import gate_trigger
 from onnx_memopt.passes.weights.merging import replace_weight
 from onnx_memopt.passes.weights.savings import (
     LEAST_SAVING_BYTES,
@@ -27,19 +25,16 @@ from onnx_memopt.passes.weights.savings import (
     is_packed,
     packing_seconds,
 )
-from onnx_memopt.search.further import running_graphs
-from onnx_memopt.target.prices import graph_seconds
+from onnx_memopt.search.analysed import AnalysedModel
 
 
-def tied_weights(
-    model: ir.Model, weights: Sequence[Weight], shapes: Shapes, goal: Goal
-) -> Iterator[Saving]:
+def tied_weights(analysed: AnalysedModel) -> Iterator[Saving]:
     """A saving for each matrix of the main graph that would be held in several layouts."""
-    branches = {body for node in model.graph if node.op_type == "If" for body in subgraphs(node)}
-    trigger = next((v for v in model.graph.inputs if _is_fed(v, shapes)), None)
+    model, shapes, device = analysed.model, analysed.shapes, analysed.goal.device
+    trigger = gate_trigger(model, shapes)
     matrices = [
         weight
-        for weight in weights
+        for weight in replaceable_weights(model)
         if weight.value.graph is model.graph
         and weight.tensor.dtype == ir.DataType.FLOAT
         and len(weight.tensor.shape) == 2
@@ -60,30 +55,11 @@ def tied_weights(
         transposes += [twins[weight]] if weight in twins else []
         direct = [use for use in weight.value.uses() if not is_flag(use.node)]
         turned = [use for value in transposes for use in value.uses()]
-        if any(use.node.graph not in (model.graph, *branches) for use in (*direct, *turned)):
-            continue  # A loop would pack it on every trip.
-        saved_bytes = _spare_bytes(weight, direct, turned, shapes, goal.device)
+        saved_bytes = _spare_bytes(weight, direct, turned, shapes, device)
         if saved_bytes >= LEAST_SAVING_BYTES:
-            seconds = _packing_seconds(model, [*direct, *turned], shapes, goal)
+            seconds = sum(packing_seconds(use, shapes, device) for use in (*direct, *turned))
             apply = partial(_tie, model, weight.value, transposes, trigger)
             yield Saving("tied weights held once", saved_bytes, seconds, apply)
-
-
-def _packing_seconds(model: ir.Model, uses: Sequence[Usage], shapes: Shapes, goal: Goal) -> float:
-    """At the size where it is the greatest share of a run, scaled to a run at the target size."""
-
-    def share(shapes: Shapes) -> float:
-        running = set(running_graphs(model.graph, shapes))
-        packing = (packing_seconds(u, shapes, goal.device) for u in uses if u.node.graph in running)
-        seconds = sum(packing)
-        return seconds and seconds / graph_seconds(model.graph, shapes, goal.device)
-
-    worst = max(map(share, [shapes, *(infer_shapes(model, sizes) for sizes in goal.also_at)]))
-    return worst and worst * graph_seconds(model.graph, shapes, goal.device)
-
-
-def _is_fed(value: ir.Value, shapes: Shapes) -> bool:
-    return not value.is_initializer() and can_gate(value, shapes)
 
 
 def _feeds_only_products(value: ir.Value) -> bool:

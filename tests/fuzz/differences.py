@@ -15,12 +15,12 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import can_write_out, written_out
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.passes.canonicalise.concatenations import can_split_readers, split_readers
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
 from onnx_memopt.passes.canonicalise.resizing import can_gather, gather_rows
-from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.region import build_region, keeping_inputs
 from onnx_memopt.passes.tile.rewrite import apply_region

@@ -7,7 +7,7 @@ import pytest
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes.tile.bypass import Small, Tolls
 from onnx_memopt.passes.tile.rewrite import apply_region
-from onnx_memopt.search.further import Further
+from onnx_memopt.search.analysed import Further
 from onnx_memopt.search.offers import Site
 from tests.fuzz import differences
 

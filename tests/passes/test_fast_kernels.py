@@ -8,9 +8,9 @@ import onnxruntime as ort
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.goal import Goal
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.target.estimate import estimate_peak
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, session, signal, weight

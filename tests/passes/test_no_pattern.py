@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks import harness
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.goal import Sizes
 from onnx_memopt.passes import NoPatternPass
-from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, run, session, signal
 from tests.profiling import profile

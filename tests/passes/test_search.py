@@ -3,7 +3,7 @@ import pytest
 
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import RematerializePass, TilePass
-from onnx_memopt.passes.search import Search
+from onnx_memopt.search.search import Search
 from tests.random_models import random_model
 
 

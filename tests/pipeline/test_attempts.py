@@ -9,8 +9,8 @@ import pytest
 
 from onnx_memopt import ValidationError, optimize, passes
 from onnx_memopt.goal import Goal
-from onnx_memopt.passes.search import Search
 from onnx_memopt.passes.tile import offers
+from onnx_memopt.search.search import Search
 from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement

@@ -2,7 +2,7 @@
 
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.rounds import Round
+from onnx_memopt.search.rounds import Round
 from onnx_memopt.units import MIB
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import most_in_use

@@ -1,0 +1,135 @@
+"""Gathers the figures of a run into its report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnx_memopt.errors import describe_fault
+from onnx_memopt.goal import Goal
+from onnx_memopt.graph.editing import working_copy
+from onnx_memopt.modelio import has_external_data
+from onnx_memopt.passes.flash_attention import describe_flash_attention
+from onnx_memopt.pipeline import trade
+from onnx_memopt.pipeline.baseline import Subject
+from onnx_memopt.pipeline.check import Checked
+from onnx_memopt.pipeline.compiler import Compiler
+from onnx_memopt.report.remedies import describe_large_output
+from onnx_memopt.report.summary import Figures, FrontierRow, Report
+from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, cost_of
+from onnx_memopt.search.recipe import Recipe
+from onnx_memopt.search.search import Candidate
+from onnx_memopt.target.remaining import describe_obstacles
+from onnx_memopt.units import format_bytes
+from onnx_memopt.validate.job import Measurement
+
+
+def summarise(
+    subject: Subject,
+    goal: Goal,
+    compiler: Compiler,
+    checked: Checked,
+    *,
+    measured_before: Measurement | None,
+    rejected: Checked | None,
+    goal_flags: Sequence[str],
+    search_flags: Sequence[str],
+) -> Report:
+    """The report of the rewritten graph. `rejected` is a pick that the check replaced."""
+    check, compiled = checked.check, checked.compiled
+    before, after = Figures.of(measured_before), Figures.of(check.measurement)
+    if race := check.race:
+        before = replace(before, seconds=race.original_seconds)
+        after = replace(after, seconds=race.original_seconds * race.ratio)
+    report = Report(
+        shapes=dict(goal.sizes.shapes),
+        assumed=subject.assumed(),
+        provider=goal.provider,
+        before=before,
+        after=after,
+        comparisons=tuple(check.comparisons),
+        notes=(*subject.notes, *_remarks(goal, checked)),
+        rewritten=compiled.changed or bool(subject.wanted),
+        budget_bytes=goal.budget_bytes,
+        peaks_are_private=goal.map_weights,
+    )
+    try:
+        candidate = compiled.candidate or _without_recipe(compiler, checked, goal)
+        was = compiler.original.estimate.stored(external_data=has_external_data(subject.model))
+        report = replace(
+            report,
+            before=replace(before, estimated_peak_bytes=was.peak_bytes),
+            after=replace(after, estimated_peak_bytes=candidate.cost.peak_bytes),
+            estimated_time_ratio=candidate.cost.time_ratios[0],
+            notes=(*report.notes, *_hints(subject, goal, candidate, compiler.original)),
+        )
+        flags = (*goal_flags, *search_flags)
+        report = _with_trade(report, compiler, candidate, checked, rejected, flags, search_flags)
+    except Exception as error:
+        note = f"the estimates are not complete, after {describe_fault(error)}"
+        report = replace(report, notes=(*report.notes, note))
+    peak_bytes = report.after.peak_bytes or report.after.estimated_peak_bytes
+    is_within = peak_bytes is not None and peak_bytes <= (goal.budget_bytes or 0)
+    return replace(
+        report,
+        notes=tuple(dict.fromkeys(report.notes)),
+        budget_met=None if goal.budget_bytes is None else is_within,
+    )
+
+
+def _without_recipe(compiler: Compiler, checked: Checked, goal: Goal) -> Candidate:
+    analysed = AnalysedModel(working_copy(checked.compiled.model, inlined=True), goal)
+    cost = cost_of(analysed, None, [each.seconds for each in compiler.original.estimates])
+    return Candidate(Recipe(), cost, analysed.estimate)
+
+
+def _remarks(goal: Goal, checked: Checked) -> Iterator[str]:
+    check = checked.check
+    if goal.map_weights and not checked.compiled.changed:
+        yield "the graph is as it was, so the runtime copies weights as it did"
+    if check.out_of_memory:
+        yield "the result does not fit in this machine's memory at that size either"
+    if check.measurement and not check.measurement.is_own_peak:
+        yield "the driver reports only the whole device's memory, others' included"
+
+
+def _hints(
+    subject: Subject, goal: Goal, candidate: Candidate, original: AnalysedModel
+) -> Iterator[str]:
+    """The flags that would lower the peak further."""
+    peak_bytes, wrap = candidate.cost.peak_bytes, candidate.recipe.wrap
+    mapped = candidate.estimate.stored(external_data=True)
+    saving = peak_bytes - (mapped.wrapped_peak_bytes(wrap) if wrap else mapped.peak_bytes)
+    if saving > max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes):
+        yield f"--external-data would save about {format_bytes(saving)} more (estimated)"
+    if hint := describe_large_output(candidate.estimate, peak_bytes, subject.wanted):
+        yield hint
+    if not goal.runtime_ops and (hint := describe_flash_attention(original)):
+        yield hint
+
+
+def _with_trade(
+    report: Report,
+    compiler: Compiler,
+    candidate: Candidate,
+    checked: Checked,
+    rejected: Checked | None,
+    flags: tuple[str, ...],
+    search_flags: Sequence[str],
+) -> Report:
+    search, cost, estimate = compiler.search, candidate.cost, candidate.estimate
+    row = FrontierRow(cost.peak_bytes, cost.time_ratios[0], flags)
+    if search and rejected and checked.compiled.candidate:
+        row = trade.recipe_row(search, candidate, search_flags) or row
+    chosen = trade.checked_row(checked, row)
+    others = list(trade.other_rows(search, candidate, rejected, search_flags)) if search else []
+    rows = trade.frontier_rows(chosen, report.before, others)
+    return replace(
+        report,
+        obstacles=tuple(describe_obstacles(estimate)),
+        frontier=tuple(rows),
+        chosen_row=rows.index(chosen),
+        remaining=tuple(trade.remaining(estimate, search, chosen, rows)),
+        peak_parts=trade.peak_parts(estimate, chosen.peak_bytes),
+    )

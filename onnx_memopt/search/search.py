@@ -1,0 +1,276 @@
+"""The one search for a recipe.
+
+The planner turns the passes' offers into selections. Those that a goal points to are built and
+given their cost, which also knows the arena's slack and what loading takes. The best is then tried
+with each pass's options. No clock takes part.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from onnx_memopt.goal import Goal
+from onnx_memopt.graph.editing import working_copy
+from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, Cost, Miss, Objective, cost_of
+from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
+from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
+from onnx_memopt.search.recipes import Recipes, Watch
+from onnx_memopt.search.rounds import Round, Selection
+from onnx_memopt.target.estimate import Estimate
+
+_EFFORT_NODES, _MOST_TRIES = 6000, 8
+"""Selections are built until so many nodes are analysed, which takes about three seconds."""
+_NEARLY_FREE = 1.05
+"""The time of the loops that a later round looks inside. Dearer ones leave a limit no room."""
+_WORTH_A_ROUND = 0.75
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A recipe that has been built, with its cost."""
+
+    recipe: Recipe
+    cost: Cost
+    estimate: Estimate
+    """Of its model before the wrap."""
+
+
+class Search:
+    """The recipes of one sorted model, which it leaves unchanged."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        goal: Goal,
+        proposers: Sequence[Proposer],
+        *,
+        original_seconds: Sequence[float] = (),
+        restates: bool = True,
+        watch: Watch = contextlib.nullcontext,
+    ) -> None:
+        """`original_seconds` are those at each size, if the model is not the original."""
+        self._declined = {each.name: each.declines(model, goal) for each in proposers}
+        self._proposers = [each for each in proposers if self._declined[each.name] is None]
+        self._goal, self._watch = goal, watch
+        self.start = AnalysedModel(working_copy(model, inlined=True), goal)
+        self.recipes = Recipes(self.start, self._proposers, watch)
+        self._original_seconds = original_seconds or [e.seconds for e in self.start.estimates]
+        estimate = self.start.estimate
+        self.least_bytes = estimate.weight_bytes + estimate.runtime_bytes + estimate.output_bytes
+        """The part of the peak that no tile changes."""
+        nodes = sum(1 for _ in self.start.model.graph.all_nodes()) * (1 + len(goal.also_at))
+        self._tries = min(max(_EFFORT_NODES // (nodes + 1), 1), _MOST_TRIES)
+        self._candidates: dict[Recipe, Candidate] = {}
+        self._tried: dict[Selection, Cost] = {}
+        self._refusing = self.recipes.rounds[0]
+
+        firsts = [self.recipes.rounds[0]]
+        if restates and (restated := self._restated()):
+            self._refusing = restated
+            firsts = [restated, *firsts * (self._tries == _MOST_TRIES)]
+        self._plan(firsts)
+        for selection in self.recipes.selections:
+            if not selection.recipe.offers:
+                self._try(selection, Objective(goal))
+
+    def _restated(self) -> Round | None:
+        # The start's own model is restated, to spare an analysis where nothing is.
+        first, rewrites = self.recipes.rounds[0], []
+        with undone_afterwards(self.start.model):
+            for site in first.sites(int(RESOLUTION * self.least_bytes)):
+                for each in self._proposers:
+                    with self._watch(each.name):
+                        rewrites += [Rewrite(each.name, text) for text in each.restate(site)]
+            if not rewrites:
+                return None
+            self.start.model.graph.sort()
+            restated = AnalysedModel(working_copy(self.start.model), self._goal)
+        return self.recipes.add_round(restated, Recipe(rewrites=tuple(rewrites)))
+
+    def _plan(self, rounds: Sequence[Round]) -> None:
+        """A later round begins with the best selection that is nearly free, and looks inside it."""
+        proposers = {each.name: functools.partial(self._propose, each) for each in self._proposers}
+        floor_bytes, earlier = int(RESOLUTION * self.least_bytes), math.inf
+        while True:
+            found = [each for one in rounds for each in one.selections(proposers, floor_bytes)]
+            self.recipes.selections += found
+            most_seconds = _NEARLY_FREE * self.start.estimate.seconds
+            cheap = [each for each in found if each.seconds <= most_seconds] or found[:1]
+            if (base := min(cheap, key=self._product, default=None)) is None:
+                return
+            product = self._product(base)
+            if product > _WORTH_A_ROUND * earlier or self.least_bytes > _WORTH_A_ROUND * product:
+                return
+            recipe, analysed = self.recipes.built(base.recipe)
+            rounds, earlier = [self.recipes.add_round(analysed, recipe)], product
+
+    def _propose(self, proposer: Proposer, site: Site) -> Proposal:
+        with self._watch(proposer.name):
+            return proposer.propose(site)
+
+    def _planned(self, selection: Selection) -> Cost:
+        """The planner's own figures. Its seconds include what the further sizes lose."""
+        estimate = self.recipes.rounds[selection.recipe.round].analysed.estimate
+        peak_bytes = estimate.weight_bytes + estimate.runtime_bytes + selection.live_bytes
+        return Cost(peak_bytes, (selection.seconds / (self._original_seconds[0] or 1),))
+
+    def _product(self, selection: Selection) -> float:
+        share = selection.seconds / (self.start.estimate.seconds or 1)
+        return self._planned(selection).peak_bytes * share
+
+    def pick(self, goal: Goal, miss: Miss | None = None) -> Candidate:
+        """The best candidate for a goal, which differs from the search's at most in its limits."""
+        objective = Objective(goal, miss)
+        if goal.budget_bytes is not None:  # A model that fits needs no loops, even fast ones.
+            plain = (each for each in self._candidates.values() if not each.recipe.round)
+            best = _best([each for each in plain if not each.recipe.offers], objective)
+            if objective.is_met(best.cost):
+                return best
+        for count in range(self._tries + _MOST_TRIES // 2):
+            best = self._best(objective)
+            is_enough = best.recipe.offers and objective.is_met(best.cost)
+            if (count >= self._tries and is_enough) or not self._try_likeliest(objective, best):
+                break
+        for each in self._proposers:
+            self._try_options(self._best(objective), each.name)
+        return self._best(objective)
+
+    def _best(self, objective: Objective) -> Candidate:
+        most_bytes = self.candidate(Recipe()).cost.peak_bytes - LEAST_GAIN_BYTES
+        worthwhile = (
+            each
+            for each in self._candidates.values()
+            if objective.goal.budget_bytes
+            or not each.recipe.offers
+            or each.cost.peak_bytes <= most_bytes
+        )
+        return _best(list(worthwhile), objective)
+
+    def _try_likeliest(self, objective: Objective, best: Candidate, least_gain: float = 0) -> bool:
+        """Build the selection that promises most, unless that is no more than the best gives."""
+        untried = (each for each in self.recipes.selections if each not in self._tried)
+        promises = {each: self._predicted(each, objective) for each in untried}
+        selection = min(promises, key=lambda each: objective.rank(promises[each]), default=None)
+        if selection is None:
+            return False
+        promise = promises[selection]
+        promise = replace(promise, peak_bytes=int(promise.peak_bytes * (1 + least_gain)))
+        if objective.rank(promise) >= objective.rank(best.cost) and objective.is_met(best.cost):
+            return False
+        self._try(selection, objective, best.recipe.choices)
+        return True
+
+    def _predicted(self, selection: Selection, objective: Objective) -> Cost:
+        """The planner's figures, corrected by what it missed of the nearest built selection."""
+        planned, recipe = self._planned(selection), selection.recipe
+
+        def distance(other: Selection) -> tuple[bool, float]:
+            is_alike = (other.recipe.round, len(other.recipe.offers)) == (
+                recipe.round,
+                len(recipe.offers),
+            )
+            return not is_alike, abs(math.log((other.live_bytes + 1) / (selection.live_bytes + 1)))
+
+        nearest = min((s for s in self._tried if s.recipe.offers), key=distance, default=None)
+        if nearest is None:
+            return planned
+        was, found = self._planned(nearest), self._tried[nearest]
+        added = planned.time_ratios[0] - was.time_ratios[0]
+        ratios = (max(found.time_ratios[0] + added, 0), *found.time_ratios[1:])
+        # The slack depends more on the loops than on their tiles, so other loops may have none.
+        if distance(nearest)[0] and objective.goal.budget_bytes is None:
+            return Cost(planned.peak_bytes, ratios[:1])
+        share = min(selection.live_bytes / max(nearest.live_bytes, 1), 1)
+        return Cost(planned.peak_bytes + int(share * (found.peak_bytes - was.peak_bytes)), ratios)
+
+    def _try(
+        self, selection: Selection, objective: Objective, choices: tuple[Choice, ...] = ()
+    ) -> None:
+        found = self._wrapped(replace(selection.recipe, choices=choices))
+        self._candidates.update((each.recipe, each) for each in found)
+        self._tried[selection] = _best(found, objective).cost
+
+    def _try_options(self, best: Candidate, pass_name: str) -> None:
+        """An option becomes a candidate if it gains more than the resolution, in peak or time."""
+        recipe = best.recipe
+        if any(choice.pass_name == pass_name for choice in recipe.choices):
+            return
+        was = self._wrapped(recipe)[-1]
+        least_bytes = RESOLUTION * (was.cost.peak_bytes - was.estimate.runtime_bytes)
+        count = len(self.recipes.options(self.recipes.built(recipe)[1], pass_name))
+        for number in range(1, count + 1):
+            found = self._wrapped(
+                replace(recipe, choices=(*recipe.choices, Choice(pass_name, number)))
+            )
+            now = found[-1].cost
+            is_faster = now.time_ratios[0] < (1 - RESOLUTION) * was.cost.time_ratios[0]
+            if is_faster or was.cost.peak_bytes - now.peak_bytes > least_bytes:
+                self._candidates.update((each.recipe, each) for each in found)
+
+    def _wrapped(self, recipe: Recipe) -> list[Candidate]:
+        """The recipe without a wrap, and then in each that lowers its peak further."""
+        found = [self.candidate(replace(recipe, wrap=None))]
+        estimate = found[0].estimate
+        floor_bytes = estimate.weight_bytes + estimate.activation_bytes + estimate.scratch_bytes
+        for wrap in self.recipes.wraps(self.recipes.built(recipe)[1]):
+            peak_bytes = found[-1].cost.peak_bytes
+            most_bytes = peak_bytes - max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes)
+            if most_bytes < floor_bytes:
+                break
+            wrapped = self.candidate(replace(recipe, wrap=wrap))
+            found += [wrapped] * (wrapped.cost.peak_bytes <= most_bytes)
+        return found
+
+    def candidate(self, recipe: Recipe) -> Candidate:
+        if recipe in self._candidates:
+            return self._candidates[recipe]
+        recipe, analysed = self.recipes.built(recipe)
+        cost = cost_of(analysed, recipe.wrap, self._original_seconds)
+        return Candidate(recipe, cost, analysed.estimate)
+
+    def alternatives(self, chosen: Candidate, limits: Sequence[float]) -> Iterator[Candidate]:
+        """The best candidate within each limit on time, and then the best without any loop."""
+        spare_tries = self._tries // 2
+        for limit in limits:
+            goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, time_exponent=1)
+            objective = Objective(goal)
+            best = replace(self._best(objective), recipe=chosen.recipe)
+            spare_tries -= spare_tries > 0 and self._try_likeliest(
+                objective, best, 1 - _WORTH_A_ROUND
+            )
+            yield self._best(objective)
+        yield self._wrapped(Recipe())[-1]
+
+    def emit(self, recipe: Recipe) -> ir.Model:
+        return self.recipes.emit(recipe)
+
+    def refusal(self, tensor: str) -> Refusal | None:
+        """Why no pass frees a tensor of the model as it was given, if one of them can tell."""
+        found = (
+            each.refusal(site, value)
+            for site in self._refusing.sites(0)
+            for node in site.timeline.order
+            for value in node.outputs
+            if value.name == tensor
+            for each in self._proposers
+        )
+        return next(filter(None, found), None)
+
+    def notes(self, recipe: Recipe, pass_name: str) -> list[str]:
+        """What one pass does in a built recipe, or what kept it from acting."""
+        counts = collections.Counter(text for name, text in recipe.rewrites if name == pass_name)
+        lines = [text if n == 1 else f"{text} ({n} times)" for text, n in counts.items()]
+        return lines or [*filter(None, [self._declined[pass_name]])]
+
+
+def _best(candidates: Sequence[Candidate], objective: Objective) -> Candidate:
+    return min(candidates, key=lambda each: objective.rank(each.cost))
