@@ -109,7 +109,8 @@ def remaining(
 def peak_parts(estimate: Estimate, peak_bytes: int) -> PeakParts:
     alive_outputs = sum(alive.size_bytes for alive in largest_alive(estimate) if alive.is_output)
     live_bytes = estimate.activation_bytes + estimate.scratch_bytes - alive_outputs
+    # Outputs may not be alive at the fullest step, so the parts can add up to more than the peak.
     parts: list[int] = []
-    for nbytes in (estimate.weight_bytes, estimate.output_bytes, max(live_bytes, 0), peak_bytes):
-        parts.append(min(nbytes, peak_bytes - sum(parts)))
-    return PeakParts(*parts)
+    for nbytes in (estimate.weight_bytes, estimate.output_bytes, live_bytes):
+        parts.append(max(min(nbytes, peak_bytes - estimate.runtime_bytes - sum(parts)), 0))
+    return PeakParts(parts[0], parts[1], parts[2], peak_bytes - sum(parts))

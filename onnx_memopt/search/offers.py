@@ -24,26 +24,13 @@ Option = Callable[[], Sequence[str]]
 class Site:
     """One graph of a model, analysed."""
 
-    analysed: AnalysedModel
+    model: ir.Model
+    goal: Goal
+    shapes: Shapes
     timeline: Timeline
     floor_bytes: int = 0
     """Nothing is gained by bringing a step below this."""
-
-    @property
-    def model(self) -> ir.Model:
-        return self.analysed.model
-
-    @property
-    def goal(self) -> Goal:
-        return self.analysed.goal
-
-    @property
-    def shapes(self) -> Shapes:
-        return self.analysed.shapes
-
-    @property
-    def further(self) -> Sequence[Further]:
-        return self.analysed.further
+    further: Sequence[Further] = ()
 
 
 @dataclass(frozen=True)
@@ -90,7 +77,7 @@ class Proposer:
         """Why the pass can do nothing for this model, if so."""
         return None
 
-    def restate(self, site: Site) -> list[str]:
+    def restate(self, site: Site, estimate: Estimate) -> list[str]:
         """Put nodes into a form that offers can be made for, and say which."""
         return []
 

@@ -85,7 +85,11 @@ class Round:
         timelines = [self.analysed.timeline]
         for timeline in timelines:
             timelines += timeline.body_of.values()
-        return [Site(self.analysed, timeline, floor_bytes) for timeline in timelines]
+        return [self._site(timeline, floor_bytes) for timeline in timelines]
+
+    def _site(self, timeline: Timeline, floor_bytes: int) -> Site:
+        each = self.analysed
+        return Site(each.model, each.goal, each.shapes, timeline, floor_bytes, each.further)
 
     def _add_scope(
         self, proposers: Proposers, timeline: Timeline, floor_bytes: int, held_bytes: int, runs: int
@@ -113,7 +117,7 @@ class Round:
         floor = max(floor_bytes - held_bytes, int(RESOLUTION * held_bytes))
         if timeline.peak_bytes <= floor:
             return
-        site = Site(self.analysed, timeline, floor)
+        site = self._site(timeline, floor)
         for name, propose in proposers.items():
             proposal, known = propose(site), len(self._shared)
             for each in proposal.shared:

@@ -89,7 +89,10 @@ class Search:
             for site in first.sites(int(RESOLUTION * self.least_bytes)):
                 for each in self._proposers:
                     with self._watch(each.name):
-                        rewrites += [Rewrite(each.name, text) for text in each.restate(site)]
+                        rewrites += [
+                            Rewrite(each.name, text)
+                            for text in each.restate(site, self.start.estimate)
+                        ]
             if not rewrites:
                 return None
             self.start.model.graph.sort()

@@ -45,7 +45,7 @@ class Estimate:
     """The memory and time of one model, which must not change while its figures are read."""
 
     def __init__(self, model: ir.Model, goal: Goal, shapes: Shapes) -> None:
-        self._model, self._goal, self._shapes = model, goal, shapes
+        self.model, self.goal, self.shapes = model, goal, shapes
         self._prices = PRICES[goal.device]
         self.program, self.lowered = lower(model.graph, shapes, goal.device)
         self.unsized = tuple(self.lowered.unsized)
@@ -55,7 +55,7 @@ class Estimate:
     def stored(self, *, external_data: bool) -> Estimate:
         """The estimate of the same model, saved with its weights beside it or not."""
         other = copy.copy(self)
-        other._goal = replace(self._goal, external_data=external_data)
+        other.goal = replace(self.goal, external_data=external_data)
         for name in ("_loading", "_wrapped_loading"):
             vars(other).pop(name, None)
         return other
@@ -69,7 +69,7 @@ class Estimate:
     @cached_property
     def seconds(self) -> float:
         """Of a warm run, on the machine that the prices come from."""
-        return _seconds(self.program, self._shapes, self._prices)
+        return _seconds(self.program, self.shapes, self._prices)
 
     @property
     def load_peak_bytes(self) -> int:
@@ -87,7 +87,7 @@ class Estimate:
 
     @cached_property
     def profile(self) -> Profile:
-        return build_profile(self.program, self._shapes)
+        return build_profile(self.program, self.shapes)
 
     @property
     def activation_bytes(self) -> int:
@@ -126,22 +126,22 @@ class Estimate:
 
     @cached_property
     def wrapped_seconds(self) -> float:
-        return _seconds(self.program, self._shapes, self._prices, depth=1)
+        return _seconds(self.program, self.shapes, self._prices, depth=1)
 
     @cached_property
     def _loading(self) -> Loading:
-        return estimate_loading(self._model, self.lowered, self._shapes, self._goal)
+        return estimate_loading(self.model, self.lowered, self.shapes, self.goal)
 
     @cached_property
     def _wrapped_loading(self) -> Loading:
-        model, goal = self._model, self._goal
-        return estimate_loading(model, self.lowered, self._shapes, goal, is_wrapped=True)
+        model, goal = self.model, self.goal
+        return estimate_loading(model, self.lowered, self.shapes, goal, is_wrapped=True)
 
     @cached_property
     def _running_bytes(self) -> int:
         if not (each := self._prices.bytes_per_subgraph):
             return self._prices.running_bytes
-        nodes = written_nodes(self._model.graph, self._shapes)
+        nodes = written_nodes(self.model.graph, self.shapes)
         return self._prices.running_bytes + each * sum(any(subgraphs(node)) for node in nodes)
 
     @cached_property
@@ -150,9 +150,9 @@ class Estimate:
 
     def _replayed(self, program: Program, reserved_bytes: int = 0) -> list[int]:
         """What the arena holds after each run."""
-        replay, found, on_cpu = Replay(self._shapes), [], self._goal.device == "cpu"
+        replay, found, on_cpu = Replay(self.shapes), [], self.goal.device == "cpu"
         for value in () if on_cpu else dict(self.lowered.weight_reads):  # a GPU's holds them too
-            replay.arena.allocate(self._shapes.nbytes(value) or 0)
+            replay.arena.allocate(self.shapes.nbytes(value) or 0)
         for _ in range(2):
             replay.run(program, reserved_bytes)
             arena = replay.arena

@@ -24,6 +24,7 @@ from onnx_memopt.passes.tile.offers import Surveyor
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Option, Proposal, Refusal, Site
 from onnx_memopt.search.small import small_inputs
+from onnx_memopt.target.estimate import Estimate
 
 __all__ = ["TilePass"]
 
@@ -39,7 +40,7 @@ class TilePass(SearchPass):
         opset = model.opset_imports.get("", 0)
         return f"needs opset {FIRST_OPSET}; the model has {opset}" if opset < FIRST_OPSET else None
 
-    def restate(self, site: Site) -> list[str]:
+    def restate(self, site: Site, estimate: Estimate) -> list[str]:
         nodes = [
             node
             for node, nbytes in zip(site.timeline.order, site.timeline.scratch_bytes, strict=True)

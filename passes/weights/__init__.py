@@ -18,6 +18,7 @@ from onnx_memopt.passes.weights.savings import Saving
 from onnx_memopt.passes.weights.tying import tied_weights
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Option, Site, prefix_lengths
+from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.units import format_bytes
 
 __all__ = ["WeightsPass"]
@@ -39,21 +40,20 @@ class WeightsPass(SearchPass):
             self.notes.append("stored largest first, which leaves fewer holes when they are packed")
         return bool(self.notes)
 
-    def restate(self, site: Site) -> list[str]:
+    def restate(self, site: Site, estimate: Estimate) -> list[str]:
         """Unfold what pays in the default trade. A loop can then make its own part of a mask."""
         if site.timeline.graph is not site.model.graph:
             return []
-        estimate = site.analysed.estimate
         seconds_per_byte = estimate.seconds / (estimate.weight_bytes + estimate.runtime_bytes)
         return _applied(
             each
-            for each in unfoldings(site.analysed)
+            for each in unfoldings(estimate)
             if DEFAULT_TIME_EXPONENT * each.added_seconds <= seconds_per_byte * each.saved_bytes
         )
 
     def options(self, analysed: AnalysedModel) -> list[Option]:
         """More and more of the savings that cost time, the best bargains first."""
-        savings = [*tied_weights(analysed), *unfoldings(analysed)]
+        savings = [*tied_weights(analysed), *unfoldings(analysed.estimate)]
         savings.sort(key=lambda each: each.added_seconds / each.saved_bytes)
         lengths = prefix_lengths([each.saved_bytes for each in savings], analysed.estimate)
         return [partial(_applied, savings[:count]) for count in lengths]

@@ -19,7 +19,7 @@ from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
-from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.prices import PRICES
 
 _COPYING = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
@@ -38,15 +38,15 @@ def needless_copies(model: ir.Model, shapes: Shapes) -> Iterator[Saving]:
             yield Saving("tables cast after lookup", saved_bytes, 0.0, partial(_swap, model, node))
 
 
-def unfoldings(analysed: AnalysedModel) -> Iterator[Saving]:
+def unfoldings(estimate: Estimate) -> Iterator[Saving]:
     """A saving for each node of the main graph whose folded result outgrows its source."""
-    model, shapes = analysed.model, analysed.shapes
+    model, shapes = estimate.model, estimate.shapes
     # Where sizes are fixed, the runtime also folds what follows from them, such as a mask.
-    folded = set(analysed.estimate.lowered.folded)
+    folded = set(estimate.lowered.folded)
     claimed: set[ir.Node] = set()
     for node, _ in _growing((node for node in model.graph if node in folded), shapes):
         if node not in claimed and (
-            saving := _unfolded(model, _Chain(node, folded), claimed, shapes, analysed.goal.device)
+            saving := _unfolded(model, _Chain(node, folded), claimed, shapes, estimate.goal.device)
         ):
             yield saving
 

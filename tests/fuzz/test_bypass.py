@@ -17,7 +17,7 @@ def test_neither_branch_changes_an_output(seeds, monkeypatch):
     bypasses = []
 
     def apply(model, timeline, shapes, region, *sizes, **options):
-        further = Further(shapes, frozenset([timeline.graph]), 1, 1)
+        further = Further(shapes, frozenset([timeline.graph]), None, 1)
         bypass = Tolls(Site(model, Goal(), shapes, timeline, 0, [further]), region).bypass(1)
         if bypass:
             small = Small(bypass.small.measured, bypass.small.most_elements // 2)

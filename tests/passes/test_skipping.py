@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.goal import Goal
 from tests.fuzz.differences import sizes_of
@@ -50,7 +51,8 @@ def skipping(model):
     """In tiles of four queries, and how many layers skip."""
     tilings = forced_tilings(model, feed(24), units=4)
     tiled = next(each for each, region in tilings if region.stages[0].units.hint == 24)
-    return tiled, skip_hidden_keys(tiled, Goal(sizes_of(feed(24))))
+    goal = Goal(sizes_of(feed(24)))
+    return tiled, skip_hidden_keys(tiled, goal, infer_shapes(tiled, goal.sizes))
 
 
 @pytest.mark.parametrize(("guard", "turned"), [(GUARD, False), ("w = Cast<to = 1>(p)", True)])

@@ -2,10 +2,9 @@
 
 import json
 
-import pytest
-
 from onnx_memopt import optimize
 from onnx_memopt.cli import main
+from onnx_memopt.report.tables import remaining_table
 from onnx_memopt.units import MIB
 from tests.files import MLP, proto, write
 
@@ -44,10 +43,10 @@ def test_the_flags_of_each_row_give_that_row(tmp_path):
     assert rows[first["chosen_row"]]["flags"] == []
     assert rows[-1]["peak_bytes"] < 0.8 * first["after"]["estimated_peak_bytes"]
     for row in rows:
-        assert row.keys() == {"peak_bytes", "time_ratio", "flags"}
+        assert row.keys() == {"peak_bytes", "time_ratio", "flags", "is_measured"}
         again = summary(*row["flags"])
-        assert again["after"]["estimated_peak_bytes"] == pytest.approx(row["peak_bytes"], rel=0.1)
-        assert again["estimated_time_ratio"] == pytest.approx(row["time_ratio"], abs=0.03)
+        assert again["after"]["estimated_peak_bytes"] == row["peak_bytes"]
+        assert again["estimated_time_ratio"] == row["time_ratio"]
 
 
 def reasons(model, **options):
@@ -82,3 +81,13 @@ def test_an_impossible_budget_gains_little_over_the_default_in_the_same_time():
         for budget in (None, MIB)
     )
     assert default <= 1.15 * squeezed
+
+
+def test_the_chosen_row_names_the_passes_that_were_skipped():
+    report = optimize(proto(), dims={"N": 65536}, skip="tile", **UNCHECKED).report
+    assert report.frontier[report.chosen_row].flags == ("--skip", "tile")
+
+
+def test_what_is_left_begins_with_its_largest_part():
+    report = optimize(proto(), dims={"N": 4096}, **UNCHECKED).report
+    assert remaining_table(report).rows[0][1] == "the runtime's slack"

@@ -27,7 +27,7 @@ def decoder(ending, width=16):
 def prepared(model):
     copy, sizes = model.clone(), Sizes({"x": FEEDS[0]["x"].shape})
     shapes = infer_shapes(copy, sizes)
-    TilePass().prepare(Site(copy, Goal(sizes), shapes, build_timeline(copy.graph, shapes)))
+    TilePass().restate(Site(copy, Goal(sizes), shapes, build_timeline(copy.graph, shapes)), None)
     copy.graph.sort()
     return copy
 

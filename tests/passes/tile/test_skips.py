@@ -2,8 +2,7 @@
 
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import TilePass
-from onnx_memopt.search.rounds import Round
-from onnx_memopt.units import MIB
+from onnx_memopt.search.search import Search
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import most_in_use
 from tests.tiling import forced_tilings
@@ -29,9 +28,9 @@ def test_the_skip_is_never_whole():
             "last": (1, 16, 1, 1),
         },
     )
-    first = Round(model.clone(), Goal(Sizes({"x": FEEDS[0]["x"].shape})))
-    first.gather_offers({"tile": TilePass().propose}, MIB)
-    result = next(plan for plan in first.plans() if plan.level_bytes < SKIP_BYTES / 2).build()
+    search = Search(model, Goal(Sizes({"x": FEEDS[0]["x"].shape})), [TilePass()])
+    lean = next(each for each in search.recipes.selections if each.live_bytes < SKIP_BYTES / 2)
+    result = search.emit(lean.recipe)
     assert_same_outputs(model, result, FEEDS, share=1e-5)
     assert most_in_use(result, FEEDS[0]) < SKIP_BYTES < most_in_use(model, FEEDS[0])
 

@@ -1,18 +1,15 @@
 """What the pipeline does when a pass is wrong, slow, useless or broken."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 
 from onnx_memopt import ValidationError, optimize, passes
-from onnx_memopt.goal import Goal
+from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.tile import offers
-from onnx_memopt.search.search import Search
 from onnx_memopt.units import MIB
-from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.reference import Check, Reference
@@ -21,6 +18,7 @@ from tests.helpers import assert_same_outputs, signal
 from tests.tiling import count_scans
 
 FEEDS = [{"x": signal(1031, 8)}]
+SINE = proto(MLP.replace("Tanh", "Sin"))
 
 
 def append(model, op_type, *operands):
@@ -35,9 +33,10 @@ def append(model, op_type, *operands):
 
 
 def plant(monkeypatch, pass_class, fault):
-    """Let the real pass run, and then the fault."""
-    real = pass_class.run
-    monkeypatch.setattr(pass_class, "run", lambda *args: (real(*args), fault(args[1]), True)[-1])
+    """Let the real pass make its changes before the search, and then the fault."""
+    step = "canonicalise" if issubclass(pass_class, SearchPass) else "run"
+    real = getattr(pass_class, step)
+    monkeypatch.setattr(pass_class, step, lambda *args: (real(*args), fault(args[1]), True)[-1])
 
 
 def test_a_mismatch_costs_only_the_pass_at_fault(monkeypatch):
@@ -81,6 +80,17 @@ def test_a_mismatch_costs_only_the_loop_at_fault(monkeypatch):
     assert_same_outputs(model, result.to_proto(), [{"x0": signal(1031, 8)}])
 
 
+def test_a_wrong_option_costs_only_its_pass(monkeypatch):
+    def wrong(self, analysed):
+        return [lambda: (append(analysed.model, "Mul", np.float32(1.01)), ["planted"])[1]]
+
+    monkeypatch.setattr(passes.SchedulePass, "options", wrong)
+    found = optimize(proto(), recipe="1,schedule:1", dims={"N": 8192}, measure=False)
+    assert found.report.notes[0].startswith("the pass 'schedule' was left out")
+    assert count_scans(found.model) == 1
+    assert_same_outputs(proto(), found.to_proto(), FEEDS)
+
+
 def test_nothing_is_written_if_not_even_the_unchanged_graph_matches(monkeypatch):
     monkeypatch.setattr(Reference, "check", lambda *args, **options: Check(problem="it is off"))
     with pytest.raises(ValidationError, match=r"differs from itself.*it is off"):
@@ -116,16 +126,16 @@ def test_a_pass_that_breaks_down_is_left_out_with_a_note(monkeypatch):
     monkeypatch.delenv("ONNX_MEMOPT_DEBUG")
     plant(monkeypatch, passes.WeightsPass, half_done)
     result = optimize(proto(), **SQUEEZED)
-    broken, *others = result.report.passes
-    assert broken.failed and "KeyError: 'lost'" in broken.notes[0]
-    assert result.report.rewritten and not any(one.failed for one in others)
+    (broken,) = (one for one in result.report.passes if one.failed)
+    assert broken.name == "weights" and "KeyError: 'lost'" in broken.notes[0]
+    assert result.report.rewritten
     assert_same_outputs(proto(), result.to_proto(), [{"x": signal(1031, 8)}])
 
 
 def test_a_rewrite_that_does_not_help_is_undone(monkeypatch):
     plant(monkeypatch, passes.WeightsPass, lambda m: append(m, "Tile", np.array([1, 256])))
     result = optimize(proto(), passes="weights,buffer-share", max_slowdown=100, verify=False)
-    assert not result.report.rewritten and "no better" in result.report.notes[0]
+    assert not result.report.rewritten and "above the original" in result.report.notes[0]
     assert result.to_proto().graph == proto().graph
     assert result.plan.matches(result.model)
 
@@ -137,71 +147,63 @@ def scripted(monkeypatch, peaks_mib, races, **options):
     def run_original(self, *args):
         self.measurement = Measurement(1000 * MIB, 1.0, 0)
 
+    def check(*_, measure, limit):
+        if not measure:
+            return Check()
+        return Check(Measurement(next(peaks) * MIB, 1.0, 0), race=Race(*next(races), 1.0, 1.0, 3))
+
     monkeypatch.setattr(Reference, "_try", run_original)
-    monkeypatch.setattr(
-        Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0))
-    )
-    monkeypatch.setattr(Bench, "race", lambda *_: Race(*next(races), 1.0, 1.0, 3))
-    result = optimize(
-        proto(MLP.replace("Tanh", "Sin")), dims={"N": 30_000}, verify=False, **options
-    )
+    monkeypatch.setattr(Reference, "check", check)
+    result = optimize(SINE, dims={"N": 30_000}, verify=False, **options)
     assert next(peaks, None) is None
-    return result.report
+    return result
+
+
+def unchecked(**options):
+    return optimize(SINE, dims={"N": 30_000}, verify=False, measure=False, **options)
 
 
 def test_the_time_is_that_of_the_race(monkeypatch):
-    report = scripted(monkeypatch, [100], [(0.9, 0.8, 1.0)])
+    report = scripted(monkeypatch, [20], [(0.9, 0.8, 1.0)]).report
     assert report.after.seconds / report.before.seconds == 0.9
-    assert report.frontier[report.chosen_row].time_ratio == 0.9 and not report.notes
+    row = report.frontier[report.chosen_row]
+    assert (row.time_ratio, row.is_measured, report.notes) == (0.9, True, ())
 
 
-def test_noise_changes_no_graph_and_is_reported(monkeypatch):
-    report = scripted(monkeypatch, [100], [(1.2, 1.05, 1.4)])
-    assert report.after.peak_bytes == 100 * MIB
-    assert "too noisy to tell" in report.notes[0]
+@pytest.mark.parametrize(("limit", "race"), [(None, (1.45, 1.4, 1.6)), (1.1, (1.2, 1.05, 1.4))])
+def test_without_a_clear_breach_the_clock_changes_no_byte(monkeypatch, limit, race):
+    result = scripted(monkeypatch, [20], [race], max_slowdown=limit)
+    assert result.to_proto() == unchecked(max_slowdown=limit).to_proto()
 
 
-def tile_count(report):
-    note = next(each.notes[0] for each in report.passes if each.name == "tile")
-    return int(re.search(r"(\d+) tiles", note)[1])
-
-
-def test_a_slow_result_gives_way_to_its_neighbour(monkeypatch):
-    quick = scripted(monkeypatch, [100], [(1, 1, 1)])
-    report = scripted(monkeypatch, [100, 200], [(1.2, 1.15, 1.24), (1, 1, 1)])
-    assert report.after.peak_bytes == 200 * MIB
-    assert tile_count(report) < tile_count(quick)
-    assert "peaks at 100 MiB took 1.20 times the time" in report.notes[0]
-    dropped = next(row for row in report.frontier if row.peak_bytes == 100 * MIB)
-    assert dropped.flags == ("--max-slowdown", "1.25")
-
-
-def test_when_every_loop_is_slow_the_free_passes_remain(monkeypatch):
-    figures = iter([100, 110, 120])
-    monkeypatch.setattr(
-        Search, "faster_than", lambda s, *_: replace(s.pick(Goal()), peak_bytes=next(figures))
+def test_a_peak_far_from_its_estimate_is_said_and_replaces_nothing(monkeypatch):
+    result = scripted(monkeypatch, [100], [(1, 1, 1)])
+    assert re.match(
+        "the estimate was wrong: a result peaked at 100 MiB, not", result.report.notes[0]
     )
-    report = scripted(monkeypatch, [100, 110, 120, 600], [(1.5, 1.5, 1.5)] * 3 + [(1, 1, 1)])
-    assert report.after.peak_bytes == 600 * MIB
-    assert {one.name for one in report.passes if one.changed} >= {"no-pattern"}
-    assert not next(one for one in report.passes if one.name == "tile").changed
+    assert result.to_proto() == unchecked().to_proto()
 
 
-def test_slow_weights_do_not_cost_the_other_savings(monkeypatch):
-    plant(monkeypatch, passes.WeightsPass, lambda model: append(model, "Identity"))
-    races = [(1.3, 1.3, 1.3), (1, 1, 1)]
-    report = scripted(monkeypatch, [400, 600], races, passes="weights,no-pattern")
-    assert report.after.peak_bytes == 600 * MIB
-    assert [one.name for one in report.passes if one.changed] == ["no-pattern"]
-    assert "peaks at 400 MiB took 1.30 times the time" in report.notes[0]
+def test_a_clear_breach_of_the_limit_replaces_the_pick_and_says_by_how_much(monkeypatch):
+    report = scripted(monkeypatch, [20, 200], [(1.8, 1.7, 1.9), (1, 1, 1)]).report
+    assert report.after.peak_bytes == 200 * MIB
+    assert re.search(r"estimate was wrong.* took 1.80 times the time, not \d", report.notes[0])
+    rejected = next(row for row in report.frontier if row.peak_bytes == 20 * MIB)
+    assert rejected.is_measured and rejected.flags[0] == "--recipe"
+    assert unchecked(recipe=rejected.flags[1]).to_proto() == unchecked().to_proto()
 
 
-def test_a_missed_budget_steps_to_a_leaner_point(monkeypatch):
-    missed = scripted(monkeypatch, [90], [(1, 1, 1)], budget="100MiB")
-    report = scripted(monkeypatch, [500, 95], [(1, 1, 1)] * 2, budget="100MiB", max_slowdown=3)
-    assert report.budget_met
-    assert report.after.estimated_peak_bytes < missed.after.estimated_peak_bytes
+def test_a_second_breach_leaves_the_graph_as_it_was(monkeypatch):
+    report = scripted(monkeypatch, [20, 200], [(1.8, 1.7, 1.9)] * 2).report
+    assert not report.rewritten and "written as it was" in report.notes[1]
 
 
-def test_a_result_that_is_only_faster_is_kept(monkeypatch):
-    assert scripted(monkeypatch, [1000], [(0.5, 0.5, 0.5)]).rewritten
+def test_a_recipe_that_was_asked_for_is_held_to_no_limit(monkeypatch):
+    assert scripted(monkeypatch, [20], [(3, 3, 3)], recipe="1").report.rewritten
+
+
+def test_a_breach_of_the_budget_takes_a_leaner_recipe(monkeypatch):
+    first = unchecked(budget="300MiB").report.after.estimated_peak_bytes
+    report = scripted(monkeypatch, [500, 95], [(1, 1, 1)] * 2, budget="300MiB").report
+    assert report.budget_met and report.after.estimated_peak_bytes < first
+    assert "peaked at 500 MiB, not" in report.notes[0]

@@ -1,0 +1,136 @@
+"""Which recipe the search picks, and what that recipe builds."""
+
+import re
+from dataclasses import replace
+
+import onnx_ir as ir
+import pytest
+
+from onnx_memopt import InputError
+from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.passes import (
+    NoPatternPass,
+    RematerializePass,
+    SchedulePass,
+    StoredFiltersPass,
+    TilePass,
+    WeightsPass,
+)
+from onnx_memopt.search.recipe import Choice, Recipe
+from onnx_memopt.search.search import Search
+from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.units import MIB
+from tests.files import MLP, ROOT
+from tests.helpers import parse
+from tests.random_models import random_model
+
+PASSES = (WeightsPass, TilePass, RematerializePass, SchedulePass, StoredFiltersPass, NoPatternPass)
+
+
+def searched(model, shapes, **goal):
+    goal = Goal(Sizes(shapes), **goal)
+    return Search(model, goal, [each() for each in PASSES]), goal
+
+
+def mlp(rows, middle="Tanh("):
+    model = parse(MLP.replace("Tanh(", middle), {"up": (8, 1024), "down": (1024, 8)})
+    return searched(model, {"x": (rows, 8)})
+
+
+def normalised_cnn():
+    """A map is either held across its statistic, or computed again."""
+    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
+        a = Conv(x, first) b = Conv<pads = [1, 1, 1, 1]>(a, w)
+        c = InstanceNormalization(b, gain, gain) d = Conv<pads = [1, 1, 1, 1]>(c, w)
+        y = Conv(d, last) }"""
+    weights = {"first": (32, 1, 1, 1), "w": (32, 32, 3, 3), "gain": (32,), "last": (1, 32, 1, 1)}
+    return searched(parse(text, weights), {"x": (1, 1, 1024, 1024)})
+
+
+def passes_in(recipe):
+    return [rewrite.pass_name for rewrite in recipe.rewrites]
+
+
+def test_wide_rows_get_one_loop_and_nothing_else():
+    search, goal = mlp(65536)
+    picked = search.pick(goal)
+    assert re.fullmatch(r"tile: 3 nodes into a loop of \d+ tiles", str(picked.recipe))
+    assert picked.cost.peak_bytes < 32 * MIB
+
+
+def test_a_small_model_is_left_as_it_is():
+    search, goal = mlp(64)
+    assert search.pick(goal).recipe == Recipe()
+
+
+def test_what_cannot_be_tiled_is_still_wrapped():
+    search, goal = mlp(65536, "Hardmax<axis = 0>(")
+    recipe = search.pick(goal).recipe
+    assert recipe.wrap and not recipe.offers and passes_in(recipe) == ["no-pattern"]
+
+
+def test_a_budget_that_the_model_meets_takes_no_loop():
+    search, goal = mlp(65536)
+    assert not search.pick(replace(goal, budget_bytes=2048 * MIB)).recipe.offers
+
+
+def test_a_tied_matrix_is_a_choice_of_the_recipe():
+    text = """g (int64[N] ids) => (float[N, 16384] y) {
+        h = Gather(table, ids) turned = Transpose(table) y = MatMul(h, turned) }"""
+    search, goal = searched(parse(text, {"table": (16384, 512)}), {"ids": (256,)})
+    assert search.pick(goal).recipe.choices == (Choice("weights", 1),)
+
+
+def test_the_order_is_a_choice_of_the_recipe():
+    model = ir.load(ROOT / "models" / "branches.onnx")
+    goal = Goal(resolve_sizes(model))
+    recipe = Search(model, goal, [SchedulePass()]).pick(goal).recipe
+    assert recipe.choices == (Choice("schedule", 1),)
+
+
+def test_more_time_buys_a_leaner_recipe_within_each_limit():
+    peaks = []
+    for limit in (1.0, 1.2, 2.0):
+        search, goal = normalised_cnn()
+        cost = search.pick(replace(goal, max_slowdown=limit, time_exponent=1)).cost
+        assert max(cost.time_ratios) <= limit
+        peaks.append(cost.peak_bytes)
+    assert peaks == sorted(set(peaks), reverse=True)
+
+
+def test_a_recipes_cost_is_the_estimate_of_the_model_that_it_emits():
+    search, goal = normalised_cnn()
+    picked = search.pick(goal)
+    candidates = [picked, *search.alternatives(picked, (1.0, 2.0))]
+    assert any(each.recipe.wrap for each in candidates)
+    for each in candidates:
+        emitted = estimate_peak(search.emit(each.recipe), goal)
+        assert each.cost.peak_bytes == pytest.approx(emitted.peak_bytes, rel=0.05)
+
+
+def test_a_key_gives_the_same_bytes_in_a_search_that_has_tried_nothing_else():
+    search, goal = normalised_cnn()
+    for each in search.alternatives(search.pick(goal), (1.0, 2.0)):
+        fresh = normalised_cnn()[0]
+        named = fresh.recipes.named(search.recipes.key(each.recipe))
+        assert fresh.candidate(named).cost == each.cost
+        assert ir.to_proto(fresh.emit(named)) == ir.to_proto(search.emit(each.recipe))
+
+
+@pytest.mark.parametrize("key", ["", "x", "999", "0,tile:1", "0,no-pattern:9", "0,other:1", "-1"])
+def test_a_key_that_names_no_recipe_is_refused(key):
+    with pytest.raises(InputError, match="there is no recipe"):
+        mlp(65536)[0].recipes.named(key)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_searching_and_emitting_leave_every_model_as_it_was(seed):
+    model = random_model(seed)
+    given = ir.to_proto(model)
+    search, goal = searched(model, {"x": (16, 384, 8)}, budget_bytes=1, max_slowdown=100)
+    rounds = [ir.to_proto(each.analysed.model) for each in search.recipes.rounds]
+    recipe = search.pick(goal).recipe
+    first, second = (ir.to_proto(search.emit(recipe)) for _ in range(2))
+    assert first == second != given == ir.to_proto(model)
+    assert rounds == [ir.to_proto(each.analysed.model) for each in search.recipes.rounds]
