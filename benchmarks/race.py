@@ -2,7 +2,7 @@
 
     python -m benchmarks.race ORIGINAL.onnx RESULT.onnx FEED.npz LIMIT
 
-The two take turns in one process, for longer while the share is too close to LIMIT to tell.
+The two take turns in one process, for longer while the share may be above LIMIT.
 """
 
 from __future__ import annotations
@@ -17,20 +17,21 @@ import onnxruntime as ort
 
 from benchmarks.measure import THREADS
 from benchmarks.workloads import Feed
-from onnx_memopt.validate.race import run_race
+from onnx_memopt.validate.job import Timing
+from onnx_memopt.validate.race import CONFIRMING_PAIRS, WARM_UP_RUNS, run_race
 
 
-def timer(model: str, feed: Feed) -> Callable[[], float]:
+def timer(model: str, feed: Feed) -> Callable[[], Timing]:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     # Otherwise the idle model's threads spin on the cores that the other needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
 
-    def run_seconds() -> float:
+    def run_seconds() -> Timing:
         start = time.perf_counter()
         session.run(None, feed)
-        return time.perf_counter() - start
+        return Timing(time.perf_counter() - start)
 
     return run_seconds
 
@@ -42,7 +43,9 @@ def main() -> None:
     parser.add_argument("limit", type=float)
     args = parser.parse_args()
     feed = dict(np.load(args.feed))
-    race = run_race(timer(args.original, feed), timer(args.result, feed), args.limit)
+    original, result = timer(args.original, feed), timer(args.result, feed)
+    cold = [original() for _ in range(WARM_UP_RUNS)], [result() for _ in range(WARM_UP_RUNS)]
+    race = run_race(original, result, args.limit, cold, CONFIRMING_PAIRS)
     print(json.dumps(vars(race)))
 
 

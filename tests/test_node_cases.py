@@ -29,7 +29,9 @@ SHARDS = 2
 @pytest.fixture(autouse=True)
 def sample_in_this_process(monkeypatch):
     """Starting a child for each sample run would take most of the time."""
-    monkeypatch.setattr(child, "execute", worker._run_trials)
+    monkeypatch.setattr(
+        child.Child, "_ask", lambda _, request, *__: worker.Worker().answer(request)
+    )
 
 
 def make_cases(modules=None):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -20,6 +21,8 @@ from onnx_memopt.ops.record import Trait
 _LEAST_POSITION_TABLE = 16
 _KEEPS_INDICES = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
                   "Expand", "Slice", "Tile", "Concat", "Pad", "Where", "Split"}  # fmt: skip
+_SHAPED_BY_LATER_INPUTS = {"Reshape", "Expand", "Slice", "Tile", "Split", "Gather"}
+_INDEXERS = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 
 
 class Role(Enum):
@@ -208,24 +211,55 @@ def _is_plain(node: ir.Node) -> bool:
     return not any(attribute.is_ref() for attribute in node.attributes.values())
 
 
-def _rows_indexed(start: ir.Value, through: set[str]) -> int | None:
-    """The shortest table in which the contents of `start` are looked up."""
-    rows, queue, seen = [], deque([start]), {start}
+def _readers_of_contents(start: ir.Value, through: set[str]) -> Iterator[tuple[ir.Node, int]]:
+    """Each node that reads the contents of `start`, with the index of that input."""
+    queue, seen = deque([start]), {start}
     while queue:
         for node, index in queue.popleft().uses():
-            if node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
-                table = _constant_shape(node.inputs[0])
-                axis = node.attributes.get_int("axis", 0) if _is_plain(node) else 0
-                if table and -len(table) <= axis < len(table):
-                    rows.append(table[axis])
-            elif node.op_type == "EmbedLayerNormalization" and index < 2:
-                table = _constant_shape(node.inputs[2 + 2 * index])
-                rows.extend(table[:1] if table else ())
-            elif node.op_type in through or (node.op_type == "Gather" and index == 0):
+            yield node, index
+            is_operand = index == 0 or node.op_type not in _SHAPED_BY_LATER_INPUTS
+            if is_operand and (node.op_type in through or node.op_type == "Gather"):
                 fresh = [output for output in node.outputs if output not in seen]
                 seen.update(fresh)
                 queue.extend(fresh)
+
+
+def _axis(node: ir.Node) -> int:
+    return node.attributes.get_int("axis", 0) if _is_plain(node) else 0
+
+
+def _rows_indexed(start: ir.Value, through: set[str]) -> int | None:
+    """The shortest table in which the contents of `start` are looked up."""
+    rows = []
+    for node, index in _readers_of_contents(start, through):
+        if node.op_type in ("Gather", "GatherBlockQuantized") and index == 1:
+            table = _constant_shape(node.inputs[0])
+            if table and -len(table) <= _axis(node) < len(table):
+                rows.append(table[_axis(node)])
+        elif node.op_type == "EmbedLayerNormalization" and index < 2:
+            table = _constant_shape(node.inputs[2 + 2 * index])
+            rows.extend(table[:1] if table else ())
     return min(rows, default=None)
+
+
+def indexed_axes(value: ir.Value) -> list[tuple[ir.Value, int]]:
+    """The computed tensors that an input indexes, such as a graph's nodes, each with its axis."""
+    return [
+        (table, node.attributes.get_int("batch_dims", 0) or _axis(node))
+        for node, index in _readers_of_contents(value, _KEEPS_INDICES)
+        if index == 1 and node.op_type in _INDEXERS and (table := node.inputs[0]) is not None
+        if _constant_shape(table) is None
+    ]
+
+
+def is_picture(value: ir.Value, shape: tuple[int, ...]) -> bool:
+    """Whether a float input holds pixels from 0 to 1, in grey or colour, channels first or last."""
+    name = (value.name or "").lower()
+    if re.search("pixel_values|latent|past|cache|key", name):  # The first come normalised.
+        return False
+    if len(shape) == 3:
+        return 3 in (shape[0], shape[-1]) and re.search("image|img", name) is not None
+    return len(shape) in (4, 5) and not {1, 3}.isdisjoint((shape[1], shape[-3], shape[-1]))
 
 
 def index_limit(value: ir.Value) -> int | None:

@@ -36,8 +36,6 @@ from onnx_memopt.validate.other_sizes import plainer_shapes
 from onnx_memopt.validate.reference import Reference, RefusedFeedError
 from onnx_memopt.validate.seeding import number_draws, random_nodes
 
-_HOPELESS_RATIO = 2
-"""An estimate this many times the free memory is believed without a run."""
 _STEP = "one token with a full cache"
 
 
@@ -127,11 +125,10 @@ def run_original(
     is_reusable = subject.path is not None and not random_nodes(model)
     model_file = subject.path if subject.path and is_reusable else bench.stage_model(model)
 
-    def too_large(feed: Feed) -> bool:
+    def estimate(feed: Feed) -> Estimate | None:
         if bench.settings.provider != "cpu":
-            return False
-        estimate = subject.estimate(model, Goal(resolve_sizes(model, feed=feed)))
-        return estimate is not None and estimate.peak_bytes > _HOPELESS_RATIO * available_bytes()
+            return None
+        return subject.estimate(model, Goal(resolve_sizes(model, feed=feed)))
 
     def reference_at(sizes: Sizes) -> Reference:
         subject.sizes = sizes
@@ -150,7 +147,7 @@ def run_original(
             measure=measure,
             wanted=subject.wanted,
             further=further,
-            too_large=too_large,
+            estimate=estimate,
             progress=progress,
         )
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.validate.bench import Bench
-from onnx_memopt.validate.child import run_model
 from onnx_memopt.validate.feed_files import Feed
 from onnx_memopt.validate.feeds import make_feed
+from onnx_memopt.validate.job import fetch
+from onnx_memopt.validate.variants import part_of
 
 
 def observe_sizes(model: ir.Model, sizes: Sizes, given: Feed, bench: Bench) -> Sizes:
@@ -25,18 +26,12 @@ def observe_sizes(model: ir.Model, sizes: Sizes, given: Feed, bench: Bench) -> S
     names = {value.name for value in unsized if value.graph is model.graph and value.producer()}
     if not names:
         return sizes
-    cut = model.clone()
-    cut.graph.outputs.clear()
-    cut.graph.outputs.extend(v for node in cut.graph for v in node.outputs if v.name in names)
-    for value in cut.graph.outputs:
-        value.shape = None
-    RemoveUnusedNodesPass()(cut)
-
-    model_file = bench.stage_model(cut)
-    trial = bench.stage_feed(make_feed(model, sizes, given))
-    runs = run_model(model_file, [trial], bench.settings, bench.folder, keep="shapes")
+    model_file = bench.stage_model(part_of(model, names))
+    trial, shapes_file = bench.stage_feed(make_feed(model, sizes, given)), bench.new_file("shapes")
+    with contextlib.closing(bench.child(model_file)) as child:
+        failure = child.run(trial, shapes_file, only_shapes=True)
     bench.discard_model(model_file)
-    if runs.first_failure:
-        raise InputError(runs.first_failure.message)
-    observed = {name: shape for name, shape in runs.outputs(0).items() if shape is not None}
+    if failure:
+        raise InputError(failure.message)
+    observed = {name: shape for name, shape in fetch(shapes_file).items() if shape is not None}
     return dataclasses.replace(sizes, observed=observed)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,18 +42,14 @@ def compare_models(
         progress("Running the second model")
         other_file = bench.stage_model(other) if random_nodes(other) else other_file
         check = reference.check(other_file)
-        before, after = Figures.of(reference.measurement), Figures.of(check.measurement)
-        further, sizes = [], subject.further_sizes()
-        if reference.measurement and check.measurement:
-            progress("Timing both by turns")
-            if race := bench.race(reference.model_file, other_file, reference.target, math.inf):
-                before = replace(before, seconds=race.original_seconds)
-                after = replace(after, seconds=race.original_seconds * race.ratio)
-            else:
-                check.notes.append("the two do not run in one process, so these are cold times")
-            for trial in reference.further:
-                race = bench.race(reference.model_file, other_file, trial, math.inf)
-                further.append(FurtherSize.of(trial.group, sizes[trial.group], race))
+    before, after = Figures.of(reference.measurement), Figures.of(check.measurement)
+    if race := check.race:
+        before = replace(before, seconds=race.original_seconds)
+        after = replace(after, seconds=race.original_seconds * race.ratio)
+    elif before.seconds and after.seconds:
+        check.notes.append("the two were not timed by turns, so these are cold times")
+    sizes = subject.further_sizes()
+    further = [FurtherSize.of(label, sizes[label], r) for label, r in check.further_races.items()]
     report = Report(
         shapes=dict(subject.sizes.shapes),
         assumed=subject.assumed(),

@@ -69,7 +69,7 @@ _OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Attempt:
+class OptionResult:
     """One option, measured on top of those that were kept before it."""
 
     option: str
@@ -85,7 +85,7 @@ class Advice:
     peak_bytes: int
     """With every option that was kept."""
     seconds: float
-    attempts: list[Attempt]
+    attempts: list[OptionResult]
     code: str
     """Python that opens the model with those options; empty if none was kept."""
 
@@ -106,7 +106,7 @@ def advise(
             continue
         measured = measure(str(option), option.added_to(settings))
         if measured is None:
-            attempts.append(Attempt(str(option), "failed"))
+            attempts.append(OptionResult(str(option), "failed"))
             continue
         least_saved = max(_LEAST_SAVED_BYTES, best.peak_bytes * _LEAST_SAVED_SHARE)
         verdict: Literal["kept", "too slow", "no gain"]
@@ -116,7 +116,7 @@ def advise(
             verdict = "too slow"
         else:
             verdict, best, settings = "kept", measured, option.added_to(settings)
-        attempts.append(Attempt(str(option), verdict, measured.peak_bytes, measured.seconds))
+        attempts.append(OptionResult(str(option), verdict, measured.peak_bytes, measured.seconds))
     code = "" if best is default else "\n".join(_code_lines(settings, model_file))
     return Advice(
         default.peak_bytes, default.seconds, best.peak_bytes, best.seconds, attempts, code

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -16,11 +15,10 @@ from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import save_model
 from onnx_memopt.modelio.workspace import workspace
-from onnx_memopt.validate.child import execute, run_model
+from onnx_memopt.validate.child import Child
 from onnx_memopt.validate.feed_files import Feed
-from onnx_memopt.validate.job import Measurement, RaceJob, Settings, Trial, fetch, store
+from onnx_memopt.validate.job import Measurement, Settings, Trial, store
 from onnx_memopt.validate.numerics import to_raw
-from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.seeding import seeded
 
 
@@ -33,16 +31,31 @@ def describe_shapes(shapes: Mapping[str, tuple[int, ...]], most: int = 4) -> str
 
 
 class Bench:
-    """Where and how models are run."""
+    """Stages models and feeds in a folder, and starts the children that run them."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder = folder
         self.settings = settings
         self._numbers = itertools.count()
+        self._children: list[Child] = []
+
+    def new_file(self, stem: str) -> Path:
+        return self.folder / f"{stem}{next(self._numbers)}"
+
+    def child(
+        self, model_file: Path, settings: Settings | None = None, *, is_random: bool = False
+    ) -> Child:
+        """A child that ends with this bench at the latest."""
+        self._children.append(Child(model_file, settings or self.settings, is_random=is_random))
+        return self._children[-1]
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
 
     def stage_model(self, model: ir.Model, external_data: bool | None = None) -> Path:
         """Write `model` as it would be saved, but with seeded random operators."""
-        path = self.folder / f"model{next(self._numbers)}.onnx"
+        path = self.new_file("model").with_suffix(".onnx")
         save_model(seeded(model), path, external_data, durable=False)
         return path
 
@@ -51,7 +64,7 @@ class Bench:
             file.unlink()
 
     def stage_feed(self, feed: Feed, group: str = "target") -> Trial:
-        path = self.folder / f"feed{next(self._numbers)}"
+        path = self.new_file("feed")
         store(path, {name: to_raw(content) for name, content in feed.items()})
         shapes = {name: array.shape for name, array in feed.items() if hasattr(array, "shape")}
         return Trial(path, describe_shapes(shapes), group)
@@ -61,19 +74,9 @@ class Bench:
     ) -> Measurement | None:
         """Peak and warm time in a fresh process, or None if the model does not run."""
         settings = dataclasses.replace(settings or self.settings, times_warm_runs=True)
-        runs = run_model(model_file, [trial], settings, self.folder, measure=True, keep="nothing")
-        return runs.measurement
-
-    def race(
-        self, original_file: Path, other_file: Path, trial: Trial, limit: float
-    ) -> Race | None:
-        """Time both by turns in one process, for longer while the ratio is close to `limit`.
-
-        None if they do not run together, as when they do not both fit in memory.
-        """
-        folder = Path(tempfile.mkdtemp(dir=self.folder))
-        job = RaceJob((original_file, other_file), self.settings, trial, folder, limit)
-        return None if execute(job) else fetch(job.result_file)
+        with contextlib.closing(self.child(model_file, settings)) as child:
+            child.run(trial, measure=True)
+        return child.measurement
 
 
 def make_settings(provider: str, custom_ops: Iterable[str | os.PathLike[str]]) -> Settings:
@@ -88,5 +91,5 @@ def make_settings(provider: str, custom_ops: Iterable[str | os.PathLike[str]]) -
 
 @contextlib.contextmanager
 def open_bench(settings: Settings) -> Iterator[Bench]:
-    with workspace() as folder:
-        yield Bench(folder, settings)
+    with workspace() as folder, contextlib.closing(Bench(folder, settings)) as bench:
+        yield bench

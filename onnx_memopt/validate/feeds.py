@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import zlib
@@ -16,10 +17,13 @@ from onnx_memopt.analysis.interface import (
     dynamic_axes,
     holds_lengths,
     index_limit,
+    indexed_axes,
+    is_picture,
     is_tensor,
     likely_dims,
     required_inputs,
 )
+from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.analysis.sizes import Shape, length_of_rows
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
@@ -35,6 +39,7 @@ _MOST_SETTINGS = 8
 def make_feed(model: ir.Model, sizes: Sizes, given: Feed) -> Feed:
     """A feed of `sizes`, which holds the `given` inputs where there are any."""
     feed = resize_feed(model, given, sizes.shapes)
+    limits = _index_limits(model, sizes)
     for value in required_inputs(model):
         name = value.name or ""
         if name in sizes.values and value.dtype is not None:
@@ -42,12 +47,16 @@ def make_feed(model: ir.Model, sizes: Sizes, given: Feed) -> Feed:
                 sizes.shapes[name]
             )
         elif name not in feed:
-            feed[name] = _generate(value, sizes.shapes.get(name))
+            feed[name] = _generate(value, sizes.shapes.get(name), limits.get(name))
     return feed
 
 
+def shapes_of(feed: Feed) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
+
+
 def resize_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Feed:
-    """`feed` at other shapes, with its lengths clamped so that the longest row is still full."""
+    """`feed` at other shapes, with indices in range and the longest row still full."""
     resized = dict(feed)
     for name, array in feed.items():
         if name in shapes and array.shape != shapes[name]:
@@ -61,7 +70,36 @@ def resize_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Fee
         if was and full and was != full:
             lengths = resized[name]
             resized[name] = np.where(lengths >= min(was, full), full, lengths).astype(lengths.dtype)
+    if any(shape != shapes[name] for name, shape in earlier.items()):
+        for name, limit in _index_limits(model, Sizes(shapes)).items():
+            if name in earlier:
+                resized[name] = _within(resized[name], limit, _is_sorted(feed[name]))
     return resized
+
+
+def _index_limits(model: ir.Model, sizes: Sizes) -> dict[str, int]:
+    """For each integer input that indexes computed tensors, their least length at `sizes`."""
+    integers = [v for v in required_inputs(model) if v.dtype and v.dtype.is_integer()]
+    tables = {v.name or "": axes for v in filter(is_tensor, integers) if (axes := indexed_axes(v))}
+    limits = {}
+    with contextlib.suppress(Exception):  # These sizes are guesses, which the model may refuse.
+        shapes = infer_shapes(model, sizes) if tables else None
+        for name, axes in tables.items():
+            lengths = [s[axis] for table, axis in axes if shapes and (s := shapes.concrete(table))]
+            if min(lengths, default=0):
+                limits[name] = min(lengths)
+    return limits
+
+
+def _is_sorted(indices: Array) -> bool:
+    return indices.ndim == 1 and bool((indices[:-1] <= indices[1:]).all())
+
+
+def _within(indices: Array, limit: int, is_sorted: bool) -> Array:
+    """`indices` wrapped into range. Negative ones may mean padding, and segment ids are sorted."""
+    wide = indices.astype(np.int64)
+    wrapped = np.where((-limit <= wide) & (wide < limit), wide, wide % limit).astype(indices.dtype)
+    return np.sort(wrapped) if is_sorted else wrapped
 
 
 def other_feed(model: ir.Model, feed: Feed, shapes: Mapping[str, Shape]) -> Feed:
@@ -107,7 +145,7 @@ def _fit(array: Array, shape: Shape) -> Array:
     return array
 
 
-def _generate(value: ir.Value, shape: Shape | None) -> Any:
+def _generate(value: ir.Value, shape: Shape | None, limit: int | None) -> Any:
     kind = value.type
     if isinstance(kind, ir.OptionalType):
         kind = kind.elem_type
@@ -121,11 +159,11 @@ def _generate(value: ir.Value, shape: Shape | None) -> Any:
         )
     if shape is None or not is_tensor(value):
         shape = tuple(dim if isinstance(dim, int) else 8 for dim in likely_dims(value))
-    array = _sample(value, kind.dtype, shape)
+    array = _sample(value, kind.dtype, shape, limit)
     return [array, array[::-1].copy() if shape else array] if is_sequence else array
 
 
-def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape) -> Array:
+def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape, limit: int | None = None) -> Array:
     name = (value.name or "").lower()
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     count = math.prod(shape)
@@ -142,22 +180,26 @@ def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape) -> Array:
     elif dtype == ir.DataType.BOOL:
         made = rng.random(shape) < 0.75 if count > 1 else np.ones(shape)
     elif dtype.is_integer():
-        made = _sample_integers(value, dtype, shape, rng)
+        made = _sample_integers(value, dtype, shape, limit, rng)
     elif count <= _MOST_SETTINGS and len(shape) <= 1:
         made = rng.uniform(0.5, 1, shape)
+    elif is_picture(value, shape):
+        made = rng.random(shape, np.float32)
     else:
         made = rng.standard_normal(shape, np.float32)
     return np.asarray(made).astype(dtype.numpy(), order="C", copy=False)
 
 
 def _sample_integers(
-    value: ir.Value, dtype: ir.DataType, shape: Shape, rng: np.random.Generator
+    value: ir.Value, dtype: ir.DataType, shape: Shape, limit: int | None, rng: np.random.Generator
 ) -> Any:
-    name, limit = (value.name or "").lower(), index_limit(value)
+    name = (value.name or "").lower()
+    limit = min(filter(None, (limit, index_limit(value))), default=None)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (limit or shape[-1] or 1), shape).copy()
     if limit:
-        return rng.integers(0, min(limit, int(dtype.max) + 1), shape)
+        indices = rng.integers(0, min(limit, int(dtype.max) + 1), shape)
+        return np.sort(indices) if len(shape) == 1 and re.search("segment|batch", name) else indices
     if re.fullmatch(r"sr|sampl\w*_rate", name):
         return np.full(shape, 16_000)
     if math.prod(shape) <= _MOST_SETTINGS and len(shape) <= 1:

@@ -1,6 +1,6 @@
 """The records that pass between this process and a child that runs a model.
 
-They are pickled into a private temporary folder; no file of the user's is ever unpickled.
+They are pickled into a pipe or a private temporary folder; no file of the user's is ever unpickled.
 """
 
 from __future__ import annotations
@@ -11,10 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-LOAD = -1
-"""The index under which a failure to load the model is reported."""
-PID_FILE = "pid"
-"""Where a child names its own process: on Windows the one that was started is only a launcher."""
+REPLY_MARK = "onnx-memopt says "
+"""Sets a child's messages apart from whatever its libraries print."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Settings:
     """Entries for `add_session_config_entry`."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
     times_warm_runs: bool = False
-    """Whether a measurement goes on after the two runs that the peak needs."""
+    """Whether a measurement ends with a warm run for its time, because no race will follow."""
     counts_mapped_apart: bool = False
     """Whether peaks are of private memory alone."""
 
@@ -45,7 +43,7 @@ class RawTensor:
 
 @dataclass(frozen=True)
 class Trial:
-    """One feed. Of the trials of one group, only the first that succeeds is wanted."""
+    """One feed on disk. Its group says which faults it is there to find."""
 
     feed_file: Path
     sizes: str
@@ -54,7 +52,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Peak memory over loading and all runs, and the best time of a run.
+    """Peak memory over loading and two runs, and the best time of a run.
 
     That time is of a warm run only with `Settings.times_warm_runs`; a race compares two models.
     """
@@ -69,42 +67,53 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Failure:
-    kind: Literal["error", "memory", "crash", "setup"]
-    message: str
+class Timing:
+    """The time of one run."""
 
-
-@dataclass(frozen=True)
-class Job:
-    model_file: Path
-    settings: Settings
-    trials: Mapping[int, Trial]
-    folder: Path
-    measure: bool
-    """Whether to measure the first trial."""
-    keep: Literal["values", "shapes", "nothing"]
-    reload: bool
-    """Whether each trial gets a new session, so that seeded operators start afresh."""
-
-    def outputs_file(self, index: int) -> Path:
-        return self.folder / f"outputs{index}"
-
-    def verdict_file(self, index: int) -> Path:
-        """Holds a Failure, a Measurement or None once the trial has ended."""
-        return self.folder / f"verdict{index}"
-
-
-@dataclass(frozen=True)
-class RaceJob:
-    model_files: tuple[Path, Path]
-    settings: Settings
-    trial: Trial
-    folder: Path
-    limit: float
+    seconds: float
+    waited_share: float = 0.0
+    """How long its threads together waited for a core, as a share of that; 0 if unknown."""
+    repeats: int = 1
+    """A short run is the best of this many."""
 
     @property
-    def result_file(self) -> Path:
-        return self.folder / "race"
+    def unhindered_seconds(self) -> float:
+        """The least that it can take on an idle machine."""
+        return self.seconds * max(0, 1 - self.waited_share)
+
+    @property
+    def spent_seconds(self) -> float:
+        return self.seconds * self.repeats
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["error", "memory", "crash", "timeout", "setup"]
+    message: str
+    at_load: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks a child for one run."""
+
+    model_file: Path
+    settings: Settings
+    trial: Trial
+    outputs_file: Path | None = None
+    only_shapes: bool = False
+    measure: bool = False
+    """Whether to run twice, for the peak."""
+    is_apart: bool = False
+    """Whether to run in a new session, and leave the loaded one as it is."""
+    repeats: bool = False
+    """Whether to repeat a run that is too short to be timed alone."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    timings: list[Timing]
+    measurement: Measurement | None = None
 
 
 def store(path: Path, content: object) -> None:

@@ -1,7 +1,8 @@
-"""Meters of a process's peak memory above what it held when they were made."""
+"""Meters of a process: its peak memory above what it held at first, and its wait for a core."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -92,24 +93,18 @@ class PortableMeter(SampledMeter):
 
 
 class PrivateMeter(SampledMeter):
-    """Leaves out the pages of mapped files, which the system can drop and read again.
-
-    Only Linux tells those apart. Elsewhere everything counts as private.
-    """
+    """Leaves out the pages of mapped files, which the system can drop and read again."""
 
     def __init__(self) -> None:
         self._process, self._whole = psutil.Process(), host_meter()
-        self._start_mapped = self._sizes()[1]
-        super().__init__(lambda: self._sizes()[0], 10 * _SAMPLE_SECONDS)
+        self._start_mapped = self._mapped_now()
+        super().__init__(lambda: private_bytes(self._process), 10 * _SAMPLE_SECONDS)
 
-    def _sizes(self) -> tuple[int, int]:
-        """Private and mapped."""
-        info = self._process.memory_info()
-        mapped = getattr(info, "shared", 0)
-        return info.rss - mapped, mapped
+    def _mapped_now(self) -> int:
+        return int(self._process.memory_info().rss) - private_bytes(self._process)
 
     def mapped_bytes(self) -> int:
-        return max(0, self._sizes()[1] - self._start_mapped)
+        return max(0, self._mapped_now() - self._start_mapped)
 
     def peak_bytes(self) -> int:
         # No sample is taken while the runtime loads, but the whole's high-water mark sees that.
@@ -120,6 +115,29 @@ class PrivateMeter(SampledMeter):
     def stop(self) -> None:
         self._whole.stop()
         super().stop()
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """The resident memory that the system cannot simply drop, as it can mapped weights."""
+    memory = process.memory_info()
+    if hasattr(memory, "shared"):  # Linux
+        return int(memory.rss - memory.shared)
+    if committed := getattr(memory, "private", 0):
+        # Windows, whose unique set holds a file's pages if no other process maps them.
+        return int(min(memory.rss, committed))
+    try:
+        return int(process.memory_full_info().uss)
+    except (psutil.AccessDenied, AttributeError):  # macOS tells a process only its own.
+        return int(memory.rss)
+
+
+def waited_seconds() -> float:
+    """How long this process's threads have been ready to run without a core. Only Linux tells."""
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 def host_meter() -> Meter:

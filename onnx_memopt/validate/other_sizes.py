@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
@@ -21,12 +22,23 @@ _MOST_SUMS = 8
 _MOST_TRIED_IN_A_GROUP = 24
 _SHORT_AXIS, _SHORT_AUDIO = 61, 4001
 _GROWN = {0: 7, 1: 5}
+_RAGGED_SHARE, _SMALL_SHARE = 0.8, 0.15
+"""Of each axis, where runs are cheap."""
+_RAGGED_VOLUME, _SMALL_VOLUME = 0.25, 0.02
+"""Of all axes together, where they are not. A quarter of eight tiles is still several."""
 
 
-def other_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[tuple[str, Shapes]]:
+def other_shapes(
+    model: ir.Model, target: Mapping[str, Shape], *, is_costly: bool = False
+) -> Iterator[tuple[str, Shapes]]:
     """Named groups of shapes; within a group, each is a fall-back for the one before."""
     axes = _free_axes(model, target)
     sizes = {axis: target[axis.input_name][axis.index] for axis in axes}
+    ragged, small = _RAGGED_SHARE, _SMALL_SHARE
+    if is_costly:
+        long = [axis for axis in axes if sizes[axis] > 3]
+        ragged = _RAGGED_VOLUME ** (1 / _rank(long))
+        small = min(small, _SMALL_VOLUME ** (1 / _rank(a for a in long if a.role != Role.BATCH)))
 
     def with_sums(rules: Iterable[Rule]) -> Iterator[Shapes]:
         for rule in rules:
@@ -35,8 +47,8 @@ def other_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[tuple
 
     seen = [dict(target)]
     for group, candidates in (
-        ("ragged", with_sums(_rules(0.8, None))),
-        ("small", with_sums(_rules(0.15, 3))),
+        ("ragged", with_sums(_rules(ragged, None))),
+        ("small", with_sums(_rules(small, 3))),
         ("grown", with_sums(_grown(sizes))),
         ("unequal", (_apply(rule, axes, target) for rule in _unequal(sizes))),
         ("least", with_sums(_least())),
@@ -50,8 +62,7 @@ def other_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[tuple
 def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> Shapes | None:
     """About half the input: half the rows while there are several, then shorter axes."""
     axes = _free_axes(model, shapes)
-    longer = {axis.index for axis in axes if axis.role is not Role.BATCH}
-    factor = 0.5 ** (1 / max(1, len(longer)))
+    factor = 0.5 ** (1 / _rank(axis for axis in axes if axis.role is not Role.BATCH))
 
     def fewer_rows(axis: Axis, size: int) -> int:
         return -(-size // 2) if axis.role is Role.BATCH else size
@@ -85,6 +96,11 @@ def plainer_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[Sha
             if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
+
+
+def _rank(axes: Iterable[Axis]) -> int:
+    """The most of these axes that one input has, or 1. The work grows with their product."""
+    return max(Counter(axis.input_name for axis in axes).values(), default=1)
 
 
 def _by_role(sizes: Mapping[Role, int]) -> Rule:

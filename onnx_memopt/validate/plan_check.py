@@ -40,7 +40,7 @@ def check_plan(model: ir.Model, plan: Plan) -> None:
                 pending.append((body_index, _subgraph(node, name, which)))
                 needed = plan.scopes[body_index].arena_bytes
                 body_bytes[position] = max(body_bytes.get(position, needed), needed)
-        _Replay(graph, plan.scopes[index], plan, shapes).run(body_bytes)
+        _PlanReplay(graph, plan.scopes[index], plan, shapes).run(body_bytes)
 
 
 def _require(condition: object, fault: str) -> None:
@@ -66,7 +66,7 @@ class _Write:
     is_intact: bool = True
 
 
-class _Replay:
+class _PlanReplay:
     def __init__(self, graph: ir.Graph, scope: Scope, plan: Plan, shapes: Shapes) -> None:
         self.graph, self.nodes, self.scope, self.shapes = graph, list(graph), scope, shapes
         self.device, self.alignment = plan.provider.partition(":")[0], plan.alignment_bytes

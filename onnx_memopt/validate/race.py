@@ -1,19 +1,24 @@
-"""Two models run by turns, so that the machine's other load falls on both alike."""
+"""The time of one model as a share of another's, from runs by turns, with an interval."""
 
 from __future__ import annotations
 
-import bisect
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from onnx_memopt.validate.job import Timing
 
 WARM_UP_RUNS = 2
 """The first two runs of a size touch fresh pages, which flatters the leaner model."""
+CONFIRMING_PAIRS = 3
+"""Of two equal models, one is the slower in all of three runs each only once in 20 races."""
 
-_LEAST_PAIRS, _AMPLE_PAIRS = 3, 500
-_USUAL_SECONDS, _MOST_SECONDS = 2.0, 20.0
+_SIGN_TEST_PAIRS = 5
+"""The fewest whose extremes bound their median at 95%."""
 _NORMAL_QUANTILE_95 = 1.645
+_USUAL_SECONDS, _MOST_SECONDS = 1.5, 6.0
+"""What a race may add to the command: as a rule, and while a breach is in doubt."""
 
 
 @dataclass(frozen=True)
@@ -21,47 +26,58 @@ class Race:
     """The other model's time as a share of the original's."""
 
     ratio: float
-    """The median over the pairs of runs."""
     low: float
+    """A lower bound at 95%. It leaves out the time that the other model waited for a core."""
     high: float
-    """The sign test's 90% interval for that median; for up to seven pairs, their extremes."""
     original_seconds: float
     other_seconds: float
     pairs: int
 
 
 def run_race(
-    time_original: Callable[[], float], time_other: Callable[[], float], limit: float
+    time_original: Callable[[], Timing] | None,
+    time_other: Callable[[], Timing],
+    limit: float,
+    earlier: tuple[Sequence[Timing], Sequence[Timing]],
+    least_pairs: int = 1,
 ) -> Race:
-    """Each function runs its model once. The race is longer while it is too close to `limit`."""
-    for time_one in (time_original, time_other):
-        for _ in range(WARM_UP_RUNS):
-            time_one()
-    original: list[float] = []
-    other: list[float] = []
-    ratios: list[float] = []
-    spent_seconds = 0.0
-    while not _is_over(ratios, spent_seconds, limit):
-        original.append(time_original())
+    """Time pairs of warm runs while they are cheap, or while the ratio is above `limit`.
+
+    Each function runs its model once, and `earlier` has the runs that warmed each. Without
+    `time_original`, the original's earlier runs stand for it.
+    """
+    original: list[Timing] = []
+    other: list[Timing] = []
+    while True:
+        original += [time_original()] if time_original else []
         other.append(time_other())
-        bisect.insort(ratios, other[-1] / original[-1])
-        spent_seconds += original[-1] + other[-1]
-    ratio, *seconds = map(statistics.median, (ratios, original, other))
-    return Race(ratio, *_interval(ratios), seconds[0], seconds[1], len(ratios))
+        race, pairs = _estimate(original, other, earlier), len(other)
+        is_breach = race.ratio > limit
+        if pairs < max(least_pairs, CONFIRMING_PAIRS * is_breach):
+            continue
+        allowed_seconds = _MOST_SECONDS if is_breach and race.low <= limit else _USUAL_SECONDS
+        spent_seconds = sum(run.spent_seconds for run in original + other)
+        if spent_seconds * (pairs + 1) / pairs > allowed_seconds:
+            return race
 
 
-def _is_over(sorted_ratios: list[float], spent_seconds: float, limit: float) -> bool:
-    pairs = len(sorted_ratios)
-    if pairs < _LEAST_PAIRS:
-        return False
-    low, high = _interval(sorted_ratios)
-    seconds_after_another_pair = spent_seconds * (pairs + 1) / pairs
-    if low <= limit <= high:
-        return seconds_after_another_pair > _MOST_SECONDS
-    return seconds_after_another_pair > _USUAL_SECONDS or pairs >= _AMPLE_PAIRS
-
-
-def _interval(sorted_ratios: list[float]) -> tuple[float, float]:
-    pairs = len(sorted_ratios)
-    outliers = max(0, int((pairs - _NORMAL_QUANTILE_95 * math.sqrt(pairs) - 1) / 2))
-    return sorted_ratios[outliers], sorted_ratios[-1 - outliers]
+def _estimate(
+    original: list[Timing], other: list[Timing], earlier: tuple[Sequence[Timing], Sequence[Timing]]
+) -> Race:
+    pairs = len(original)
+    if pairs < CONFIRMING_PAIRS:
+        # Fresh pages and other load only add time, so the best run is the nearest to the truth.
+        original, other = [*earlier[0], *original], [*earlier[1], *other]
+        before, after = (min(run.seconds for run in side) for side in (original, other))
+        ratios = [after / before]
+    else:
+        before, after = (statistics.median(r.seconds for r in side) for side in (original, other))
+        ratios = sorted(b.seconds / a.seconds for a, b in zip(original, other, strict=True))
+    if pairs < _SIGN_TEST_PAIRS:
+        low = min(run.unhindered_seconds for run in other) / max(run.seconds for run in original)
+        high = max(run.seconds for run in other) / min(run.seconds for run in original)
+    else:
+        outliers = int((pairs - _NORMAL_QUANTILE_95 * math.sqrt(pairs) - 1) / 2)
+        lows = (b.unhindered_seconds / a.seconds for a, b in zip(original, other, strict=True))
+        low, high = sorted(lows)[outliers], ratios[-1 - outliers]
+    return Race(statistics.median(ratios), low, high, before, after, pairs)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-import functools
 import math
 import os
+import pickle
 import re
 import sys
 import threading
@@ -25,19 +25,18 @@ from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
 from onnx_memopt.validate.cuda import cuda_meter
 from onnx_memopt.validate.job import (
-    LOAD,
-    PID_FILE,
+    REPLY_MARK,
     Failure,
-    Job,
     Measurement,
-    RaceJob,
     RawTensor,
+    Reply,
+    Request,
     Settings,
+    Timing,
     fetch,
     store,
 )
-from onnx_memopt.validate.meters import Meter, PrivateMeter, host_meter
-from onnx_memopt.validate.race import WARM_UP_RUNS, run_race
+from onnx_memopt.validate.meters import Meter, PrivateMeter, host_meter, waited_seconds
 
 _OUT_OF_MEMORY = re.compile(
     r"bad.alloc|failed to allocate|out of memory|cannot allocate|alloc(ation)?_failed", re.I
@@ -48,19 +47,26 @@ _SOURCE_LOCATION = re.compile(
 )
 _ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
-_MOST_RUNS = 200
-_LEAST_TIMED_SECONDS = 0.2
+_LEAST_TIMED_SECONDS = 0.02
+"""A process that has just woken finds cold caches, so a shorter run is repeated for this long."""
 
 
 def main() -> None:
-    threading.Thread(target=_end_with, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=_end_with, args=[int(sys.argv[1])], daemon=True).start()
     with contextlib.suppress(OSError):  # If memory runs out, Linux is to kill this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
     ort.set_default_logger_severity(4)
-    job = fetch(Path(sys.argv[1]))
-    store(job.folder / PID_FILE, os.getpid())
-    (_race if isinstance(job, RaceJob) else _run_trials)(job)
+    ort.disable_telemetry_events()
+    _send(os.getpid())
+    worker = Worker(on_load=lambda: _send(None))
+    with contextlib.suppress(EOFError):
+        while True:
+            _send(worker.answer(pickle.load(sys.stdin.buffer)))
     os._exit(0)  # Tearing a large session down takes time and serves nobody.
+
+
+def _send(message: object) -> None:
+    os.write(sys.stdout.fileno(), f"{REPLY_MARK}{pickle.dumps(message).hex()}\n".encode())
 
 
 def _end_with(parent_pid: int) -> None:
@@ -69,48 +75,34 @@ def _end_with(parent_pid: int) -> None:
     os._exit(1)
 
 
-def _race(job: RaceJob) -> None:
-    # Otherwise the idle model's threads spin on the cores that the other needs.
-    config = {**job.settings.config, "session.force_spinning_stop": "1"}
-    settings, feed = dataclasses.replace(job.settings, config=config), fetch(job.trial.feed_file)
-    original, other = (
-        functools.partial(_seconds_of, _runner(_open(file, settings), feed))
-        for file in job.model_files
-    )
-    store(job.result_file, run_race(original, other, job.limit))
+class Worker:
+    """Answers requests about one model. It keeps its session, and the last feed."""
 
+    def __init__(self, on_load: Callable[[], None] = lambda: None) -> None:
+        self._on_load = on_load
+        self._sessions: list[tuple[Settings, Any]] = []
+        self._feeds: dict[Path, dict[str, Any]] = {}
 
-def _seconds_of(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def _run_trials(job: Job) -> None:
-    """Run the trials in order, leaving a verdict for each; stop if the target fails."""
-    session, settled = None, set()
-    for position, (index, trial) in enumerate(job.trials.items()):
-        if trial.group in settled:
-            continue
-        feed = fetch(trial.feed_file)
-        meter = None
+    def answer(self, request: Request) -> Reply | Failure:
+        if (feed_file := request.trial.feed_file) not in self._feeds:
+            self._feeds.clear()
+            self._feeds[feed_file] = fetch(feed_file)
+        session = None
         try:
-            if session is None or job.reload:
-                session = None
-                if job.measure and position == 0:
-                    meter = _start_meter(job.settings)
-                session = _open(job.model_file, job.settings)
-                store(job.verdict_file(LOAD), None)
+            meter = _start_meter(request.settings) if request.measure else None
+            session = self._session(request)
+            self._on_load()
+            return _run(request, session, self._feeds[feed_file], meter)
         except Exception as error:  # The runtime's errors share no base class.
-            store(job.verdict_file(LOAD), _failure(error))
-            return
-        try:
-            store(job.verdict_file(index), _run_trial(job, index, session, feed, meter))
-            settled.add(trial.group)
-        except Exception as error:
-            store(job.verdict_file(index), _failure(error))
-            if trial.group == "target":
-                return
+            return dataclasses.replace(_failure(error), at_load=session is None)
+
+    def _session(self, request: Request) -> Any:
+        if request.is_apart:
+            return _open(request.model_file, request.settings)
+        if not self._sessions or self._sessions[0][0] != request.settings:
+            self._sessions.clear()
+            self._sessions.append((request.settings, _open(request.model_file, request.settings)))
+        return self._sessions[0][1]
 
 
 def _failure(error: Exception) -> Failure:
@@ -144,6 +136,8 @@ def _open(model_file: Path, settings: Settings) -> Any:
     if (cores := usable_cores()) < (os.cpu_count() or 0):
         # The runtime would start a thread for each core of the host, however few it may use.
         options.intra_op_num_threads = cores
+    # Otherwise an idle model's threads spin on the cores that the other needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in settings.options.items():
         setattr(options, name, value)
     for key, text in settings.config.items():
@@ -176,32 +170,37 @@ def _runner(session: Any, feed: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     return lambda: dict(zip(names, run(names, feed), strict=True))
 
 
-def _run_trial(
-    job: Job, index: int, session: Any, feed: dict[str, Any], meter: Meter | None
-) -> Measurement | None:
+def _run(request: Request, session: Any, feed: dict[str, Any], meter: Meter | None) -> Reply:
     load_peak_bytes = meter.peak_bytes() if meter else 0
     run = _runner(session, feed)
-    start = time.perf_counter()
-    outputs = run()
-    seconds = [time.perf_counter() - start]
-    if job.keep != "nothing":
-        convert = _from_runtime if job.keep == "values" else _shape_of
-        store(job.outputs_file(index), {name: convert(value) for name, value in outputs.items()})
+    timing, outputs = _timed(run, _LEAST_TIMED_SECONDS if request.repeats else 0)
+    if request.outputs_file:
+        convert = _shape_of if request.only_shapes else _from_runtime
+        store(request.outputs_file, {name: convert(value) for name, value in outputs.items()})
     del outputs
     if meter is None:
-        return None
-    seconds.append(_seconds_of(run))  # The second run allocates the memory pattern.
-    while job.settings.times_warm_runs and _needs_another_run(seconds):
-        seconds.append(_seconds_of(run))
+        return Reply([timing])
+    timings = [timing, _timed(run, 0)[0]]  # The second run allocates the memory pattern.
     meter.stop()
     mapped_bytes = meter.mapped_bytes() if isinstance(meter, PrivateMeter) else None
-    return Measurement(
-        meter.peak_bytes(), min(seconds), load_peak_bytes, meter.is_own, mapped_bytes
+    seconds = min(each.seconds for each in timings)
+    return Reply(
+        timings,
+        Measurement(meter.peak_bytes(), seconds, load_peak_bytes, meter.is_own, mapped_bytes),
     )
 
 
-def _needs_another_run(seconds: list[float]) -> bool:
-    return len(seconds) < _MOST_RUNS and sum(seconds[WARM_UP_RUNS:]) < _LEAST_TIMED_SECONDS
+def _timed(run: Callable[[], dict[str, Any]], least: float) -> tuple[Timing, dict[str, Any]]:
+    """The best of as many runs as take `least` seconds, and the outputs of the last."""
+    waited, total, seconds = waited_seconds(), 0.0, []
+    while True:
+        start = time.perf_counter()
+        outputs = run()
+        seconds.append(time.perf_counter() - start)
+        if (total := total + seconds[-1]) >= least:
+            share = max(0, waited_seconds() - waited) / total
+            return Timing(min(seconds), share, len(seconds)), outputs
+        del outputs
 
 
 def _to_runtime(value: Any, *, always: bool) -> Any:

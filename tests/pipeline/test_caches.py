@@ -4,9 +4,9 @@ import pytest
 
 from onnx_memopt import InputError, optimize
 from onnx_memopt.analysis.sizes import resolve_sizes, step_dims, with_dims
-from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.feeds import make_feed
 from onnx_memopt.validate.race import Race
+from onnx_memopt.validate.reference import Reference
 from tests.decoders import decoder, merged_decoder
 from tests.helpers import parse, run
 
@@ -44,11 +44,11 @@ def test_inputs_that_are_merely_joined_are_no_cache():
 
 
 def test_a_result_that_is_slow_only_at_a_further_size_is_dropped(monkeypatch):
-    def race(self, original, other, trial, limit):
-        ratio = 3.0 if trial.group == "S=7" and limit < float("inf") else 1.0
+    def race(self, child, trial, limit):
+        ratio = 3.0 if trial.group == "S=7" and limit else 1.0
         return Race(ratio, ratio, ratio, 1.0, ratio, 3)
 
-    monkeypatch.setattr(Bench, "race", race)
+    monkeypatch.setattr(Reference, "_race", race)
     report = optimize(
         decoder(), dims={"S": 1500}, also_at=[{"S": 7}], passes="no-pattern", max_slowdown=2
     ).report

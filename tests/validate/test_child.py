@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal as signals
 import subprocess
@@ -15,28 +16,29 @@ from onnx_memopt.modelio import load_model
 from onnx_memopt.units import MIB
 from onnx_memopt.validate import child, worker
 from onnx_memopt.validate.bench import Bench, make_settings
-from onnx_memopt.validate.job import LOAD, Settings
+from onnx_memopt.validate.job import Settings, fetch
 from onnx_memopt.validate.numerics import differences
 from tests.files import SQUEEZED, proto
 from tests.helpers import run, signal
 
 
-def run_in_child(folder, model, feeds, settings=None, **options):
-    """`feeds` are pairs of a group and a feed."""
-    bench = Bench(folder, settings or Settings())
-    trials = [bench.stage_feed(feed, group) for group, feed in feeds]
-    model_file = bench.stage_model(load_model(model))
-    return child.run_model(model_file, trials, bench.settings, folder, **options)
+def run_in_child(folder, model, *feeds, measure=False):
+    """The outputs or the failure for each feed, and the measurement on the first."""
+    with contextlib.closing(Bench(folder, Settings())) as bench:
+        one, file, results = bench.child(bench.stage_model(load_model(model))), folder / "y", []
+        for feed in feeds:
+            failure = one.run(bench.stage_feed(feed), file, measure=measure and not results)
+            results.append(failure or fetch(file))
+    return [*results, one.measurement] if measure else results
 
 
 def test_one_child_measures_the_target_and_tries_the_other_sizes(tmp_path):
-    feeds = [("target", 8192, 8), ("odd", 5, 7), ("odd", 5, 8), ("odd", 3, 8)]
-    feeds = [(group, {"x": signal(*shape)}) for group, *shape in feeds]
-    runs = run_in_child(tmp_path, proto(), feeds, measure=True)
-    assert (runs.output_files.keys(), runs.failures.keys()) == ({0, 2}, {1})
-    np.testing.assert_allclose(runs.outputs(2)["y"], run(proto(), feeds[2][1])[0], atol=1e-6)
+    feeds = [{"x": signal(*shape)} for shape in [(8192, 8), (5, 7), (5, 8)]]
+    _, refused, odd, measurement = run_in_child(tmp_path, proto(), *feeds, measure=True)
+    assert (refused.kind, refused.at_load) == ("error", False)
+    np.testing.assert_allclose(odd["y"], run(proto(), feeds[2])[0], atol=1e-6)
     # One tensor of 32 MiB, and the same again for the memory pattern of the second run.
-    assert 64 * MIB < runs.measurement.peak_bytes < 90 * MIB
+    assert 64 * MIB < measurement.peak_bytes < 90 * MIB
 
 
 DIES_ON_EMPTY = f"""
@@ -55,15 +57,23 @@ onnxruntime.InferenceSession.run = run
 @pytest.mark.parametrize(("name", "kind"), [("SIGKILL", "memory"), ("SIGTERM", "crash")])
 def test_a_death_is_a_verdict_and_the_other_trials_go_on(tmp_path, monkeypatch, name, kind):
     monkeypatch.setattr(child, "_START", DIES_ON_EMPTY.format(signal=int(getattr(signals, name))))
-    feeds = [(group, {"x": signal(rows, 8)}) for group, rows in (("target", 2), ("a", 0), ("b", 1))]
-    runs = run_in_child(tmp_path, proto(), feeds)
-    assert runs.output_files.keys() == {0, 2}
-    assert {index: failure.kind for index, failure in runs.failures.items()} == {1: kind}
+    first, death, last = run_in_child(tmp_path, proto(), *({"x": signal(n, 8)} for n in (2, 0, 1)))
+    assert (first["y"].shape, last["y"].shape) == ((2, 8), (1, 8))
+    assert (death.kind, death.at_load) == (kind, False)
+
+
+def test_a_child_has_no_telemetry_and_may_print_anything(tmp_path, monkeypatch):
+    start = (
+        "import os; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; os.write(1, b'a\\n\\xff')"
+    )
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    monkeypatch.setattr(child, "_START", f"{start}; {child._START}")
+    assert run_in_child(tmp_path, proto(), {"x": signal(1, 8)})[0]["y"].shape == (1, 8)
 
 
 LAUNCHES = """
 import subprocess, sys
-sys.exit(subprocess.call([sys.executable, "-c", sys.stdin.read() + {start!r}, *sys.argv[1:]]))
+sys.exit(subprocess.call([sys.executable, "-c", {start!r}, *sys.argv[1:]]))
 """
 HOARDS = f"""
 import onnxruntime, time
@@ -75,11 +85,11 @@ onnxruntime.InferenceSession.run = run
 """
 
 
-def test_the_memory_guard_finds_the_child_behind_a_launcher_that_reads_stdin(tmp_path, monkeypatch):
+def test_the_memory_guard_finds_the_child_behind_a_launcher(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "_START", LAUNCHES.format(start=HOARDS))
     monkeypatch.setattr(child, "available_bytes", lambda: 200 * MIB)
-    runs = run_in_child(tmp_path, proto(), [("target", {"x": signal(1, 8)})])
-    assert runs.first_failure.message == "it needs over the 200 MiB free"
+    (failure,) = run_in_child(tmp_path, proto(), {"x": signal(1, 8)})
+    assert failure.message == "it needs over the 200 MiB free"
 
 
 def test_a_child_ends_with_its_parent():
@@ -102,15 +112,14 @@ def test_a_containers_limits_bound_memory_and_threads(monkeypatch):
 
 def test_a_failed_allocation_is_a_lack_of_memory(tmp_path):
     model = proto("g (int64[1] n) => (float[N] y) { y = ConstantOfShape(n) }", {})
-    runs = run_in_child(tmp_path, model, [("target", {"n": np.array([2**56])})])
-    assert runs.first_failure.kind == "memory"
+    assert run_in_child(tmp_path, model, {"n": np.array([2**56])})[0].kind == "memory"
 
 
 def test_a_model_that_does_not_load_says_why_without_the_runtimes_source_lines(tmp_path):
     model = proto("g (float[N, 8] x) => (float[N, 8] y) { y = local.Odd(x) }", {})
-    message = (
-        run_in_child(tmp_path, model, [("target", {"x": signal(1, 8)})]).failures[LOAD].message
-    )
+    (failure,) = run_in_child(tmp_path, model, {"x": signal(1, 8)})
+    message = failure.message
+    assert failure.at_load
     assert (
         "Odd" in message and "ONNXRuntimeError" not in message and os.sep + "model" not in message
     )
@@ -125,9 +134,9 @@ def test_types_that_numpy_lacks_go_in_and_come_out(tmp_path):
     model = proto(text, {}, opset=21)
     bfloat16, int4 = (load_model(model).graph.outputs[i].dtype.numpy() for i in (1, 0))
     z = np.array([1, -2, 3], np.float32)
-    runs = run_in_child(tmp_path, model, [("target", {"x": z.astype(bfloat16), "z": z})])
+    (got,) = run_in_child(tmp_path, model, {"x": z.astype(bfloat16), "z": z})
     wanted = {"narrow": z.astype(int4), "half": z.astype(bfloat16), "wide": z}
-    assert [d.relative for d in differences(wanted, runs.outputs(0)).values()] == [0, 0, 0]
+    assert [d.relative for d in differences(wanted, got).values()] == [0, 0, 0]
 
 
 def test_a_bad_library_of_custom_operators_is_bad_input(tmp_path):

@@ -6,7 +6,7 @@ from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.validate.feeds import make_feed, resize_feed
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
 from tests.files import EXAMPLE
-from tests.helpers import parse
+from tests.helpers import parse, run
 
 SPEECH = parse(
     "g (int64[B, T] ids, int64[B] ids_lengths, float[3] scales) => (float y) { y = Neg(scales) }"
@@ -86,3 +86,49 @@ def test_equal_axes_come_apart_at_a_small_size():
         s["x"] for group, s in other_shapes(IMAGE, {"x": (8, 3, 640, 640)}) if group == "unequal"
     ]
     assert found == [(2, 3, 61, 62), (2, 3, 56, 64), (2, 3, 64, 128)]
+
+
+def test_a_costly_model_gets_a_quarter_of_the_work_as_its_ragged_size():
+    first = {}
+    for group, shapes in other_shapes(IMAGE, {"x": (1, 3, 2048, 2048)}, is_costly=True):
+        first.setdefault(group, shapes["x"])
+    assert (first["ragged"], first["small"]) == ((1, 3, 1021, 1021), (3, 3, 283, 283))
+
+
+@pytest.mark.parametrize(
+    ("declared", "is_picture"),
+    [
+        ("float[1, 3, 32, 32] x", True),
+        ("float[1, 32, 32, 3] x", True),
+        ("float[3, 32, 32] image", True),
+        ("float[1, 3, 32, 32] pixel_values", False),
+        ("float[1, 4, 32, 32] x", False),
+        ("float[3, 32, 32] x", False),
+    ],
+)
+def test_pictures_lie_between_zero_and_one(declared, is_picture):
+    model = parse(f"g ({declared}) => (float y) {{ y = Neg({declared.split()[-1]}) }}")
+    (array,) = make_feed(model, resolve_sizes(model), {}).values()
+    assert (0 <= array.min() < 0.01 and 0.99 < array.max() < 1) == is_picture
+
+
+GRAPH = parse(
+    """g (float[n, 4] x, int64[2, e] edges, int64[n] segments, float[s, 4] u) => (float[e, 4] y)
+    <int64 zero = {0}> {
+        own = Gather(u, segments)
+        h = Add(x, own)
+        sources = Gather(edges, zero)
+        y = Gather(h, sources)
+    }"""
+)
+
+
+def test_indices_span_the_rows_of_another_input_and_stay_within_them_when_cut():
+    sizes = resolve_sizes(GRAPH, dims={"n": 500, "e": 9000, "s": 20})
+    feed = make_feed(GRAPH, sizes, {})
+    assert (feed["edges"].max(), feed["segments"].max()) == (499, 19)
+    for _, shapes in other_shapes(GRAPH, sizes.shapes):
+        if shapes["x"][0] == shapes["segments"][0]:
+            cut = resize_feed(GRAPH, feed, shapes)
+            assert (np.diff(cut["segments"]) >= 0).all()
+            run(GRAPH, cut)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.units import MIB
-from onnx_memopt.validate.meters import PortableMeter, device_meter, host_meter
+from onnx_memopt.validate.meters import PortableMeter, device_meter, host_meter, private_bytes
 
 
 @pytest.mark.parametrize("make", [host_meter, PortableMeter])
@@ -56,3 +56,14 @@ def test_the_device_meter_counts_this_process_above_its_context(newcomers, peak,
     driver.used[neighbour] += 1000
     meter.stop()
     assert (meter.peak_bytes(), meter.is_own) == (peak, is_own)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"shared": 70}, {"private": 30}, {}], ids=["Linux", "Windows", "macOS"]
+)
+def test_mapped_pages_are_not_private_on_any_system(fields):
+    process = types.SimpleNamespace(
+        memory_info=lambda: types.SimpleNamespace(rss=100, **fields),
+        memory_full_info=lambda: types.SimpleNamespace(uss=100 if fields else 30),
+    )
+    assert private_bytes(process) == 30

@@ -3,45 +3,48 @@ import math
 
 import pytest
 
-from onnx_memopt.modelio import load_model
-from onnx_memopt.validate.bench import Bench
-from onnx_memopt.validate.job import Settings
+from onnx_memopt.validate.job import Timing
 from onnx_memopt.validate.race import run_race
-from tests.files import proto
-from tests.helpers import signal
 
 
-def clock(*seconds, cold=50.0):
-    """The times of a model's runs: two cold ones, and then `seconds` over and over."""
-    return itertools.chain([cold, cold], itertools.cycle(seconds)).__next__
+def clock(*seconds, waited_share=0):
+    return (Timing(each, waited_share) for each in itertools.cycle(seconds)).__next__
 
 
-def test_slow_models_run_three_warm_pairs():
-    race = run_race(clock(4.0), clock(6.0, 5.0, 8.0, cold=1.0), limit=1.1)
-    assert (race.low, race.ratio, race.high, race.pairs) == (1.25, 1.5, 2.0, 3)
-    assert (race.original_seconds, race.other_seconds) == (4.0, 6.0)
+def race(original, other, limit=1.1, cold=(9.0, 9.0)):
+    return run_race(original, other, limit, tuple([Timing(each)] * 2 for each in cold))
 
 
-@pytest.mark.parametrize(("seconds", "pairs"), [(1 / 64, 64), (1e-6, 500)])
-def test_fast_models_run_for_two_seconds_or_until_there_are_ample_pairs(seconds, pairs):
-    assert run_race(clock(seconds), clock(seconds), limit=1.1).pairs == pairs
+def test_slow_models_run_one_warm_pair_and_get_an_interval_that_spans_the_cold_runs():
+    found = race(clock(4.0), clock(4.2), cold=(6.0, 5.0))
+    assert (found.low, found.ratio, found.high) == pytest.approx((0.7, 1.05, 1.25))
+    assert (found.original_seconds, found.other_seconds, found.pairs) == (4.0, 4.2, 1)
 
 
-def test_a_race_goes_on_until_an_outlier_no_longer_hides_the_verdict():
-    race = run_race(clock(0.5), clock(1.0, *[0.5] * 99), limit=1.1)
-    assert (race.pairs, race.high) == (8, 1.0)
+def test_a_breach_is_confirmed_by_three_pairs_and_only_if_there_is_a_limit():
+    found = race(clock(4.0), clock(6.0, 5.0, 8.0))
+    assert (found.low, found.ratio, found.high, found.pairs) == (1.25, 1.5, 2.0, 3)
+    assert race(clock(4.0), clock(6.0), limit=math.inf).pairs == 1
 
 
-def test_a_race_that_stays_too_close_to_call_ends_after_twenty_seconds():
-    race = run_race(clock(0.5), clock(0.25, 0.75), limit=1.1)
-    assert race.pairs == 20 and race.low < 1.1 < race.high
+@pytest.mark.parametrize("seconds", [4.0, 0.25, 0.01])
+def test_one_slow_run_is_no_breach(seconds):
+    found = race(clock(seconds), clock(2 * seconds, *[seconds] * 999))
+    assert found.low <= 1 == found.ratio
 
 
-def test_two_files_race_in_a_child_unless_one_does_not_run(tmp_path):
-    bench = Bench(tmp_path, Settings())
-    fixed = proto("g (float[1, 8] x) => (float[1, 8] y) { y = Neg(x) }", {})
-    good, bad = (bench.stage_model(load_model(model)) for model in (proto(), fixed))
-    trial = bench.stage_feed({"x": signal(2, 8)})
-    race = bench.race(good, good, trial, math.inf)
-    assert 0 < race.low <= race.ratio <= race.high and race.pairs >= 3
-    assert bench.race(good, bad, trial, math.inf) is None
+@pytest.mark.parametrize("seconds", [4.0, 0.01])
+def test_waiting_for_a_busy_core_is_no_breach(seconds):
+    found = race(clock(seconds), clock(2 * seconds, waited_share=0.5))
+    assert (found.low, found.ratio) == (1, 2)
+
+
+def test_fast_models_run_for_a_moment_and_longer_while_a_breach_is_in_doubt():
+    assert race(clock(1 / 64), clock(1 / 64)).pairs == 48
+    doubtful = race(clock(0.25), clock(0.375, 0.375, 0.125), limit=1.1)
+    assert doubtful.pairs > 3 and doubtful.low < 1.1 < doubtful.ratio
+
+
+def test_an_original_that_had_to_make_room_is_known_by_its_earlier_runs():
+    found = run_race(None, clock(4.0), 1.1, ([Timing(8.0), Timing(5.0)], [Timing(6.0)]))
+    assert (found.low, found.ratio, found.high) == (0.5, 0.8, 1.2)

@@ -1,10 +1,15 @@
 """Faults that show only away from the target feed are planted, and must be caught."""
 
+from collections import Counter
+from dataclasses import replace
+
+import psutil
 import pytest
 
 from onnx_memopt.pipeline.baseline import open_subject, run_original
-from onnx_memopt.validate.bench import Bench
-from onnx_memopt.validate.job import Settings
+from onnx_memopt.validate.bench import Bench, open_bench
+from onnx_memopt.validate.child import Child
+from onnx_memopt.validate.job import Settings, Timing
 from onnx_memopt.validate.numerics import Tolerance
 from tests.files import proto, write
 
@@ -81,3 +86,28 @@ def test_large_values_that_make_the_original_chaotic_neither_fail_nor_count(comp
     assert check.problem is None and list(reference.outputs)[-1].group == "large"
     assert len(check.comparisons) == len(reference.outputs) - 1
     assert max(c.error for c in check.comparisons) < 2e-3
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_slow_model_runs_three_times_at_the_target_and_so_does_the_other(
+    tmp_path, monkeypatch, has_room
+):
+    runs, ask, others = Counter(), Child._ask, {*psutil.Process().children()}
+
+    def slow(self, request, *timeout):
+        reply = ask(self, request, *timeout)
+        runs[request.model_file.name, request.trial.group] += len(reply.timings)
+        return replace(reply, timings=[Timing(10.0)] * len(reply.timings))
+
+    monkeypatch.setattr(Child, "_ask", slow)
+    monkeypatch.setattr(Child, "leaves_room_for_another", lambda self: has_room)
+    subject = open_subject(write(proto(), tmp_path / "a.onnx"), None, {"N": 64}, None)
+    subject.also_at = [{"N": 2}]
+    with open_bench(Settings()) as bench:
+        reference = run_original(subject, bench, Tolerance(), measure=True, progress=print)
+        assert len({*psutil.Process().children()} - others) == has_room
+        check = reference.check(write(proto(), tmp_path / "b.onnx"), limit=1.1)
+    assert (check.problem, check.race.ratio, [*check.further_races]) == (None, 1, ["N=2"])
+    for name in ("a.onnx", "b.onnx"):
+        assert (runs[name, "target"], runs[name, "N=2"], runs[name, "ragged"]) == (3, 3, 1)
+    assert {*psutil.Process().children()} <= others
