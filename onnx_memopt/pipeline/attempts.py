@@ -150,7 +150,9 @@ class Trials:
         model_file = self._bench.stage_model(draft.model, goal.external_data)
         is_new = draft.changed or bool(reference.wanted)
         is_new |= goal.external_data != has_external_data(self._original)
-        attempt = Attempt(draft, reference.check(model_file, measure=is_new))
+        limit = goal.max_slowdown if draft.changed else None
+        check = reference.check(model_file, measure=is_new, limit=limit)
+        attempt = Attempt(draft, check, check.race, check.further_races)
         if attempt.check.problem and not draft.changed:
             raise ValidationError(
                 f"the model differs from itself when it is written and run again: "
@@ -158,13 +160,6 @@ class Trials:
             )
         if not is_new:
             attempt.check.measurement = reference.measurement
-        elif reference.measurement and attempt.check.measurement and not attempt.check.problem:
-            self._progress("Timing both by turns")
-            limit = goal.max_slowdown if draft.changed else math.inf
-            race = functools.partial(self._bench.race, reference.model_file, model_file)
-            attempt.race = race(reference.target, limit)
-            races = ((trial.group, race(trial, limit)) for trial in reference.further)
-            attempt.further_races = {label: found for label, found in races if found}
         self._bench.discard_model(model_file)
         return attempt
 

@@ -12,7 +12,6 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.passes.search import Search
 from onnx_memopt.passes.tile import offers
 from onnx_memopt.units import MIB
-from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.race import Race
 from onnx_memopt.validate.reference import Check, Reference
@@ -138,10 +137,12 @@ def scripted(monkeypatch, peaks_mib, races, **options):
         self.measurement = Measurement(1000 * MIB, 1.0, 0)
 
     monkeypatch.setattr(Reference, "_try", run_original)
-    monkeypatch.setattr(
-        Reference, "check", lambda *_, measure: Check(Measurement(next(peaks) * MIB, 1.0, 0))
-    )
-    monkeypatch.setattr(Bench, "race", lambda *_: Race(*next(races), 1.0, 1.0, 3))
+
+    def check(*_, measure, limit):
+        race = Race(*next(races), 1.0, 1.0, 3) if measure else None
+        return Check(Measurement(next(peaks) * MIB, 1.0, 0), race=race)
+
+    monkeypatch.setattr(Reference, "check", check)
     result = optimize(
         proto(MLP.replace("Tanh", "Sin")), dims={"N": 30_000}, verify=False, **options
     )
