@@ -156,7 +156,7 @@ def add_check_flags(parser: argparse.ArgumentParser, *, may_skip_outputs: bool) 
         group.add_argument("--no-verify", action="store_true", help="do not compare outputs")
     group.add_argument("--no-measure", action="store_true", help="do not measure peak and time")
     group.add_argument(
-        "--rtol", type=float, help="the error allowed, as a share of an output's largest value"
+        "--rtol", type=float, help="the error allowed, as a share of an output's scale"
     )
     group.add_argument("--atol", type=float, help="the error allowed on top of that")
 

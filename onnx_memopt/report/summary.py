@@ -132,7 +132,7 @@ class Report:
 
     @property
     def largest_error(self) -> float | None:
-        """As a share of the output's largest magnitude; None if outputs were not compared."""
+        """As a share of the scale of the values; None if outputs were not compared."""
         return max((comparison.error for comparison in self.comparisons), default=None)
 
     def to_dict(self) -> dict[str, Any]:

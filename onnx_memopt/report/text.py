@@ -76,7 +76,10 @@ def _figures(report: Report, columns: tuple[str, str]) -> RenderableType:
         sizes = [comparison.sizes for comparison in report.comparisons]
         where = ", ".join(sizes) if len("".join(sizes)) < 60 else f"{len(sizes)} sizes"
         found = f"Largest error {error:.1e} of an output's range" if error else "Identical outputs"
+        tied = sum(comparison.tied_labels for comparison in report.comparisons)
         outputs = f"{found} at {where}"
+        if tied:
+            outputs += f", but for {tied:,} of the labels, where the original's scores are tied"
     return Group(table, literal(outputs))
 
 
