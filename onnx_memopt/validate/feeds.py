@@ -129,6 +129,17 @@ def amplified(feed: Feed, peak: float) -> Feed | None:
     return feed | louder if louder else None
 
 
+def normalised_pictures(model: ir.Model, feed: Feed) -> Feed:
+    """Noise around 0 for each float picture of `feed`, as a model gets it after normalising."""
+    rng = np.random.default_rng(0)
+    inputs = {value.name: value for value in model.graph.inputs}
+    return {
+        name: rng.standard_normal(array.shape, np.float32).astype(array.dtype)
+        for name, array in feed.items()
+        if _is_signal(name, array) and is_picture(inputs[name], array.shape)
+    }
+
+
 def _is_signal(name: str, content: Any) -> bool:
     """Whether an input holds measured floats, and not settings or a mask."""
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f" or "mask" in name.lower():

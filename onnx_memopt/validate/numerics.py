@@ -18,7 +18,8 @@ from onnx_memopt.validate.job import RawTensor
 Array = NDArray[Any]
 
 NOISE_FACTOR = 4
-"""How many times its own rounding noise a model's result may differ by."""
+"""How many times its own rounding noise a model's result may differ by. On MiniLM, a VAE and
+PP-OCR, that noise came to 0.9 to 1.5 times the original's error against float64."""
 MOST_NOISE = 0.05
 """The share of a value's scale beyond which noise is no excuse."""
 

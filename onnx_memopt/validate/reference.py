@@ -23,7 +23,13 @@ from onnx_memopt.validate.bench import Bench
 from onnx_memopt.validate.child import Child, available_bytes
 from onnx_memopt.validate.comparer import LARGE, Comparer
 from onnx_memopt.validate.feed_files import Feed
-from onnx_memopt.validate.feeds import amplified, other_feed, resize_feed, shapes_of
+from onnx_memopt.validate.feeds import (
+    amplified,
+    normalised_pictures,
+    other_feed,
+    resize_feed,
+    shapes_of,
+)
 from onnx_memopt.validate.job import Failure, Measurement, Timing, Trial, fetch, store
 from onnx_memopt.validate.numerics import Comparison, Tolerance
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
@@ -33,6 +39,9 @@ from onnx_memopt.validate.seeding import random_nodes
 _LARGE_PEAKS = (4096, 512, 64)
 """Tried in turn on a float16 model, in which a square overflows from 256 up."""
 _AMPLE_ELEMENTS = 1024
+_FAINT = 1e-3
+"""An output that stays below this shows little. PP-OCR's detector reaches 1e-5 on noise from 0 to
+1, where its own rounding is 7% of that, and 0.04 on normalised noise."""
 _HOPELESS_RATIO = 2
 """An estimate this many times the free memory is believed without a run."""
 _COSTLY_SECONDS = 1.0
@@ -165,6 +174,10 @@ class Reference:
 
     def _try_other_sizes(self, feed: Feed, is_costly: bool) -> None:
         """Add a trial for each group of sizes: the first that the original takes."""
+        (first, first_file), *_ = self.outputs.items()
+        pictures = normalised_pictures(self._model, feed)
+        if is_faint := bool(pictures) and any(map(_is_faint, fetch(first_file).values())):
+            feed = feed | pictures
         is_settled: dict[str, bool] = {}
         for group, shapes in other_shapes(self._model, shapes_of(feed), is_costly=is_costly):
             if not is_settled.get(group):
@@ -172,6 +185,9 @@ class Reference:
                 is_settled[group] = self._record(trial) is None
         if is_settled and len(self.outputs) == 1:
             self.notes.append("the original refused every other size that was tried")
+        if is_faint and not is_settled.get("ragged"):
+            trial = self._bench.stage_feed(feed, "normalised")
+            self._record(dataclasses.replace(trial, sizes=f"{first.sizes} normalised"))
 
     def _try_large_values(self) -> None:
         """Add a trial of the largest values on which the original stays finite, at a small size."""
@@ -274,6 +290,11 @@ def _raise_unless_memory(failure: Failure, trial: Trial) -> None:
 def _has_float16(model: ir.Model) -> bool:
     types = [each.dtype for each in model.graph.inputs] + [each.dtype for each in tensors(model)]
     return ir.DataType.FLOAT16 in types
+
+
+def _is_faint(output: Any) -> bool:
+    is_float = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+    return is_float and max(output.max(initial=0), -output.min(initial=0)) < _FAINT
 
 
 def _is_finite(output: Any) -> bool:

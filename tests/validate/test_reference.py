@@ -111,3 +111,12 @@ def test_a_slow_model_runs_three_times_at_the_target_and_so_does_the_other(
     for name in ("a.onnx", "b.onnx"):
         assert (runs[name, "target"], runs[name, "N=2"], runs[name, "ragged"]) == (3, 3, 1)
     assert {*psutil.Process().children()} <= others
+
+
+@pytest.mark.parametrize("side", ["S", "32"])
+def test_a_detector_that_finds_nothing_in_plain_pictures_is_shown_normalised_ones(compare, side):
+    text = f"""g (float[1, 3, {side}, {side}] x) => (float[1, 3, {side}, {side}] y) {{
+        dark = Neg(x)
+        y = Relu(dark)
+    }}"""
+    assert compare(text, "y = Relu(dark)", "found = Relu(dark) y = Sqrt(found)")[1].problem
