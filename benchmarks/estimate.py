@@ -18,7 +18,7 @@ from benchmarks.census import CENSUS
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
 from onnx_memopt.goal import Goal
-from onnx_memopt.pipeline.baseline import open_subject
+from onnx_memopt.pipeline.baseline import open_original
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
@@ -31,7 +31,7 @@ MOST_MISSED_SHARE = 0.1
 
 def estimate_mib(model_file: Path, feed_file: Path) -> tuple[float, bool]:
     """The estimated peak, and whether it took a sample run."""
-    subject = open_subject(model_file, None, None, feed_file)
+    subject = open_original(model_file, None, None, feed_file)
     with open_bench(Settings()) as bench:
         sizes = observe_sizes(subject.model, subject.sizes, subject.given, bench)
     return estimate_peak(subject.model, Goal(sizes)).peak_bytes / MIB, bool(sizes.observed)

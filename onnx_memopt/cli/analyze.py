@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     terminal.check_outputs(args, args.model, report=args.report)
     with terminal.show_progress(args) as progress:
         from onnx_memopt.pipeline.analyze import analyze
-        from onnx_memopt.pipeline.baseline import open_subject
+        from onnx_memopt.pipeline.baseline import open_original
         from onnx_memopt.report import html
         from onnx_memopt.report.analysis import render_analysis
         from onnx_memopt.report.text import literal
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
         progress("Loading the model")
         found = analyze(
-            open_subject(args.model, shapes, dims, args.inputs, progress),
+            open_original(args.model, shapes, dims, args.inputs, progress),
             replace(goal, external_data=args.external_data, flat=args.flat),
             make_settings(goal.provider, args.custom_ops) if args.measure or args.advise else None,
             with_advice=args.advise,

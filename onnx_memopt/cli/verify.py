@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from onnx_memopt.analysis.wanted import read_wanted
     from onnx_memopt.cli import terminal
     from onnx_memopt.options import parse_provider
-    from onnx_memopt.pipeline.baseline import open_subject
+    from onnx_memopt.pipeline.baseline import open_original
     from onnx_memopt.pipeline.verify import compare_models
     from onnx_memopt.report.text import render_summary
     from onnx_memopt.validate.bench import make_settings
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     terminal.check_outputs(args, args.first, args.second)
     settings = make_settings(parse_provider(args.provider), args.custom_ops)
     with terminal.show_progress(args) as progress:
-        first = open_subject(args.first, shapes, dims, args.inputs, progress)
+        first = open_original(args.first, shapes, dims, args.inputs, progress)
         first.also_at = arguments.further_dims(args)
         first.wanted = read_wanted(first.model, first.sizes, args.slice_output, args.drop_output)
         report, problem = compare_models(

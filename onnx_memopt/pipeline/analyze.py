@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
-from onnx_memopt.pipeline.baseline import Subject, run_original
+from onnx_memopt.pipeline.baseline import Original, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
@@ -31,7 +31,7 @@ _MOST_DIMENSIONS = 8
 
 
 def analyze(
-    subject: Subject,
+    subject: Original,
     goal: Goal,
     settings: Settings | None,
     *,

@@ -40,8 +40,8 @@ _STEP = "one token with a full cache"
 
 
 @dataclass
-class Subject:
-    """The original, and what the user said of its inputs."""
+class Original:
+    """The model as it came, and what the user said of its inputs."""
 
     model: ir.Model
     path: Path | None
@@ -95,47 +95,47 @@ class Subject:
             return None
 
 
-def open_subject(
+def open_original(
     source: ModelSource,
     shapes: Mapping[str, Sequence[int]] | None,
     dims: Mapping[str, int] | None,
     inputs: FeedSource | None,
     progress: Progress = lambda text: None,
-) -> Subject:
+) -> Original:
     model = load_model(source)
     number_draws(model)
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     given = {} if inputs is None else read_feed(model, inputs)
     protect(model, feed_files(inputs or ()))
-    subject = Subject(model, path, shapes or {}, dims or {}, given)
-    progress(subject.announcement())
-    return subject
+    original = Original(model, path, shapes or {}, dims or {}, given)
+    progress(original.announcement())
+    return original
 
 
 def run_original(
-    subject: Subject,
+    original: Original,
     bench: Bench,
     tolerance: Tolerance | None,
     *,
     measure: bool,
     progress: Progress,
 ) -> Reference:
-    """The reference. Assumed sizes that the model refuses give way to others in `subject`."""
-    model = subject.model
-    is_reusable = subject.path is not None and not random_nodes(model)
-    model_file = subject.path if subject.path and is_reusable else bench.stage_model(model)
+    """The reference. Assumed sizes that the model refuses give way to others in `original`."""
+    model = original.model
+    is_reusable = original.path is not None and not random_nodes(model)
+    model_file = original.path if original.path and is_reusable else bench.stage_model(model)
 
     def estimate(feed: Feed) -> Estimate | None:
         if bench.settings.provider != "cpu":
             return None
-        return subject.estimate(model, Goal(resolve_sizes(model, feed=feed)))
+        return original.estimate(model, Goal(resolve_sizes(model, feed=feed)))
 
     def reference_at(sizes: Sizes) -> Reference:
-        subject.sizes = sizes
+        original.sizes = sizes
         _check_inputs_fit(model, sizes)
-        feed = make_feed(model, sizes, subject.given)
+        feed = make_feed(model, sizes, original.given)
         further = {}
-        for label, other in subject.further_sizes().items():
+        for label, other in original.further_sizes().items():
             _check_inputs_fit(model, other)
             further[label] = make_feed(model, other, other_feed(model, feed, other.shapes))
         return Reference(
@@ -145,22 +145,22 @@ def run_original(
             feed,
             tolerance=tolerance,
             measure=measure,
-            wanted=subject.wanted,
+            wanted=original.wanted,
             further=further,
             estimate=estimate,
             progress=progress,
         )
 
     try:
-        return reference_at(subject.sizes)
+        return reference_at(original.sizes)
     except RefusedFeedError as error:
         refusal = error
-    assumed = subject.assumed().keys()
-    tried = [subject.sizes]
-    for shapes in plainer_shapes(model, subject.sizes.shapes) if assumed else ():
+    assumed = original.assumed().keys()
+    tried = [original.sizes]
+    for shapes in plainer_shapes(model, original.sizes.shapes) if assumed else ():
         free = [axis for axis in dynamic_axes(model) if axis.label in assumed]
-        dims = {**subject.dims, **{a.label: shapes[a.input_name][a.index] for a in free}}
-        sizes = resolve_sizes(model, subject.shapes, dims, subject.given)
+        dims = {**original.dims, **{a.label: shapes[a.input_name][a.index] for a in free}}
+        sizes = resolve_sizes(model, original.shapes, dims, original.given)
         if sizes in tried:
             continue
         tried.append(sizes)
@@ -168,9 +168,9 @@ def run_original(
             reference = reference_at(sizes)
         except RefusedFeedError:
             continue
-        progress(subject.announcement())
+        progress(original.announcement())
         return reference
-    if describe_missing(model, subject.given) is None and subject.given:
+    if describe_missing(model, original.given) is None and original.given:
         raise refusal
     raise InputError(f"{refusal}; the inputs were generated, so try real ones with --inputs")
 

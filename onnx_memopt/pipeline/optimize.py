@@ -23,7 +23,7 @@ from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.passes.search import Search
 from onnx_memopt.pipeline import trade
 from onnx_memopt.pipeline.attempts import Attempt, Trials, peak_noise_bytes, undone
-from onnx_memopt.pipeline.baseline import Subject, open_subject, run_original
+from onnx_memopt.pipeline.baseline import Original, open_original, run_original
 from onnx_memopt.pipeline.catalogue import Entry, select_passes
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
@@ -110,7 +110,7 @@ def optimize(
     entries = select_passes(passes, skip, goal)
     rewrites = [entry for entry in entries if entry.kind != "annotate"]
     progress("Loading the model")
-    subject = open_subject(model, shapes, dims, inputs, progress)
+    subject = open_original(model, shapes, dims, inputs, progress)
     subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
     subject.also_at = [also_at] if isinstance(also_at, Mapping) else [*also_at]
     is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
@@ -164,7 +164,7 @@ class _Outcome:
 
 
 def _rewrite(
-    subject: Subject,
+    subject: Original,
     goal: Goal,
     rewrites: Sequence[Entry],
     reference: Reference | None,
@@ -189,7 +189,7 @@ def _weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in tensors(model) if is_bulky(tensor))
 
 
-def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
+def _observe(subject: Original, bench: Bench, progress: Progress) -> Sizes:
     progress("Working out shapes")
     try:
         return observe_sizes(subject.model, subject.sizes, subject.given, bench)
@@ -201,7 +201,7 @@ def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
 
 
 def _finish(
-    subject: Subject,
+    subject: Original,
     goal: Goal,
     outcome: _Outcome,
     annotations: Sequence[Entry],

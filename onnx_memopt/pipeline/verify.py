@@ -11,7 +11,7 @@ from onnx_memopt.analysis.interface import required_inputs
 from onnx_memopt.analysis.sizes import describe_inputs
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio import load_model
-from onnx_memopt.pipeline.baseline import Subject, run_original
+from onnx_memopt.pipeline.baseline import Original, run_original
 from onnx_memopt.pipeline.stages import Progress
 from onnx_memopt.report.summary import Figures, FurtherSize, Report
 from onnx_memopt.validate.bench import open_bench
@@ -21,7 +21,7 @@ from onnx_memopt.validate.seeding import number_draws, random_nodes
 
 
 def compare_models(
-    subject: Subject,
+    original: Original,
     other_file: Path,
     settings: Settings,
     tolerance: Tolerance,
@@ -29,16 +29,16 @@ def compare_models(
     measure: bool,
     progress: Progress,
 ) -> tuple[Report, str | None]:
-    """The figures of both, and how the other model differs from the subject, if it does."""
+    """The figures of both, and how the other model differs from the original, if it does."""
     other = load_model(other_file)
-    if _input_names(other) != _input_names(subject.model):
+    if _input_names(other) != _input_names(original.model):
         raise InputError(
-            f"the models take different inputs: {describe_inputs(subject.model)} "
+            f"the models take different inputs: {describe_inputs(original.model)} "
             f"against {describe_inputs(other)}"
         )
-    number_draws(other, like=subject.model)
+    number_draws(other, like=original.model)
     with open_bench(settings) as bench:
-        reference = run_original(subject, bench, tolerance, measure=measure, progress=progress)
+        reference = run_original(original, bench, tolerance, measure=measure, progress=progress)
         progress("Running the second model")
         other_file = bench.stage_model(other) if random_nodes(other) else other_file
         check = reference.check(other_file)
@@ -48,16 +48,16 @@ def compare_models(
         after = replace(after, seconds=race.original_seconds * race.ratio)
     elif before.seconds and after.seconds:
         check.notes.append("the two were not timed by turns, so these are cold times")
-    sizes = subject.further_sizes()
+    sizes = original.further_sizes()
     further = [FurtherSize.of(label, sizes[label], r) for label, r in check.further_races.items()]
     report = Report(
-        shapes=dict(subject.sizes.shapes),
-        assumed=subject.assumed(),
+        shapes=dict(original.sizes.shapes),
+        assumed=original.assumed(),
         provider=settings.provider,
         before=before,
         after=after,
         comparisons=tuple(check.comparisons),
-        notes=(*subject.notes, *reference.notes, *check.notes),
+        notes=(*original.notes, *reference.notes, *check.notes),
         also_at=tuple(further),
     )
     return report, check.problem

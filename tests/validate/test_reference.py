@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from onnx_memopt.pipeline.baseline import open_subject, run_original
+from onnx_memopt.pipeline.baseline import open_original, run_original
 from onnx_memopt.validate.bench import Bench, open_bench
 from onnx_memopt.validate.child import Child
 from onnx_memopt.validate.job import Settings, Timing
@@ -18,9 +18,9 @@ from tests.files import proto, write
 def compare(tmp_path):
     def compare(text, right, wrong, **dims):
         """The reference for `text`, and how the model does in which `wrong` replaces `right`."""
-        subject = open_subject(proto(text, {}), None, dims, None)
+        original = open_original(proto(text, {}), None, dims, None)
         bench = Bench(tmp_path, Settings())
-        reference = run_original(subject, bench, Tolerance(), measure=False, progress=print)
+        reference = run_original(original, bench, Tolerance(), measure=False, progress=print)
         other = write(proto(text.replace(right, wrong), {}), tmp_path / "other.onnx")
         return reference, reference.check(other), other
 
@@ -101,10 +101,10 @@ def test_a_slow_model_runs_three_times_at_the_target_and_so_does_the_other(
 
     monkeypatch.setattr(Child, "_ask", slow)
     monkeypatch.setattr(Child, "leaves_room_for_another", lambda self: has_room)
-    subject = open_subject(write(proto(), tmp_path / "a.onnx"), None, {"N": 64}, None)
-    subject.also_at = [{"N": 2}]
+    original = open_original(write(proto(), tmp_path / "a.onnx"), None, {"N": 64}, None)
+    original.also_at = [{"N": 2}]
     with open_bench(Settings()) as bench:
-        reference = run_original(subject, bench, Tolerance(), measure=True, progress=print)
+        reference = run_original(original, bench, Tolerance(), measure=True, progress=print)
         assert len({*psutil.Process().children()} - others) == has_room
         check = reference.check(write(proto(), tmp_path / "b.onnx"), limit=1.1)
     assert (check.problem, check.race.ratio, [*check.further_races]) == (None, 1, ["N=2"])
