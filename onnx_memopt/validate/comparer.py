@@ -43,7 +43,7 @@ _LEAST_SECONDS, _MOST_RUNS = 10, 3
 
 
 @dataclasses.dataclass
-class Verdict:
+class TrialResult:
     """The outcome on one trial."""
 
     comparison: Comparison | None = None
@@ -71,7 +71,7 @@ class Comparer:
         self._noise = functools.cache(self._measure_noise)
         self._true_outputs = functools.lru_cache(1)(self._run_in_float64)
 
-    def compare(self, trial: Trial, got: Outputs) -> Verdict:
+    def compare(self, trial: Trial, got: Outputs) -> TrialResult:
         wanted, tolerance = fetch(self.output_files[trial]), self.tolerance
         found = differences(wanted, got)
         noise: Noise = dict.fromkeys(found, ())
@@ -94,7 +94,7 @@ class Comparer:
                 and floats
                 and all(_is_chaos(found[n], noise[n]) for n in floats)
             ):
-                return Verdict()
+                return TrialResult()
             for name in self._nearer_the_truth(trial, wanted, got, floats):
                 failing.remove(name)
                 notes.append(
@@ -113,7 +113,7 @@ class Comparer:
         allowed = band.allowed(tolerance, noise[name]) / (band.scale or 1)
         error = found[name].relative if found[name].unlike else band.relative
         problem = _describe(name, found[name], band, allowed, trial) if failing else None
-        return Verdict(Comparison(trial.sizes, name, error, allowed, tied), problem, notes)
+        return TrialResult(Comparison(trial.sizes, name, error, allowed, tied), problem, notes)
 
     def _measure_noise(self, trial: Trial) -> Noise:
         self.progress("Measuring the original's own rounding noise")

@@ -40,8 +40,8 @@ _LARGE_PEAKS = (4096, 512, 64)
 """Tried in turn on a float16 model, in which a square overflows from 256 up."""
 _AMPLE_ELEMENTS = 1024
 _FAINT = 1e-3
-"""An output that stays below this shows little. PP-OCR's detector reaches 1e-5 on noise from 0 to
-1, where its own rounding is 7% of that, and 0.04 on normalised noise."""
+"""An output that stays below this shows little. PP-OCR's detector stays under 1e-5 on noise from
+0 to 1, where rounding is 7% of its output, and reaches 0.04 on normalised noise."""
 _HOPELESS_RATIO = 2
 """An estimate this many times the free memory is believed without a run."""
 _COSTLY_SECONDS = 1.0
@@ -258,11 +258,11 @@ class Reference:
         if failure:
             check.problem = _describe(failure, trial)
         elif self._comparer and file:
-            verdict = self._comparer.compare(trial, fetch(file))
+            result = self._comparer.compare(trial, fetch(file))
             file.unlink()
-            check.problem = verdict.problem
-            check.comparisons += filter(None, [verdict.comparison])
-            check.notes += [note for note in verdict.notes if note not in check.notes]
+            check.problem = result.problem
+            check.comparisons += filter(None, [result.comparison])
+            check.notes += [note for note in result.notes if note not in check.notes]
 
     def _race(self, child: Child, trial: Trial, limit: float | None) -> Race | None:
         original, alone = self._child, self._timed_alone
