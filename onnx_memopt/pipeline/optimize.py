@@ -19,7 +19,7 @@ from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
 from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from onnx_memopt.pipeline import trade
-from onnx_memopt.pipeline.baseline import Subject, open_subject, run_original
+from onnx_memopt.pipeline.baseline import Original, open_original, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.check import Checked, Checker
 from onnx_memopt.pipeline.collector import rare_collections
@@ -107,25 +107,25 @@ def optimize(
     if recipe is not None and not any(entry.kind == "search" for entry in entries):
         raise InputError("--recipe needs the passes that the recipe was made with")
     progress("Loading the model")
-    subject = open_subject(model, shapes, dims, inputs, progress)
-    subject.wanted = read_wanted(subject.model, subject.sizes, slice_outputs, drop_outputs)
-    subject.also_at = [also_at] if isinstance(also_at, Mapping) else [*also_at]
-    is_huge = _weight_bytes(subject.model) > MAX_PROTO_BYTES
-    external_data = external_data or map_weights or is_huge or has_external_data(subject.model)
+    original = open_original(model, shapes, dims, inputs, progress)
+    original.wanted = read_wanted(original.model, original.sizes, slice_outputs, drop_outputs)
+    original.also_at = [also_at] if isinstance(also_at, Mapping) else [*also_at]
+    is_huge = _weight_bytes(original.model) > MAX_PROTO_BYTES
+    external_data = external_data or map_weights or is_huge or has_external_data(original.model)
 
     # Without any checks, the sample run must work on a machine that lacks the device.
     settings = make_settings(goal.provider if verify or measure else "cpu", custom_ops)
     settings = dataclasses.replace(settings, counts_mapped_apart=map_weights)
-    protect(subject.model, settings.custom_ops)
+    protect(original.model, settings.custom_ops)
     with open_bench(settings) as bench:
         reference = None
         if verify or measure:
             reference = run_original(
-                subject, bench, tolerance if verify else None, measure=measure, progress=progress
+                original, bench, tolerance if verify else None, measure=measure, progress=progress
             )
-            subject.notes += reference.notes
-        sizes = _observe(subject, bench, progress) if entries else subject.sizes
-        further = subject.further_sizes()
+            original.notes += reference.notes
+        sizes = _observe(original, bench, progress) if entries else original.sizes
+        further = original.further_sizes()
         if reference is not None:
             further = {trial.group: further[trial.group] for trial in reference.further}
         goal = dataclasses.replace(
@@ -133,10 +133,10 @@ def optimize(
         )
         choose = None if recipe is None else lambda s: s.candidate(s.recipes.named(recipe))
         for pushes_slices in (True, False):
-            start = subject.model
-            if subject.wanted:
-                start = narrowed(start, subject.wanted, goal.sizes, pushes=pushes_slices)
-            compiler = Compiler(subject.model, start, goal, entries, progress)
+            start = original.model
+            if original.wanted:
+                start = narrowed(start, original.wanted, goal.sizes, pushes=pushes_slices)
+            compiler = Compiler(original.model, start, goal, entries, progress)
             checker = reference and Checker(compiler, goal, reference, bench, progress)
             try:
                 checked = (
@@ -144,10 +144,12 @@ def optimize(
                 )
                 break
             except ValidationError as error:
-                if not (pushes_slices and subject.wanted.picks):
+                if not (pushes_slices and original.wanted.picks):
                     raise
-                subject.notes.append(f"outputs are computed whole and then sliced, or else {error}")
-    subject.notes += [*(checker.notes if checker else ()), *checked.check.notes]
+                original.notes.append(
+                    f"outputs are computed whole and then sliced, or else {error}"
+                )
+    original.notes += [*(checker.notes if checker else ()), *checked.check.notes]
 
     planned = compiler.annotated(checked.compiled)
     has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)
@@ -158,7 +160,7 @@ def optimize(
     progress("Estimating the frontier")
     flags = trade.goal_flags(goal) if recipe is None else ("--recipe", recipe)
     report = summarise(
-        subject,
+        original,
         goal,
         compiler,
         checked,
@@ -174,19 +176,19 @@ def optimize(
         plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
         also_at=tuple(FurtherSize.of(k, each, races.get(k)) for k, each in further.items()),
     )
-    return Result(planned.model, plan, report, subject.model, goal)
+    return Result(planned.model, plan, report, original.model, goal)
 
 
 def _weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in tensors(model) if is_bulky(tensor))
 
 
-def _observe(subject: Subject, bench: Bench, progress: Progress) -> Sizes:
+def _observe(original: Original, bench: Bench, progress: Progress) -> Sizes:
     progress("Working out shapes")
     try:
-        return observe_sizes(subject.model, subject.sizes, subject.given, bench)
+        return observe_sizes(original.model, original.sizes, original.given, bench)
     except InputError as error:
-        subject.notes.append(f"some lengths depend on the data, and a sample run failed: {error}")
+        original.notes.append(f"some lengths depend on the data, and a sample run failed: {error}")
     except Exception as error:
-        subject.notes.append(f"no sample run was made, after {describe_fault(error)}")
-    return subject.sizes
+        original.notes.append(f"no sample run was made, after {describe_fault(error)}")
+    return original.sizes

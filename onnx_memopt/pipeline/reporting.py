@@ -11,7 +11,7 @@ from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.pipeline import trade
-from onnx_memopt.pipeline.baseline import Subject
+from onnx_memopt.pipeline.baseline import Original
 from onnx_memopt.pipeline.check import Checked
 from onnx_memopt.pipeline.compiler import Compiler
 from onnx_memopt.report.remedies import describe_large_output
@@ -26,7 +26,7 @@ from onnx_memopt.validate.job import Measurement
 
 
 def summarise(
-    subject: Subject,
+    original: Original,
     goal: Goal,
     compiler: Compiler,
     checked: Checked,
@@ -44,25 +44,25 @@ def summarise(
         after = replace(after, seconds=race.original_seconds * race.ratio)
     report = Report(
         shapes=dict(goal.sizes.shapes),
-        assumed=subject.assumed(),
+        assumed=original.assumed(),
         provider=goal.provider,
         before=before,
         after=after,
         comparisons=tuple(check.comparisons),
-        notes=(*subject.notes, *_remarks(goal, checked)),
-        rewritten=compiled.changed or bool(subject.wanted),
+        notes=(*original.notes, *_remarks(goal, checked)),
+        rewritten=compiled.changed or bool(original.wanted),
         budget_bytes=goal.budget_bytes,
         peaks_are_private=goal.map_weights,
     )
     try:
         candidate = compiled.candidate or _without_recipe(compiler, checked, goal)
-        was = compiler.original.estimate.stored(external_data=has_external_data(subject.model))
+        was = compiler.original.estimate.stored(external_data=has_external_data(original.model))
         report = replace(
             report,
             before=replace(before, estimated_peak_bytes=was.peak_bytes),
             after=replace(after, estimated_peak_bytes=candidate.cost.peak_bytes),
             estimated_time_ratio=candidate.cost.time_ratios[0],
-            notes=(*report.notes, *_hints(subject, goal, candidate, compiler.original)),
+            notes=(*report.notes, *_hints(original, goal, candidate, compiler.original)),
         )
         flags = (*goal_flags, *search_flags)
         report = _with_trade(report, compiler, candidate, checked, rejected, flags, search_flags)
@@ -95,7 +95,7 @@ def _remarks(goal: Goal, checked: Checked) -> Iterator[str]:
 
 
 def _hints(
-    subject: Subject, goal: Goal, candidate: Candidate, original: AnalysedModel
+    original: Original, goal: Goal, candidate: Candidate, analysed: AnalysedModel
 ) -> Iterator[str]:
     """The flags that would lower the peak further."""
     peak_bytes, wrap = candidate.cost.peak_bytes, candidate.recipe.wrap
@@ -103,9 +103,9 @@ def _hints(
     saving = peak_bytes - (mapped.wrapped_peak_bytes(wrap) if wrap else mapped.peak_bytes)
     if saving > max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes):
         yield f"--external-data would save about {format_bytes(saving)} more (estimated)"
-    if hint := describe_large_output(candidate.estimate, peak_bytes, subject.wanted):
+    if hint := describe_large_output(candidate.estimate, peak_bytes, original.wanted):
         yield hint
-    if not goal.runtime_ops and (hint := describe_flash_attention(original)):
+    if not goal.runtime_ops and (hint := describe_flash_attention(analysed)):
         yield hint
 
 
