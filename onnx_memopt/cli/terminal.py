@@ -16,7 +16,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from onnx_memopt.errors import printable
 from onnx_memopt.modelio.atomic import write_text
 from onnx_memopt.modelio.load import data_files_of
-from onnx_memopt.modelio.places import check_side_files, model_place
+from onnx_memopt.modelio.places import check_side_files, model_place, output_path
 from onnx_memopt.progress import Notice
 from onnx_memopt.validate.feed_files import feed_files
 
@@ -76,8 +76,9 @@ def check_outputs(
     args: argparse.Namespace, *models: str, output: str | None = None, report: str | None = None
 ) -> None:
     """Refuse, before any work, an output that cannot be written or would erase a file in use."""
-    side_files = [Path(name) for name in (args.json != "-" and args.json, report) if name]
-    target, sources = None if output is None else Path(output), list(map(Path, models))
+    names = None if args.json == "-" else args.json, report
+    side_files = [output_path(name) for name in names if name is not None]
+    target, sources = None if output is None else output_path(output), list(map(Path, models))
     read = [*feed_files(args.inputs), *map(Path, args.custom_ops)]
     if any(path and os.path.exists(path) for path in (target, *side_files)):  # noqa: PTH110
         read += (file for source in sources for file in data_files_of(source))

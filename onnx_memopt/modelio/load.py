@@ -18,6 +18,7 @@ from onnx_memopt.limits import MAX_PROTO_BYTES
 from onnx_memopt.modelio import carry
 from onnx_memopt.modelio.external import FileWeight, is_bulky, locate
 from onnx_memopt.modelio.guards import check_model, describe_cycle
+from onnx_memopt.modelio.places import is_named_ort
 from onnx_memopt.modelio.serialize import lend_tensors
 from onnx_memopt.modelio.walk import attributes, replace_tensors, scopes
 
@@ -97,7 +98,10 @@ def load_model(source: ModelSource) -> ir.Model:
         )
     path = Path(source)
     with _naming(path):
-        return _adopt(_parse(_read(path)), path.absolute())
+        proto = _parse(_read(path))
+        if is_named_ort(path):
+            raise InputError("the runtime takes that suffix for its own format; rename it to .onnx")
+        return _adopt(proto, path.absolute())
 
 
 @contextlib.contextmanager

@@ -9,8 +9,22 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import onnx
+
 from onnx_memopt.errors import InputError
 from onnx_memopt.modelio.atomic import check_writable, is_stream
+
+
+def output_path(name: str | os.PathLike[str]) -> Path:
+    """The file that a user names. `Path` alone would take `new/` for a file called `new`."""
+    if os.path.basename(name) in ("", os.curdir, os.pardir):  # noqa: PTH119
+        raise InputError(f"cannot write {os.fspath(name)!r}: it names a folder; give a file name")
+    return Path(name)
+
+
+def is_named_ort(path: Path) -> bool:
+    """Whether the runtime reads a file of this name in its own format, whatever it holds."""
+    return path.name.lower().endswith(".ort")
 
 
 def model_place(target: Path, source: Path | None, read: Collection[Path]) -> Path:
@@ -22,7 +36,14 @@ def model_place(target: Path, source: Path | None, read: Collection[Path]) -> Pa
     _refuse_if_among(target, read)
     if source and not replaces(target, source):
         _refuse_if_among(target, [source])
-    return target if source and _entry(source) == _entry(target) else _behind_link(target)
+    place = target if source and _entry(source) == _entry(target) else _behind_link(target)
+    for path in (target, place):
+        kind = onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+        if is_named_ort(path) or kind not in (None, "protobuf"):
+            raise InputError(
+                f"cannot write {path}: readers take that suffix for another format; use .onnx"
+            )
+    return place
 
 
 def replaces(target: Path, source: Path) -> bool:

@@ -14,11 +14,13 @@ from onnx_memopt.modelio.atomic import Staging, staging
 from onnx_memopt.modelio.carry import SparseWeight
 from onnx_memopt.modelio.external import FileWeight, is_bulky
 from onnx_memopt.modelio.load import has_external_data, origin_of
-from onnx_memopt.modelio.places import data_place, model_place, replaces
+from onnx_memopt.modelio.places import data_place, model_place, output_path, replaces
 from onnx_memopt.modelio.serialize import count_bytes, embedded_pieces, serialize_with, write_piece
 from onnx_memopt.modelio.walk import replace_tensors, tensors
 
-PAGE_BYTES = 4096
+_PAGE_BYTES = 4096
+_WINDOWS_MAPPING_BYTES = 65_536
+"""On Windows, runtimes before 1.23 copy a tensor whose offset is no multiple of this."""
 
 _Layout = dict[int, tuple[ir.TensorProtocol, int]]
 """Each distinct tensor and its offset, by the tensor's identity."""
@@ -35,7 +37,7 @@ def save_model(
 
     Weights go beside it if `external_data` says so, if they came so, or if they pass 2 GiB.
     """
-    target, origin = Path(path), origin_of(model)
+    target, origin = output_path(path), origin_of(model)
     place = model_place(target, origin.path, origin.data_files | origin.other_files)
     if external_data is None:
         external_data = has_external_data(model)
@@ -68,7 +70,9 @@ def _lay_out(model: ir.Model) -> _Layout:
     end = 0
     for tensor in tensors(model):
         if id(tensor) not in layout and is_bulky(tensor) and not isinstance(tensor, SparseWeight):
-            offset = -(-end // PAGE_BYTES) * PAGE_BYTES
+            # Padding a smaller tensor so far would take more bytes than its copy.
+            unit = _PAGE_BYTES if tensor.nbytes < _WINDOWS_MAPPING_BYTES else _WINDOWS_MAPPING_BYTES
+            offset = -(-end // unit) * unit
             layout[id(tensor)] = tensor, offset
             end = offset + tensor.nbytes
     return layout

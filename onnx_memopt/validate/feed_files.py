@@ -49,7 +49,7 @@ def feed_files(source: FeedSource) -> list[Path]:
     for text in [] if isinstance(source, Mapping) else _texts(source):
         for path in map(_path, [text, *(place for _, place in _splits(text))]):
             if os.path.isdir(path):  # noqa: PTH112
-                files += [*path.glob("*.pb"), *path.glob("test_data_set_0/*.pb")]
+                files += [*path.glob("*.[pP][bB]"), *path.glob("test_data_set_0/*.[pP][bB]")]
             elif os.path.exists(path):  # noqa: PTH110
                 files.append(path)
     return files
@@ -85,7 +85,7 @@ def _read(model: ir.Model, text: str) -> list[tuple[str, Any]]:
     try:
         if path.is_dir():
             return _read_test_data(model, path)
-        if path.suffix == ".pb":
+        if path.suffix.lower() == ".pb":
             return [_read_proto(model, path, name, None)]
         with path.open("rb") as file:
             if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
@@ -119,7 +119,7 @@ def _read_test_data(model: ir.Model, folder: Path) -> list[tuple[str, Any]]:
     numbered = {
         int(match[1]): path
         for path in folder.iterdir()
-        if (match := re.fullmatch(r"input_(\d+)\.pb", path.name))
+        if (match := re.fullmatch(r"input_(\d+)\.pb", path.name, re.IGNORECASE))
     }
     if not numbered:
         raise InputError(f"{folder} holds no input_0.pb; {_FORMS}")

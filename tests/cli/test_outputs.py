@@ -89,6 +89,41 @@ def test_a_result_is_not_saved_over_a_file_that_its_run_read(name):
     assert contents() == before
 
 
+@pytest.mark.parametrize("name", ["new/", "new/.", "new/..", "home", "home/", "embedded.onnx/"])
+def test_a_folder_is_no_output(name, capsys):
+    for writer in WRITERS:
+        assert_refused(f"{writer} {name}", "a folder", capsys)
+    with pytest.raises(InputError, match="a folder"):
+        optimize("m.onnx", verify=False, measure=False).save(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["a.ort", "a.ORT", ".ort", "a.json", "a.PbTxt", "a.onnxtxt", "link"]
+)
+def test_a_model_takes_no_name_of_another_format(name, capsys):
+    Path("link").symlink_to("a.ort")
+    assert_refused(f"m.onnx -o {name}", "another format", capsys)
+    with pytest.raises(InputError, match="another format"):
+        optimize("m.onnx", verify=False, measure=False).save(name)
+
+
+@pytest.mark.parametrize("words", ["m.Ort -o out.onnx", "analyze m.Ort", "verify m.Ort m.onnx"])
+def test_a_model_that_the_runtime_would_misread_is_refused(words, capsys):
+    Path("embedded.onnx").rename("m.Ort")
+    assert main(words.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "rename it" in line
+
+
+@pytest.mark.parametrize("inputs", ["data/test_data_set_0/INPUT_0.PB", "data/"])
+def test_protobuf_files_may_be_named_in_capitals(inputs, capsys):
+    real = Path("data/test_data_set_0/input_0.pb").rename("data/test_data_set_0/INPUT_0.PB")
+    Path("embedded.onnx").rename("M.PB")
+    assert main(["M.PB", "-o", "OUT.PB", "--inputs", inputs, *QUICK]) == 0
+    np.testing.assert_array_equal(run_file("OUT.PB", FEED), run_file("M.PB", FEED))
+    assert_refused(f"M.PB -o {real} --inputs {inputs}", "already uses", capsys)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -64,6 +64,14 @@ def test_external_weights_are_page_aligned_and_shapes_stay_inside(tmp_path):
     assert offsets == [["0"], ["4096"], []]
 
 
+def test_only_weights_of_64_kib_are_aligned_so_far(tmp_path):
+    weights = {"up": (8, 100), "down": (100, 8), "a": (16_385,), "b": (256,), "c": (16_384,)}
+    save_model(load_model(proto(weights=weights)), tmp_path / "out.onnx", True)
+    stored = onnx.load(tmp_path / "out.onnx", load_external_data=False).graph.initializer
+    offsets = [int(e.value) for t in stored for e in t.external_data if e.key == "offset"]
+    assert offsets == [0, 4096, 65_536, 135_168, 196_608]
+
+
 def test_weights_stay_as_they_came_until_they_pass_the_limit(tmp_path, monkeypatch):
     external = load_model(write(proto(), tmp_path / "é 模型.onnx", "poids é"))
     written = save_model(external, tmp_path / "new folder" / "é.onnx")
