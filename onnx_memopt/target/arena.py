@@ -5,6 +5,9 @@ from __future__ import annotations
 from onnx_memopt.solvers.best_fit import Gaps, GrowingBlock
 from onnx_memopt.units import GIB, MIB
 
+MOST_RESERVED_BYTES = 4 * GIB + 1
+"""The largest request that reserves a region. The next, of 8 GiB, overflows a 32-bit count."""
+
 _CHUNK_BYTES = 256
 _HANDLE_BYTES = 8
 """Bookkeeping for each chunk-sized piece of a region, written when the region is made."""

@@ -225,7 +225,8 @@ def _fused_order(order: list[ir.Node], operations: Sequence[Operation]) -> list[
 
 
 def _runs_one_step(node: ir.Node, shapes: Shapes) -> bool:
-    return has_trait(node, Trait.RECURRENT) and shapes.elements(operand(node, 4)) == (ONE,)
+    lengths = shapes.elements(operand(node, 4)) if has_trait(node, Trait.RECURRENT) else None
+    return set(lengths or ()) == {ONE}
 
 
 def _hashable(attribute: ir.Attr) -> Hashable:
