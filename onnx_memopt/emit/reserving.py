@@ -15,10 +15,12 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
 from onnx_memopt.ops.dims import Dim, dim, minimum, product
+from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 
 _LEAST_SHARE_OF_INPUT = 0.75
 _BYTES_PER_FLOAT = 4
-_HIDDEN_SIZE = 32
+_MOST_STEPS = 65_535  # that cuDNN takes
+_HIDDEN_SIZE = 80  # the largest batch is then one whose lengths the shape analysis still follows
 _GATES = 4 * _HIDDEN_SIZE
 _BYTES_PER_STEP = _BYTES_PER_FLOAT * _GATES
 
@@ -61,15 +63,18 @@ def after_reserving(
     """`true`, once a branch has asked for `nbytes` and freed them. Small inputs skip that.
 
     An LSTM asks for the gates of all its steps, and writes those of as many as it is told to run.
+    With a `clip`, the CUDA provider leaves it to the CPU, where unwritten pages cost nothing.
     """
-    steps = _unless_small(shapes, inputs, -(-nbytes // _BYTES_PER_STEP))
+    rows = -(-min(nbytes, MOST_RESERVED_BYTES) // _BYTES_PER_STEP)
+    batch = -(-rows // _MOST_STEPS)
+    steps = _unless_small(shapes, inputs, -(-rows // batch))
     branch, unused = outer.nested(), outer.nested()
     # A sum with this zero is no constant, which the runtime would make into a weight.
-    shape = branch.op("Add", branch.vector([steps, 1, 1]), branch.without_memory_pattern())
+    shape = branch.op("Add", branch.vector([steps, batch, 1]), branch.without_memory_pattern())
     lengths = shape, *(branch.vector([1, _GATES, width]) for width in (1, _HIDDEN_SIZE))
     zeros = [branch.op("ConstantOfShape", each) for each in lengths]
-    operands = [*zeros, None, branch.constant([1], np.int32)]
-    steps_out, state = branch.ops("LSTM", operands, 2, hidden_size=_HIDDEN_SIZE)
+    operands = [*zeros, None, branch.constant([1] * batch, np.int32)]
+    steps_out, state = branch.ops("LSTM", operands, 2, hidden_size=_HIDDEN_SIZE, clip=1.0)
     steps_out.name = ""
     is_done = branch.op("Greater", branch.op("Size", state), branch.constant(-1))
     results = is_done, unused.op("Identity", true)

@@ -10,10 +10,12 @@ import pytest
 
 from benchmarks import harness
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.goal import Sizes
+from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import NoPatternPass
 from onnx_memopt.passes.no_pattern import wrap
-from onnx_memopt.units import MIB
+from onnx_memopt.target.arena import MOST_RESERVED_BYTES
+from onnx_memopt.target.estimate import estimate_peak
+from onnx_memopt.units import GIB, MIB
 from tests.helpers import assert_same_outputs, parse, run, session, signal
 from tests.profiling import profile
 
@@ -102,6 +104,17 @@ def test_the_reservation_runs_first_and_holds_every_later_tensor():
     assert first.op_type == "LSTM" and first.bytes_held >= 2 * (RESERVED_BYTES - 4)
     assert later[0].bytes_in_use < RESERVED_BYTES / 4
     assert {each.bytes_held for each in later} == {first.bytes_held}
+
+
+@pytest.mark.parametrize("nbytes", [RESERVED_BYTES, MOST_RESERVED_BYTES, 64 * GIB])
+def test_the_reservation_is_within_every_providers_limits_and_is_not_written(nbytes):
+    model, sizes = growing(nbytes), Sizes({"x": (ROWS, 256)})
+    (lstm,) = (node for node in model.graph.all_nodes() if node.op_type == "LSTM")
+    steps, batch, _ = infer_shapes(model, sizes).concrete(lstm.inputs[0])
+    floats = steps * batch * 4 * lstm.attributes.get_int("hidden_size")
+    assert min(nbytes, MOST_RESERVED_BYTES) <= 4 * floats < 8 * GIB
+    assert steps <= 65_535 and "clip" in lstm.attributes
+    assert estimate_peak(model, Goal(sizes)).peak_bytes < 128 * MIB + 4 * floats / 10
 
 
 @pytest.mark.parametrize("rows", [ROWS // 2, 1, 0])
