@@ -33,7 +33,7 @@ class LocalWeights:
         # The runtime fails to load a quantised matrix that lies outside the graph that fuses it,
         # and packs integer filters only from nearby.
         is_quantised = is_dequantiser(reader) or reader.op_type == "QLinearConv"
-        if not nbytes or not (is_filter or is_quantised or nbytes <= _SMALL_BYTES):
+        if nbytes is None or not (is_filter or is_quantised or nbytes <= _SMALL_BYTES):
             return value
         source = value
         while (maker := source.producer()) and is_no_op(maker, self._shapes):
