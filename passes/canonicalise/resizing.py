@@ -28,6 +28,7 @@ _REALS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _NEGLIGIBLE_WEIGHT = 1e-20  # unlike zero, it leaves an infinity what it is
 _ALWAYS_LONGER = 1.5  # a smaller scale leaves an axis of two elements as long as it is
 _MOST_SHARE_OF_PEAK_HELD = 1 / 16
+_FIRST_OPSET_OF_OPTIONAL_SCALES = 13
 
 
 def worth_gathering(nodes: Iterable[ir.Node], shapes: Shapes, peak_bytes: int) -> list[ir.Node]:
@@ -136,7 +137,8 @@ class _Resizer:
         self, value: ir.Value, sizes: Iterable[Dim | int], scales: Iterable[float], **more: Any
     ) -> ir.Value:
         """By sizes or by scales, as the node does."""
-        none = self._builder.constant([], np.float32)
+        is_optional = self._builder.opset >= _FIRST_OPSET_OF_OPTIONAL_SCALES
+        none = None if is_optional else self._builder.constant([], np.float32)
         by_scales = [self._builder.constant(list(scales), np.float32)]
         request = by_scales if self._scales else [none, self._builder.vector(sizes)]
         return self._op("Resize", value, none, *request, **self._attributes | more)
