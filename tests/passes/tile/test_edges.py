@@ -56,6 +56,18 @@ def test_packed_attention_keeps_every_form_of_mask(options, masks):
     spelled_out(parse(text, {"w": (8, 24), "b": (24,)}), feeds)
 
 
+@pytest.mark.parametrize("width", ["8", "C"])
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_causal_attention_becomes_standard_operators_in_float32(dtype, width):
+    text = f"""g ({dtype}[B, T, {width}] x, int32[B, T] m) => ({dtype}[B, T, {width}] y) {{
+        y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x, "", m)
+    }}"""
+    x, mask = signal(2, 5, 8), np.array([[1] * 5, [0, 0, 1, 1, 1]], np.int32)
+    x = x if dtype == "float" else (300 * x).astype(np.float16)  # its scores overflow float16
+    result = spelled_out(parse(text), [{"x": x, "m": mask}])
+    assert not any(node.domain for node in result.graph)
+
+
 def test_attention_with_an_attribute_that_is_not_followed_stays():
     text = """g (float[B, T, 8] x) => (float[B, T, 8] y) {
         y = com.microsoft.Attention<num_heads = 2, past_present_share_buffer = 1>(x, w, b) }"""
