@@ -44,7 +44,8 @@ class TilePass(SearchPass):
             and can_spell_out(node, site.shapes, may_branch=not site.goal.flat)
         ]
         for node in nodes:
-            spell_out(site.model, site.shapes, node, small_inputs(site, _USUAL_TRIPS))
+            small = small_inputs(site, _USUAL_TRIPS)
+            spell_out(site.model, site.shapes, node, small, site.goal.device)
         shapes, graph, notes = site.shapes, site.timeline.graph, []
         if site.goal.device == "cpu" and widen_convolutions(site.model, graph, shapes):
             notes = ["float16 convolutions into the float32 that they run in"]
