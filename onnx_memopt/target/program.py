@@ -28,7 +28,7 @@ from onnx_memopt.target.fusion import (
 )
 from onnx_memopt.target.layout import Layout, blocked_bytes, choose_layout
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
-from onnx_memopt.target.work import Work, copying, kernel_work, reordering
+from onnx_memopt.target.work import Work, copying, kernel_work, reordering, scoring
 from onnx_memopt.units import GIB
 
 _LARGEST_FOLDED_BYTES = GIB
@@ -275,6 +275,8 @@ class _Emitter:
             # Arithmetic on shapes stays on the host. Scratch fits no cache, so it is traffic.
             on_host = self._shapes.elements(operation.outputs[0]) is not None
             kernel.work = [_ON_HOST] if on_host else [*kernel.work, *map(copying, scratch)]
+        elif node.op_type.endswith("Attention"):
+            kernel.work = [*kernel.work, *scoring(sum(scratch))]
         if _runs_one_step(node, self._shapes):
             kernel.scratch_bytes, kernel.unwritten_bytes, kernel.work = [], sum(scratch), ()
         if summand is not None:

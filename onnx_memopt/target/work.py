@@ -51,6 +51,12 @@ def reordering(nbytes: int) -> Work:
     return Work("reordering", 0, 2 * nbytes)
 
 
+def scoring(nbytes: int) -> list[Work]:
+    """What fused attention does with the scores that it holds: fill, add to, normalise and read."""
+    softmax = Work(WorkKind.SOFTMAX.value, nbytes // 4, 2 * nbytes)
+    return [copying(nbytes), softmax, copying(nbytes)]
+
+
 def unpacked(work: Work) -> Work:
     return work if _is_one_row(work) else work._replace(kind=work.kind.removeprefix("packed "))
 
