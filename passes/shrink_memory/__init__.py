@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.graph.dependencies import subgraphs
@@ -50,6 +51,8 @@ class ShrinkMemoryPass(MemoryPass):
             if note is not None:
                 self.notes.append(note)
                 is_modified, shapes = True, None
+        if is_modified:
+            make_portable(model, goal.sizes)
         return is_modified
 
 
