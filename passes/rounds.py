@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import written_out
+from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import drop_unproven_sizes, working_copy
@@ -61,6 +62,7 @@ class Plan:
         with self.applied() as (model, _):
             built = written_out(working_copy(model), self.round.goal)
         skip_hidden_keys(built, self.round.goal)
+        make_portable(built, self.round.goal.sizes)
         return built
 
     @property
