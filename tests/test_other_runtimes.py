@@ -1,16 +1,24 @@
-"""Results on onnxruntime-web and OpenVINO. Each test skips where its runtime is not installed."""
+"""Results on other and older runtimes. Each test skips where its runtime is not installed."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from onnx_memopt import optimize
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.passes.no_pattern import wrap
+from onnx_memopt.units import GIB
 from tests.files import ROOT
-from tests.helpers import run
+from tests.helpers import parse, run, signal
+from tests.portable import LONE, MODELS, rewritten, sizes_of
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +34,12 @@ ort.InferenceSession.create(fs.readFileSync(process.argv[1])).then(async (sessio
   const [output] = Object.values(await session.run(feed));
   console.log(JSON.stringify(Array.from(output.data)));
 });
+"""
+OLD_RUNTIMES = Path(os.environ.get("ONNX_MEMOPT_OLD_RUNTIMES", "~/.cache/memopt-runtimes"))
+OLD = """
+import sys, numpy as np, onnxruntime as ort
+assert ort.__version__ == sys.argv[1]
+np.savez("got.npz", *ort.InferenceSession("model.onnx").run(None, dict(np.load("feed.npz"))))
 """
 
 
@@ -56,6 +70,39 @@ def test_a_result_runs_on_onnxruntime_web(flat, tmp_path):
         rows = json.dumps({name: array.tolist() for name, array in feed.items()})
         done = subprocess.run(command, input=rows, capture_output=True, text=True, check=True)
         assert_right(json.loads(done.stdout), feed)
+
+
+@pytest.fixture(params=["1.19.2", "1.22.1"])
+def assert_runs_on_old(request, tmp_path):
+    """In a process of its own, which such a runtime may abort."""
+    folder = OLD_RUNTIMES.expanduser().absolute() / request.param
+    if not folder.is_dir():
+        pytest.skip(f"needs onnxruntime {request.param} in {folder}")
+
+    def check(original, result, feed):
+        ir.save(result, tmp_path / "model.onnx")
+        np.savez(tmp_path / "feed.npz", **feed)
+        command, path = [sys.executable, "-c", OLD, request.param], {"PYTHONPATH": str(folder)}
+        subprocess.run(command, cwd=tmp_path, env=os.environ | path, check=True)
+        with np.load(tmp_path / "got.npz") as saved:
+            for got, wanted in zip(saved.values(), run(original, feed), strict=True):
+                np.testing.assert_allclose(got, wanted, 0, 1e-4 * np.abs(wanted).max())
+
+    return check
+
+
+@pytest.mark.parametrize("name", [*LONE, "gated", "causal", "causal with padding"])
+def test_a_tiled_result_runs_on_an_old_runtime(name, assert_runs_on_old):
+    assert_runs_on_old(MODELS[name][0], rewritten(name), MODELS[name][1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere unwritten pages may be charged")
+def test_a_huge_reservation_runs_on_an_old_runtime(assert_runs_on_old):
+    model, feed = parse("g (float[N] x) => (float[N] y) { y = Exp(x) }"), {"x": signal(8)}
+    result = model.clone()
+    shapes = infer_shapes(result, sizes_of(feed))
+    assert wrap(result, shapes, moves_filters=True, reserved_bytes=8 * GIB + 1)
+    assert_runs_on_old(model, result, feed)
 
 
 def test_a_flat_result_runs_on_openvino(tmp_path):
