@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, dim, unknown
+from onnx_memopt.ops.dims import Dim, as_float32, dim, unknown
 from onnx_memopt.ops.facts import MAX_CONTENTS, Contents, Fact, Shapes
 from onnx_memopt.ops.geometry import END_OF_AXIS
 from onnx_memopt.ops.nodes import NotKnownError, operand
@@ -71,11 +71,13 @@ def with_contents(
 
 
 def _held(dtype: ir.DataType, item: Item) -> Item:
-    """Integers wrap around, and a sum or product with an exporter's "to the end" may do so."""
-    if not isinstance(item, Dim) or all(abs(s) < END_OF_AXIS for s in item.terms.values()):
+    """What the type makes of a number. Float32 rounds, and integers wrap with a "to the end"."""
+    if not isinstance(item, Dim):
         return item
-    half = 1 << (dtype.bitwidth - 1)
-    return hinted(lambda n: n if dtype in FLOATS else (n + half) % (2 * half) - half, item)
+    if any(abs(scale) >= END_OF_AXIS for scale in item.terms.values()):
+        half = 1 << (dtype.bitwidth - 1)
+        item = hinted(lambda n: n if dtype in FLOATS else (n + half) % (2 * half) - half, item)
+    return as_float32(item) if dtype == ir.DataType.FLOAT else item
 
 
 def contents_of(node: ir.Node, shapes: Shapes, index: int = 0) -> Contents:

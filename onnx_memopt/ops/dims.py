@@ -18,6 +18,7 @@ import onnx_ir as ir
 # Past these an expression is replaced by an unknown, which keeps work and recursion bounded.
 _MAX_TERMS = 48
 _MAX_DEPTH = 48
+EXACT_FLOATS = 2**24  # float32 holds every integer up to here
 
 
 class Symbol:
@@ -382,9 +383,9 @@ def broadcast(*sizes: Dim) -> Dim:
 
 
 def _uncapped(size: Dim) -> Dim | None:
-    """`n` for `min(n, c)` with a constant above one. The two broadcast only if they are equal."""
+    """`n` for `float32(n)` or `min(n, c > 1)`. The two broadcast only if they are equal."""
     atom = size.atom
-    if not isinstance(atom, Call) or atom.kind is not Kind.MIN:
+    if not isinstance(atom, Call) or atom.kind not in (Kind.MIN, Kind.FLOAT32):
         return None
     rest = [arg for arg in atom.args if (arg.value or 0) <= 1]
     return rest[0] if len(rest) == 1 else None
@@ -399,7 +400,21 @@ def choice(count: Dim, length: Dim, otherwise: Dim) -> Dim:
 
 def as_float32(size: Dim) -> Dim:
     """The nearest number that a float32 holds."""
-    return _call(Kind.FLOAT32, (size,)) if size.value is None else dim(int(np.float32(size.value)))
+    if size.value is not None:
+        return dim(int(np.float32(size.value)))
+    is_shift = all(monomial and scale.bit_count() == 1 for monomial, scale in size.terms.items())
+    return size if is_shift and unrounded(size) is not None else _call(Kind.FLOAT32, (size,))
+
+
+def unrounded(size: Dim) -> Dim | None:
+    """`a * n + b` for `a * float32(n) + b`. If that is not negative, neither is the size."""
+    terms = [(monomial, scale) for monomial, scale in size.terms.items() if monomial]
+    if len(terms) != 1 or abs(offset := size.terms.get((), 0)) >= EXACT_FLOATS:
+        return None
+    (atom, *others), scale = terms[0]
+    if others or not isinstance(atom, Call) or atom.kind is not Kind.FLOAT32:
+        return None
+    return atom.args[0] * scale + offset
 
 
 def ceil_div(size: Dim, divisor: Dim | int) -> Dim:

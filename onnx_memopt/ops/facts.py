@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.dims import Dim, unrounded
 
 Dims: TypeAlias = tuple[Dim, ...]
 Contents: TypeAlias = npt.NDArray[Any]
@@ -112,4 +112,6 @@ class Shapes:
         return node.attributes["then_branch" if condition[0].hint else "else_branch"].as_graph()
 
     def is_nonnegative(self, size: Dim) -> bool:
-        return size.is_nonnegative or size in self._lengths
+        if size.is_nonnegative or size in self._lengths:
+            return True
+        return (exact := unrounded(size)) is not None and self.is_nonnegative(exact)

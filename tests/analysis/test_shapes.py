@@ -48,6 +48,41 @@ def test_shape_arithmetic(nodes, opset):
     assert_all_shapes_hold(parse(text, opset=opset), [{"x": signal(n)} for n in (12, 7, 4, 2, 1)])
 
 
+@pytest.mark.parametrize("rounding", ["Ceil", "Floor", "Identity"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Mul(n, rate) f = Cast<to = 1>(m) q = Div(f, other)",
+        "f = Cast<to = 1>(n) m = Mul(f, real_rate) q = Div(m, other)",
+        "m = Mul(n, rate) f = Cast<to = 1>(m) q = Div(f, shift)",
+        "m = Mul(n, rate) f = Cast<to = 11>(m) d = Cast<to = 11>(other) q = Div(f, d)",
+        "f = Cast<to = 1>(n) m = Add(f, far) q = Sub(m, far)",
+    ],
+)
+def test_lengths_are_rounded_as_float32_rounds_them(nodes, rounding):
+    text = f"""g (float[N] x) => (float[N] y) <int64 zero = {{0}}, int64 one = {{1}},
+        int64 rate = {{{5 * 999_999}}}, float real_rate = {{{5 * 999_999}}},
+        float other = {{{7 * 999_999}}}, float shift = {{{2**24}}}, float far = {{{2**25}}}> {{
+        y = Relu(x) s = Shape(x) n = Gather(s, zero) {nodes}
+        w = {rounding}(q) i = Cast<to = 7>(w) r = Range(zero, i, one) }}"""
+    feeds = [{"x": np.zeros(n, np.float32)} for n in (50, *range(7, 700, 7))]
+    assert_all_shapes_hold(parse(text), feeds)
+
+
+def test_a_long_signal_is_resized_to_a_rounded_length():
+    text = 'g (uint8[1, 1, N] x) => (uint8[1, 1, ?] y) { y = Resize(x, "", scales) }'
+    model = parse(text, {"scales": np.array([1, 1, 0.5], np.float32)})
+    assert_all_shapes_hold(model, [{"x": np.zeros((1, 1, n), np.uint8)} for n in (9, 2**24 + 3)])
+
+
+def test_a_range_of_floats_broadcasts_to_the_length_that_it_counts():
+    text = """g (float[N] x) => (float[N] y) <float zero = {0}, float one = {1}> {
+        n = Size(x) f = Cast<to = 1>(n) r = Range(zero, f, one) y = Add(x, r) }"""
+    model = parse(text)
+    shapes = infer(model, x=(9,))
+    assert shapes.dims(model.graph.outputs[0]) == shapes.dims(model.graph.inputs[0])
+
+
 SCALED = "f = Cast<to = 1>(s) g = Mul(f, share) h = Floor(g) e = Cast<to = 7>(h)"
 SIGNED = "c = Greater(s, fives) m = Neg(twos) e = Where(c, m, twos)"
 

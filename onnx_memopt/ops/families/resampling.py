@@ -9,7 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, as_float32, dim, maximum, minimum, unknown
+from onnx_memopt.ops.dims import Dim, as_float32, dim, maximum, minimum, product, unknown
 from onnx_memopt.ops.factors.records import Factor, Gap, Guard, Window, proven_dims, sliding
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.geometry import stated_sizes
@@ -71,7 +71,9 @@ def _block_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     def scaled(length: Dim, scale: float) -> Dim:
         ratio = Fraction(scale)
-        if ratio.numerator.bit_count() == 1:  # a shift, which float32 does not round
+        # A shift is exact once float32 holds the length, as it does the side of any picture.
+        is_signal = scale != 1 and length == product(dims[2:])
+        if ratio.numerator.bit_count() == 1 and not is_signal:
             return length * ratio.numerator // ratio.denominator
         return as_float32(as_float32(length) * ratio.numerator) // ratio.denominator
 

@@ -8,7 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.ops.contents import array, as_size, contents_of, tensor_fact
+from onnx_memopt.ops.contents import array, as_size, contents_of, hinted, tensor_fact
 from onnx_memopt.ops.dims import ONE, Dim, dim, maximum, product, unknown
 from onnx_memopt.ops.factors.records import (
     Factor,
@@ -83,6 +83,8 @@ def _range(node: ir.Node, shapes: Shapes) -> list[Fact]:
     if not step.value:
         return like_input(node, shapes, [unknown()])
     span = limit - start if step.value > 0 else start - limit
+    if shapes.dtype(node.inputs[0]) == ir.DataType.FLOAT and start != 0:
+        span = hinted(int, span)  # the kernel may round the difference
     span = span if shapes.is_nonnegative(span) else maximum(span, 0)
     return like_input(node, shapes, [steps(span, abs(step.value))])
 

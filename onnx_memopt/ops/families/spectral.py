@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, dim
+from onnx_memopt.ops.dims import EXACT_FLOATS, Dim, as_float32, dim
 from onnx_memopt.ops.factors.records import (
     Factor,
     Window,
@@ -64,11 +64,18 @@ def _framing(node: ir.Node, shapes: Shapes) -> tuple[int, Dim, Dim]:
     return 1, length[0], proven_elements(node, shapes, 1)[0]
 
 
+def _steps(node: ir.Node, span: Dim, step: Dim) -> Dim:
+    """The whole steps in a span. STFT divides in float32, and so may miss a long signal's last."""
+    if node.op_type != "STFT" or (step.value or 0).bit_count() == 1:
+        return span // step
+    return as_float32(as_float32(span) * EXACT_FLOATS // step) // EXACT_FLOATS
+
+
 def _framed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     dims, (axis, length, step) = list(dims_of(node, shapes)), _framing(node, shapes)
     if not step.value:
         raise NotKnownError("step")
-    dims[axis] = (dims[axis] - length) // step + 1
+    dims[axis] = _steps(node, dims[axis] - length, step) + 1
     if node.op_type != "STFT":
         return like_input(node, shapes, (*dims, length))
     bins = _bins(length, attribute(node, "onesided", 1))
@@ -85,7 +92,9 @@ def _framed(node: ir.Node, shapes: Shapes) -> list[Factor]:
         factors = parallel(node, shapes, [term], [[*term, None]])
     if step.value and length.value:
         window = Window(Fraction(1, step.value), min_length=length.value)
-        factors.append(Factor(one_axis(node, axis), (axis,), window=window))
+        span = dims[axis] - length
+        guards = ((_steps(node, span, step), span // step),)
+        factors.append(Factor(one_axis(node, axis), (axis,), guards, window))
     return factors
 
 
