@@ -49,11 +49,19 @@ def is_dequantiser(node: ir.Node) -> bool:
     return node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft")
 
 
+def dequantising(weight: ir.Value | None, shapes: Shapes) -> list[ir.Node]:
+    """The nodes from a weight back to its dequantiser, if they only move it. Or else none."""
+    maker = weight.producer() if weight is not None and weight in shapes.fixed else None
+    if maker is None or is_dequantiser(maker):
+        return [maker] if maker else []
+    is_move = operator_name(maker) in ("Cast", "Flatten", "Identity", "Transpose")
+    earlier = dequantising(maker.inputs[0], shapes) if is_move else []
+    return [maker, *earlier] if earlier else []
+
+
 def reads_quantised_matrix(node: ir.Node, shapes: Shapes) -> bool:
     """Such a product is fused, and rounds differently, only while the weight is its alone."""
-    matrix = operand(node, 1) if node.op_type in ("MatMul", "Gemm") else None
-    maker = matrix.producer() if matrix is not None and matrix in shapes.fixed else None
-    return maker is not None and is_dequantiser(maker)
+    return node.op_type in ("MatMul", "Gemm") and bool(dequantising(operand(node, 1), shapes))
 
 
 def is_used(value: ir.Value) -> bool:

@@ -18,6 +18,7 @@ from onnx_memopt.ops.facts import Fact, Shapes
 
 Reuse = Literal["view", "overwrite"]
 ShapeRule: TypeAlias = Callable[[ir.Node, Shapes], list[Fact]]
+InputRule: TypeAlias = Callable[[ir.Node, Shapes, int], bool]
 
 DEVICES = frozenset({"cpu", "cuda"})
 CONTRIB = "com.microsoft"
@@ -120,6 +121,16 @@ def _is_standard(domain: str, op_type: str) -> bool:
     return domain in ("", "ai.onnx.ml") and onnx.defs.has(op_type, domain)
 
 
+def is_discrete(node: ir.Node, shapes: Shapes, index: int) -> bool:
+    """Whether an input is anything but floats."""
+    dtype = shapes.dtype(node.inputs[index])
+    return dtype is None or not dtype.is_floating_point()
+
+
+def on_inputs(*indices: int) -> InputRule:
+    return lambda node, shapes, index: index in indices
+
+
 @dataclass(frozen=True)
 class Operator:
     """The defaults are the safe answers for an operator of which nothing is known."""
@@ -131,6 +142,8 @@ class Operator:
     contents: Callable[[ir.Node, Shapes, list[int]], Any] | None = None
     """The elements of a small output of the given shape, or a list of them for several."""
     factors: Callable[[ir.Node, Shapes], Sequence[Factor | Gap]] | None = None
+    may_fail: InputRule = is_discrete
+    """Whether some values of this input make the kernel fail, hang or read out of bounds."""
     pairs: tuple[InplacePair, ...] = ()
     scratch: Mapping[str, Scratch] = field(default_factory=dict)
     work: WorkKind = WorkKind.ARITHMETIC
@@ -151,9 +164,9 @@ class Table(dict[str, Operator]):
     """Records by the names that `nodes.operator_name` gives."""
 
     def add(self, names: str, traits: Trait = Trait.NONE, /, **fields: Any) -> None:
-        """State more about each of these operators. They are pure unless it says otherwise."""
+        """State more about each of these operators. By default they are pure and cannot fail."""
         for name in names.split():
-            known = self.get(name) or Operator(is_pure=lambda _: True)
+            known = self.get(name) or Operator(is_pure=lambda _: True, may_fail=on_inputs())
             self[name] = dataclasses.replace(known, traits=known.traits | traits, **fields)
 
 

@@ -12,28 +12,32 @@ from onnx_memopt.ops.factors import Window
 from onnx_memopt.ops.factors.cuts import Placement
 from onnx_memopt.passes.tile.bodies import operands
 
+Margin = tuple[Fraction, Fraction]
+"""Units at the start and at the end of a tile."""
 _NONE = Fraction(0), Fraction(0)
 
 
 class Halos:
     def __init__(self) -> None:
-        self.spoiled: dict[ir.Value | None, tuple[Fraction, Fraction]] = {}
+        self.spoiled: dict[ir.Value | None, Margin] = {}
         """At the start and at the end of each value that was added."""
         self.most = _NONE
         """The widest of them all."""
         self.least = Fraction(0)
         """The shortest tile that every operator treats like a long one."""
 
-    def widest(self, values: Iterable[ir.Value | None]) -> tuple[Fraction, Fraction]:
+    def widest(self, values: Iterable[ir.Value | None]) -> Margin:
         margins = [self.spoiled.get(value, _NONE) for value in values] or [_NONE]
         if all(margin is margins[0] for margin in margins):
             return margins[0]
         return max(start for start, _ in margins), max(end for _, end in margins)
 
+    def of_inputs(self, node: ir.Node, placement: Placement) -> Margin:
+        pairs = zip(operands(node, placement), placement.inputs, strict=True)
+        return self.widest(value for value, cut in pairs if cut)
+
     def add(self, node: ir.Node, placement: Placement, window: Window | None) -> None:
-        start, end = margin = self.widest(
-            v for v, c in zip(operands(node, placement), placement.inputs, strict=True) if c
-        )
+        start, end = margin = self.of_inputs(node, placement)
         for value, cut in zip(node.outputs, placement.outputs, strict=True):
             if cut is None:
                 continue

@@ -12,9 +12,9 @@ from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import declared_size_name
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node, declare_shape
-from onnx_memopt.ops.dims import Dim, maximum
+from onnx_memopt.ops.dims import Dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
-from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.ops.nodes import dequantising, is_dequantiser
 from onnx_memopt.passes.tile import reductions, running
 from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds
@@ -141,6 +141,11 @@ class Loop:
 
     def run(self, node: ir.Node, placement: Placement) -> None:
         inputs, factor = self._inputs(node, placement), placement.factor
+        if node in self.stage.false_rows and not factor.is_cumulative:
+            inputs = [
+                self._true_rows(node, tile, cut) if tile and cut else tile
+                for tile, cut in zip(inputs, placement.inputs, strict=True)
+            ]
         self._restate_lengths(node, placement, inputs)
         if isinstance(factor, BodyFactor):
             along = next(filter(None, placement.outputs))
@@ -176,14 +181,39 @@ class Loop:
             for value, cut in zip((*node.inputs, *captured(node)), placement.inputs, strict=True)
         ]
 
+    def _true_rows(self, reader: ir.Node, tile: ir.Value, cut: Cut) -> ir.Value:
+        """The tile, with the nearest true row in the place of each that a false edge spoils."""
+        body, window, length = self.body, self.window, self.body.length(tile, cut.axis)
+        run = body.named(maximum(length // self.tiles.runs(cut), 1))
+        before, after = (
+            cut.step * share.numerator // share.denominator * minimum(beyond, 1)
+            for share, beyond in zip(
+                self.stage.false_rows[reader],
+                (window.start, window.dropped - window.start),
+                strict=True,
+            )
+        )
+        places = body.range(0, length)
+        within = nearest = body.op("Mod", places, body.dim(run))
+        # Opset 11 has no Clip of integers.
+        for op_type, bound in (("Less", before), ("Greater", maximum(run - 1 - after, 0))):
+            edge = body.dim(bound)
+            nearest = body.op("Where", body.op(op_type, nearest, edge), edge, nearest)
+        places = body.op("Add", places, body.op("Sub", nearest, within))
+        return body.op("Gather", tile, places, axis=cut.axis)
+
     def _whole(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         producer = value.producer()
-        if producer is not None and (
-            is_dequantiser(producer)
-            or (
-                is_requantised(value)
-                if value in self.shapes.fixed
-                else is_folded_transpose(producer)
+        if (
+            producer is not None
+            and producer.graph is reader.graph
+            and (
+                is_dequantiser(producer)
+                or (
+                    is_requantised(value) or dequantising(value, self.shapes)
+                    if value in self.shapes.fixed
+                    else is_folded_transpose(producer)
+                )
             )
         ):
             # The runtime fuses these into their reader, but only within one graph.

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node
-from onnx_memopt.ops.dims import Dim, maximum
+from onnx_memopt.ops.dims import Dim, maximum, minimum, product
 from onnx_memopt.ops.factors import Combiner
+from onnx_memopt.ops.families.reductions import reduced_axes
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.record import WorkKind
 from onnx_memopt.ops.shaping import element_count
@@ -25,6 +26,7 @@ _FIRST_OPSET_OF_GROUP_SCALES_BY_CHANNEL = 21
 _EXTREMES = (Combiner.MAX, Combiner.MIN, Combiner.POOLED_MAX)
 _BOOL = int(ir.DataType.BOOL)
 _VECTOR_LANES = 16  # the most floats that a kernel compares at once
+_THREADED_ELEMENTS = 2**17  # the runtime shares the search for a range of so many among threads
 
 
 def reducer_work(shapes: Shapes, node: ir.Node, combiner: Combiner, own: list[Work]) -> list[Work]:
@@ -38,6 +40,8 @@ def reducer_work(shapes: Shapes, node: ir.Node, combiner: Combiner, own: list[Wo
         return passes(WorkKind.ARITHMETIC, WorkKind.TRANSCENDENTAL, WorkKind.ARITHMETIC)
     if combiner is Combiner.BEST:
         return [*own, copying(nbytes), copying(nbytes)]
+    if combiner is Combiner.LOG_SUM_EXP:
+        return own + passes(WorkKind.ARITHMETIC, WorkKind.ARITHMETIC)
     if combiner in _EXTREMES:
         return own + passes(WorkKind.ARITHMETIC, WorkKind.ARITHMETIC, WorkKind.SELECTION)
     return own
@@ -60,11 +64,15 @@ def partial_results(
     assert part is not None and dtype is not None
     rank = len(shapes.dims(node.inputs[0]) or ())
     if combiner is Combiner.RANGE:
-        results = [body.op(op, part, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
-        flat = body.reshape(part, [-1])
-        results.append(
-            body.op("ReduceSum", body.slice(flat, 0, -1, body.length(flat, 0)), keepdims=0)
-        )
+        # The range includes zero. In the kernel's first two vectors, it lets no NaN stick.
+        zeros = body.constant(np.zeros(2 * _VECTOR_LANES), np.float32)
+        flat = body.op("Concat", zeros, body.reshape(part, [-1]), axis=0)
+        results = [body.op(op, flat, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
+        results.append(body.op("Gather", flat, body.constant(-1)))
+    elif combiner is Combiner.LOG_SUM_EXP:
+        axes = reduced_axes(node, shapes, rank)
+        total = _log_sum_exp(body, part, axes, dtype)
+        results = [total if attribute(node, "keepdims", 1) else body.squeeze(total, axes)]
     elif combiner in _EXTREMES:
         is_inner = body.op("Cast", body.dim(neighbours[combiner is Combiner.POOLED_MAX]), to=_BOOL)
         neutral = body.constant(np.inf if combiner is Combiner.MIN else -np.inf, dtype.numpy())
@@ -98,7 +106,7 @@ def combined(
     """The node's result, or the statistics that `normalised` takes."""
     if combiner is Combiner.RANGE:
         # The operator itself, on the extremes, gives the very same scale and zero point.
-        # The range includes zero, which also stands in for a tile that is empty or gave a NaN.
+        # The range includes zero, which also stands in for a tile that gave a NaN.
         zero = outer.constant(0, np.float32)
         extremes = [
             outer.op("Where", outer.op(beyond, found, zero), found, zero)
@@ -106,7 +114,10 @@ def combined(
         ]
         last = outer.op("Gather", stacked[2], outer.constant(-1))
         last = outer.op("Expand", last, outer.constant([_VECTOR_LANES]))
-        probe = outer.op("Concat", *extremes, last, axis=0)
+        # A NaN at the end counts only if one thread reads all, which depends on the length.
+        count = minimum(product(shapes.dims(node.inputs[0]) or ()), _THREADED_ELEMENTS)
+        padding = outer.op("ConstantOfShape", outer.dim(count))
+        probe = outer.op("Concat", *extremes, padding, last, axis=0)
         return list(outer.ops("DynamicQuantizeLinear", [probe], 3)[1:])
     if combiner in _EXTREMES:
         end = outer.op("Gather", stacked[0], outer.constant(-(combiner is Combiner.POOLED_MAX)))
@@ -114,14 +125,18 @@ def combined(
             "ReduceMin" if combiner is Combiner.MIN else "ReduceMax", stacked[0], [0]
         )
         return [outer.op("Where", outer.op("IsNaN", end), end, best)]
+    if combiner is Combiner.LOG_SUM_EXP and (dtype := shapes.dtype(node.inputs[0])):
+        return [outer.squeeze(_log_sum_exp(outer, stacked[0], [0], dtype), [0])]
     if combiner not in (Combiner.MEAN, Combiner.MOMENTS):
         return [outer.reduce(combiner.value, stacked[0], [0])]
     counts, rank = outer.squeeze(stacked[-1], [1]), len(shapes.dims(node.outputs[0]) or ())
-    shares = outer.op("Div", counts, outer.reduce("ReduceSum", counts, [0]))
-    shares = outer.unsqueeze(shares, range(1, rank + 1)) if rank else shares
+    total = outer.reduce("ReduceSum", counts, [0])
+    counts = outer.unsqueeze(counts, range(1, rank + 1)) if rank else counts
 
     def average(values: ir.Value) -> ir.Value:
-        return outer.reduce("ReduceSum", outer.op("Mul", values, shares), [0])
+        """Divided last, so that it overflows where the kernel's sum does."""
+        sums = outer.reduce("ReduceSum", outer.op("Mul", values, counts), [0])
+        return outer.op("Div", sums, total)
 
     mean = average(stacked[0])
     if combiner is Combiner.MEAN:
@@ -156,6 +171,17 @@ def normalised(
     if node.op_type == "LogSoftmax":
         return body.op("Sub", gaps, statistics[1])
     return body.op("Mul", step("Exp", gaps), statistics[1])
+
+
+def _log_sum_exp(
+    builder: Builder, values: ir.Value, axes: Sequence[int], dtype: ir.DataType
+) -> ir.Value:
+    """With the axes kept. After a first value of -inf the kernel misses a maximum below zero."""
+    top = builder.reduce("ReduceMax", values, axes, keepdims=True)
+    for op_type, limit in (("Max", dtype.min), ("Min", dtype.max)):
+        top = builder.op(op_type, top, builder.constant(limit, dtype.numpy()))
+    gaps = builder.op("Sub", values, top)
+    return builder.op("Add", builder.reduce("ReduceLogSumExp", gaps, axes, keepdims=True), top)
 
 
 def _squared_gap(builder: Builder, values: ir.Value, mean: ir.Value) -> ir.Value:

@@ -21,14 +21,14 @@ from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.passes.tile.bodies import BodyFactor, invariants, operands, uses
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
-from onnx_memopt.passes.tile.halos import Halos
+from onnx_memopt.passes.tile.halos import Halos, Margin
 
 _MOST_STAGES = 3
 _HAVE_ZEROS = PLAIN_TYPES - {ir.DataType.STRING, ir.DataType.BFLOAT16}  # from ConstantOfShape
-_CHECK_THEIR_INTEGERS = frozenset({"Div", "Mod", "Gather", "GatherElements", "GatherND"})
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Stage:
     halo: tuple[int, int]
     """The units that a tile needs before and after its own."""
     least_units: int
+    false_rows: dict[ir.Node, Margin]
+    """The units of a tile that false edges spoil, for each node that must not read those."""
     takes_zeros: bool
     """Whether zeros can stand in for any value that it makes, without failing a node."""
     invariants: list[ir.Value]
@@ -318,15 +320,27 @@ class _Staging:
         is_cut_in_vain = any(a.hint != b.hint for a, b in checks)
         if is_cut_in_vain or any(self.shapes.dtype(v) not in PLAIN_TYPES for v in crossing):
             return None
-        halo, least = _reach(cone, reducers, exports)
-        types: dict[ir.Value | None, ir.DataType | None]
-        types = {value: self.shapes.dtype(value) for value in made}
-        checked = (types.get(n.inputs[1]) for n in cone if n.op_type in _CHECK_THEIR_INTEGERS)
-        zeros = {*types.values()} <= _HAVE_ZEROS and not any(t and t.is_integer() for t in checked)
+        checked = {node: _checked(node, each, self.shapes) for node, each in cone.items()}
+        halo, least, false_rows = _reach(cone, reducers, exports, checked)
+        if any(cone[node].factor.coordinate is not None for node in false_rows):
+            return None  # a row that stands in for a false one would bring its position along
+        zeros = {*map(self.shapes.dtype, made)} <= _HAVE_ZEROS
+        zeros = zeros and not any(value in made for each in checked.values() for value in each)
         zeros = zeros and not any(isinstance(each.factor, BodyFactor) for each in cone.values())
         zeros = zeros and all(each.factor.coordinate is None for each in cone.values())
         return Stage(
-            cone, reducers, made, [*sliced], exports, checks, units, halo, least, zeros, alike
+            cone,
+            reducers,
+            made,
+            [*sliced],
+            exports,
+            checks,
+            units,
+            halo,
+            least,
+            false_rows,
+            zeros,
+            alike,
         )
 
     def _is_known(self, size: Dim, number: int) -> bool:
@@ -340,15 +354,30 @@ class _Staging:
         return size.hint is not None
 
 
+def _checked(node: ir.Node, placement: Placement, shapes: Shapes) -> list[ir.Value]:
+    """The cut operands whose values can make the node fail."""
+    factor, pairs = placement.factor, zip(operands(node, placement), placement.inputs, strict=True)
+    cut = {index: value for index, (value, each) in enumerate(pairs) if value and each}
+    if isinstance(factor, BodyFactor):
+        may_fail = any(_checked(*inner, shapes) for inner in factor.placements.items())
+        return [*cut.values()] if may_fail else []
+    return [value for index, value in cut.items() if record_of(node).may_fail(node, shapes, index)]
+
+
 def _reach(
-    cone: Placements, reducers: Placements, exports: list[ir.Value]
-) -> tuple[tuple[int, int], int]:
-    """How far a tile's false edges spoil its results, and the least tile, both in units."""
+    cone: Placements,
+    reducers: Placements,
+    exports: list[ir.Value],
+    checked: dict[ir.Node, list[ir.Value]],
+) -> tuple[tuple[int, int], int, dict[ir.Node, Margin]]:
+    """A stage's `halo`, `least_units` and `false_rows`."""
     if all(placement.factor.window is None for placement in cone.values()):
-        return (0, 0), 1
+        return (0, 0), 1, {}
     halos = Halos()
     for node, placement in cone.items():
         halos.add(node, placement, placement.factor.window)
-    summing = (node for node, placement in cone.items() if placement.factor.is_cumulative)
+    summing = [node for node, placement in cone.items() if placement.factor.is_cumulative]
     start, end = halos.widest([*exports, *(node.inputs[0] for node in (*reducers, *summing))])
-    return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1
+    exposed = [node for node, values in checked.items() if values and any(halos.widest(values))]
+    false_rows = {node: halos.of_inputs(node, cone[node]) for node in (*exposed, *summing)}
+    return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1, false_rows

@@ -14,7 +14,6 @@ from onnx_memopt.ops.dims import ONE, Dim, maximum, minimum
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.ops.nodes import attribute
-from onnx_memopt.passes.tile.halos import Halos
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.tiles import Tiles
 
@@ -124,11 +123,8 @@ def running_sum(
     """The tile of a CumSum. It goes on from the sum so far, so it rounds as the whole would."""
     body, cut = tiles.body, stage.made[node.outputs[0]]
     axis, total = cut.axis, _zeros(tiles, node, cut.axis, ONE)
-    halos = Halos()
-    for each, placement in stage.placements.items():
-        halos.add(each, placement, placement.factor.window)
     # What a false edge has spoiled stays out of the sums.
-    share = halos.widest(node.inputs[:1])[0]
+    share = stage.false_rows[node][0] if node in stage.false_rows else 0
     spoiled = cut.step * share.numerator // share.denominator
     following = tiles.start_of(tiles.index + 1)
     skipped, next_skipped = (spoiled * minimum(start, 1) for start in (tiles.start, following))

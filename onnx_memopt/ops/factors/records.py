@@ -32,7 +32,6 @@ class Combiner(enum.Enum):
     POOLED_MAX = "pooled"
     """A maximum whose kernel keeps a NaN that comes last, not one that comes first."""
     MIN = "ReduceMin"
-    PRODUCT = "ReduceProd"
     NORM = "ReduceL2"
     LOG_SUM_EXP = "ReduceLogSumExp"
     MEAN = "mean"

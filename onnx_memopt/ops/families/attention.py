@@ -11,7 +11,15 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, Term, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute, operand, operator_name
-from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.record import (
+    KernelCall,
+    Table,
+    Trait,
+    WorkKind,
+    contrib,
+    is_discrete,
+    one_scratch,
+)
 from onnx_memopt.ops.shaping import element_count, same_shape
 
 
@@ -252,3 +260,9 @@ _add(
     examples={"[B,2,H,8] int64[B,H] [512,4] [512,4]": 2, "[B,2,H,8] =[3] [512,4] [512,4]": 1},
 )
 TABLE.add(contrib("QAttention"))
+TABLE.add(
+    "Attention RotaryEmbedding"
+    + contrib("Attention EmbedLayerNormalization GroupQueryAttention")
+    + contrib("MultiHeadAttention RotaryEmbedding"),
+    may_fail=is_discrete,  # tokens, positions and lengths
+)

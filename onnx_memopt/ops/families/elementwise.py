@@ -20,10 +20,11 @@ from onnx_memopt.ops.contents import (
     as_size,
     contents_of,
     each,
+    hinted,
     numbers_of,
     tensor_fact,
 )
-from onnx_memopt.ops.dims import Dim, ceil_div, dim, element, unknown
+from onnx_memopt.ops.dims import EXACT_FLOATS, Dim, ceil_div, dim, element, unknown
 from onnx_memopt.ops.factors.records import aligned, first_only
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
@@ -36,12 +37,12 @@ from onnx_memopt.ops.record import (
     contrib,
     cpu_scratch,
     in_place,
+    is_discrete,
 )
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of
 from onnx_memopt.ops.signature import signature
 
 _FIRST_OPSET_OF_NUMPY_BROADCAST = 7
-_EXACT_FLOATS = 2**24  # float32 holds every integer up to here
 
 _PREDICATES = "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"
 _TRANSCENDENTAL = (
@@ -92,13 +93,27 @@ def _whole_root(node: ir.Node, shapes: Shapes, shape: Sequence[int]) -> Contents
     squares = numbers_of(contents_of(node, shapes).flat)
     square = squares[0] if len(squares) == 1 else -1
     is_root = node.op_type == "Sqrt" or list(contents_of(node, shapes, 1).flat) == [0.5]
-    if not (is_root and 0 <= square < _EXACT_FLOATS and math.isqrt(square) ** 2 == square):
+    if not (is_root and 0 <= square < EXACT_FLOATS and math.isqrt(square) ** 2 == square):
         raise NotKnownError("a fraction")
     return array([dim(math.isqrt(square))], shape)
 
 
 def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -> Contents:
-    """Old exporters divide lengths as floats, and round afterwards."""
+    """Old exporters divide lengths as floats, and round afterwards.
+
+    In float32 only a power of two divides every length exactly. Any other quotient is a mere
+    hint, so that a loop reads the graph's own result.
+    """
+
+    def quotient(a: Dim, b: Dim) -> Dim:
+        if shapes.dtype(node.inputs[0]) != ir.DataType.FLOAT or (b.value or 0).bit_count() == 1:
+            return divide(a, b)
+        return hinted(in_float32, a, b)
+
+    def in_float32(a: int, b: int) -> int:
+        top, bottom = float(np.float32(a) / np.float32(b)).as_integer_ratio()
+        return divide(dim(top), dim(bottom)).value or 0
+
     source = node.inputs[0].producer() if node.inputs[0] is not None else None
     is_quotient = source is not None and source.op_type == "Div"
     if source is None or not is_quotient or shapes.dtype(node.inputs[0]) not in FLOATS:
@@ -106,7 +121,7 @@ def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -
     if min(numbers_of(contents_of(source, shapes, 1).flat)) <= 0:
         raise NotKnownError("the divisor's sign")
     return each(
-        lambda a, b: divide(as_size(a), as_size(b)),
+        lambda a, b: quotient(as_size(a), as_size(b)),
         *(contents_of(source, shapes, i) for i in (0, 1)),
     )
 
@@ -140,7 +155,7 @@ def _whole(
         return _rounded(node, shapes, divide)
     top, bottom = _fraction(node.inputs[0], shapes)
     exact = divide(top, dim(bottom))
-    if exact.value is not None and abs(top.value or 0) < _EXACT_FLOATS // bottom:
+    if exact.value is not None and abs(top.value or 0) < EXACT_FLOATS // bottom:
         return array([exact], shape)
     if exact.is_loose or not shapes.is_nonnegative(top):
         return array([unknown(exact.hint)], shape)
@@ -161,7 +176,16 @@ def _cast(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:
         )
     if target in FLOATS:
         return contents_of(node, shapes)
-    return _rounded(node, shapes, functools.partial(truncated, shapes))
+    whole = _rounded(node, shapes, functools.partial(truncated, shapes))
+    maker = node.inputs[0].producer() if node.inputs[0] is not None else None
+    # The runtime may merge two casts, and then does not round between them.
+    if maker and maker.op_type == "Cast" and shapes.dtype(node.inputs[0]) == ir.DataType.FLOAT:
+        return each(lambda item: hinted(int, item), whole)
+    return whole
+
+
+def _parses_text(node: ir.Node, shapes: Shapes, index: int) -> bool:
+    return shapes.dtype(node.inputs[index]) == ir.DataType.STRING
 
 
 def _selection(call: KernelCall, side: int) -> int:
@@ -218,6 +242,8 @@ TABLE.add("And Or Xor", examples={"bool[B,H,W] bool[{W|B,H,W}]": 3})
 TABLE.add("BitwiseAnd BitwiseOr BitwiseXor", examples={"int64[B,H,W] int64[W]": 3})
 TABLE.add("BitShift", examples={'<direction="LEFT"> uint8[B,H,W] uint8[W]': 3})
 TABLE.add("BitwiseNot", examples={"int64[B,H,W]": 3})
+TABLE.add("Div Mod", may_fail=lambda node, shapes, i: i == 1 and is_discrete(node, shapes, i))
+TABLE.add("Cast CastLike", may_fail=_parses_text)
 TABLE.add("Mod", examples={"<fmod=1> [B,H,W] [W]": 3})
 TABLE.add("Not", examples={"bool[B,H,W]": 3})
 TABLE.add("Swish", examples={"[B,H,W] @24": 3})

@@ -11,7 +11,15 @@ from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.factors.records import Factor, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute, operand
-from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.record import (
+    KernelCall,
+    Table,
+    Trait,
+    WorkKind,
+    contrib,
+    on_inputs,
+    one_scratch,
+)
 from onnx_memopt.ops.shaping import dims_of, element_count, same_shape
 from onnx_memopt.ops.signature import letters, signature
 
@@ -115,3 +123,5 @@ TABLE.add(
     **signature("...C,_,_,...C->...C,...C"),
     examples={"[B,H,4] [4] [4]{| [B,H,4] ->xx}": 2},
 )
+TABLE.add(contrib("GatherBlockQuantized"), may_fail=on_inputs(1))
+TABLE.add(contrib("MoE QMoE"), may_fail=on_inputs(1))  # a NaN picks no expert

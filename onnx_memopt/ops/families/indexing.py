@@ -14,7 +14,7 @@ from onnx_memopt.ops.factors.positions import counts
 from onnx_memopt.ops.factors.records import Factor, labels, output_rank, parallel, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import attribute
-from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
+from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place, on_inputs
 from onnx_memopt.ops.shaping import dims_of, element_count, like_input, same_shape
 
 
@@ -115,3 +115,4 @@ TABLE.add(
 )
 TABLE.add("Compress", Trait.HALF_KERNEL)
 TABLE.add("Compress NonZero", Trait.COPIES_LENGTHS)
+TABLE.add("Gather GatherElements GatherND", may_fail=on_inputs(1))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute
-from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind
+from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, on_inputs
 from onnx_memopt.ops.shaping import element_count
 
 _BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}  # by input: the steps, their lengths and the first states
@@ -87,3 +87,4 @@ TABLE.add(
 )
 TABLE.add("GRU", scratch=_GATED, examples=_examples(12))
 TABLE.add("LSTM", scratch=_GATED, examples=_examples(16))
+TABLE.add("GRU LSTM RNN", may_fail=on_inputs(4))

@@ -40,13 +40,12 @@ _COMBINERS = {
     "ReduceMax": Combiner.MAX,
     "ReduceMean": Combiner.MEAN,
     "ReduceMin": Combiner.MIN,
-    "ReduceProd": Combiner.PRODUCT,
     "ReduceSum": Combiner.SUM,
     "ReduceSumSquare": Combiner.SUM,
 }
 
 
-def _reduced_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
+def reduced_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
     """The axes that a reduction or a global pooling removes."""
     if node.op_type.startswith("Global"):
         return list(range(2, rank))
@@ -59,7 +58,7 @@ def _reduced_axes(node: ir.Node, shapes: Shapes, rank: int) -> list[int]:
 
 def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     dims = dims_of(node, shapes)
-    axes = _reduced_axes(node, shapes, len(dims))
+    axes = reduced_axes(node, shapes, len(dims))
     if attribute(node, "keepdims", 1):
         dims = tuple(ONE if axis in axes else size for axis, size in enumerate(dims))
     else:
@@ -78,11 +77,13 @@ def _top_k(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 def _contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> Contents:
     source = contents_of(node, shapes)
-    if math.prod(shape) != 1 or len(_reduced_axes(node, shapes, source.ndim)) != source.ndim:
+    if math.prod(shape) != 1 or len(reduced_axes(node, shapes, source.ndim)) != source.ndim:
         raise NotKnownError("a partial reduction")
     sizes = [as_size(item) for item in source.flat]
     kind = node.op_type.removeprefix("Reduce")
-    if any(size.is_loose for size in sizes):
+    # Floats round at each step, in an order of the kernel's own.
+    is_rounded = shapes.dtype(node.inputs[0]) == ir.DataType.FLOAT and len(sizes) > 2
+    if is_rounded or any(size.is_loose for size in sizes):
         fold: Any = {"Max": max, "Min": min, "Sum": sum, "Prod": math.prod}[kind]
         return array([hinted(lambda *numbers: fold(numbers), *sizes)], shape)
     combine = ARITHMETIC[{"Sum": "Add", "Prod": "Mul"}.get(kind, kind)]
@@ -91,7 +92,7 @@ def _contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> Contents:
 
 def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     rank = len(proven_dims(node, shapes))
-    axes = _reduced_axes(node, shapes, rank)
+    axes = reduced_axes(node, shapes, rank)
     term = labels(rank, axes)
     kept = term if attribute(node, "keepdims", 1) else [a for a in term if a is not None]
     factors = parallel(node, shapes, [term], [kept])
@@ -122,11 +123,12 @@ def _top_k_factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
 
 
 _AXES = "<keepdims={0|1}> [B,H,3] ={[1]|[-2]|[0]}"
-_REDUCE = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
+_REDUCE = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum"
 TABLE = Table()
 _add = partial(TABLE.add, shape=_shape, factors=_factors, work=WorkKind.REDUCTION)
 _add(f"{_REDUCE} ReduceSumSquare", examples={_AXES: 3, "[B,H,3] =[0,1]": 3})
-_add("ReduceLogSum", examples={_AXES: 2})
+# Partial products do not combine: one may overflow where the kernel has already met a zero.
+_add("ReduceLogSum ReduceProd", examples={_AXES: 2})
 _add(
     "ArgMax ArgMin", examples={"<axis={1|-1}, keepdims={1|0}, select_last_index={0|1}> [B,H,W]": 3}
 )

@@ -10,7 +10,15 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, parallel, proven_dims, proven_elements
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute
-from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.record import (
+    KernelCall,
+    Table,
+    Trait,
+    WorkKind,
+    contrib,
+    on_inputs,
+    one_scratch,
+)
 from onnx_memopt.ops.shaping import dims_of, element_count, stated_dims
 from onnx_memopt.ops.signature import Length, signature
 
@@ -20,6 +28,11 @@ _MOST_IMAGES_AT_ONCE = 32
 
 def _interpolations(node: ir.Node, shapes: Shapes) -> float:
     return float(_OPERATIONS_PER_SAMPLE * element_count(shapes, node.outputs[0]))
+
+
+def _is_reflected(node: ir.Node, _: Shapes, index: int) -> bool:
+    """The other modes check each place against the map's bounds, whatever the grid holds."""
+    return index == 1 and attribute(node, "padding_mode") == "reflection"
 
 
 def _stated(index: int, position: int) -> Length:
@@ -126,3 +139,6 @@ TABLE.add(
     work=WorkKind.SHUFFLE,
     examples={"[H,8,6] =[3,4] =[2,2]": 1},
 )
+TABLE.add("MaxRoiPool RoiAlign" + contrib("CropAndResize"), may_fail=on_inputs(1, 2))
+TABLE.add("DeformConv", may_fail=on_inputs(2))
+TABLE.add("GridSample" + contrib("GridSample"), may_fail=_is_reflected)

@@ -9,7 +9,7 @@ from onnx_memopt.ops.factors.positions import counts
 from onnx_memopt.ops.factors.records import Factor, Gap
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
-from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place
+from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place, on_inputs
 from onnx_memopt.ops.shaping import dims_of, same_shape, stated_dims
 from onnx_memopt.ops.signature import letters, signature
 
@@ -93,3 +93,5 @@ TABLE.add(
     factors=signature(_reversed)["factors"],
     examples={"{<batch_axis=0, time_axis=1> [B,4,W]|[4,B,W]} int64[B]": 2},
 )
+TABLE.add("ReverseSequence ScatterElements ScatterND", may_fail=on_inputs(1))
+TABLE.add("TensorScatter", may_fail=on_inputs(2))

@@ -11,7 +11,15 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
-from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, one_scratch
+from onnx_memopt.ops.record import (
+    KernelCall,
+    Scratch,
+    Table,
+    Trait,
+    WorkKind,
+    on_inputs,
+    one_scratch,
+)
 from onnx_memopt.ops.shaping import dims_of, element_count
 from onnx_memopt.ops.signature import signature
 
@@ -202,3 +210,6 @@ TABLE.add(
         f"coefficients={[1.0, -2.0, 0.5] * 4}, rho={[0.1] * 6}> [H,3] ->xx": 1,
     },
 )
+TABLE.add(_ml("ArrayFeatureExtractor"), may_fail=on_inputs(1))
+TABLE.add(_ml("OneHotEncoder"), may_fail=lambda node, *_: not attribute(node, "zeros", 1))
+TABLE.add(_ml("Binarizer"), may_fail=on_inputs(0))  # on a NaN

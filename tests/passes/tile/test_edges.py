@@ -1,6 +1,8 @@
 """Where the runtime departs from the standard, or from what it does at the target size."""
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
@@ -184,6 +186,46 @@ def test_a_statistic_makes_the_same_of_special_values(call, rows, special):
     for feed, row in zip(feeds, rows, strict=True):
         feed["x"][:, :, row] = special
     checked_tilings(model, feeds, 2, units=3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fill", "rows", "special", "cuts"),
+    [
+        ("Prod", 1e30, 0, 0, 1),
+        ("Mean", 5e37, 0, 5e37, 2),
+        ("L2", 1e19, 0, 0, 2),
+        ("LogSumExp", -200, slice(3, None, 3), -np.inf, 2),
+        ("LogSumExp", -np.inf, 0, -np.inf, 2),
+    ],
+)
+def test_a_statistic_overflows_and_underflows_where_the_kernel_does(
+    kind, fill, rows, special, cuts
+):
+    text = f"g (float[N, 16] x) => (float[] y) {{ y = Reduce{kind}(x, a) }}"
+    x = np.full((12, 16), fill, np.float32)
+    x[rows] = special
+    checked_tilings(parse(text, {"a": np.array([0])}), [{"x": x}], cuts, units=3)
+
+
+@pytest.mark.parametrize("row", [0, 64, 100, -1])
+def test_a_row_of_nans_leaves_the_range_that_several_threads_find(row):
+    text = "g (float[N, W] x) => (uint8[N, W] y, float s) { y, s, z = DynamicQuantizeLinear(x) }"
+    model, x, options = parse(text), signal(1024, 1024), ort.SessionOptions()
+    x[row], x[120, :2], options.intra_op_num_threads = np.nan, (-20, 30), 2
+    tiled, _ = next(forced_tilings(model, {"x": x}, units=64))
+    wanted, got = (
+        ort.InferenceSession(ir.to_proto(each).SerializeToString(), options).run(None, {"x": x})
+        for each in (model, tiled)
+    )
+    assert np.isfinite(wanted[1])
+    np.testing.assert_equal(got, wanted)
+
+
+def test_a_frame_that_float32_loses_stays_lost():
+    text = 'g (float[1, N, 1] x) => (float[] y) { y = STFT(x, step, "", length) }'
+    model = parse(text, {"step": np.array(4001), "length": np.array(2)})
+    feeds = [{"x": np.ones((1, 4001 * frames + 2, 1), np.float32)} for frames in (40, 4197, 4196)]
+    checked_tilings(model, feeds, 1, units=8)
 
 
 def test_quantising_nothing_gives_the_same_scale():
