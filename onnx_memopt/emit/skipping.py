@@ -177,6 +177,8 @@ def _rewrite(model: ir.Model, shapes: Shapes, loop: ir.Node, found: _Attention) 
     squares = body.op("Add", own, _squares(outer, keys, values))
     is_moderate = body.op("Less", squares, body.constant(_MOST_SQUARES, np.float32))
     is_safe = body.op("And", is_moderate, body.op("Equal", body.dim(count), body.dim(width)))
+    total = body.op("ReduceSum", mask, keepdims=0)  # which keeps a NaN that a maximum skips
+    is_safe = body.op("And", is_safe, body.op("Less", total, body.constant(np.inf, np.float32)))
 
     fast, plain = body.nested(), body.nested()
     by_key = fast.reduce("ReduceMax", mask, range(mask_axis))

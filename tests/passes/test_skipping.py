@@ -14,13 +14,15 @@ LOWEST = np.finfo(np.float32).min
 GUARD = "nan = IsNaN(p) w = Where(nan, zero, p)"
 
 
-def attention(fill=-np.inf, window=1000, guard=GUARD, scale=0.5, turned=False):
+def attention(fill=-np.inf, window=1000, guard=GUARD, scale=0.5, turned=False, is_biased=False):
     turning = "t = Transpose<perm = [0, 1, 3, 2]>(v) raw = MatMul(q, t)"
     text = f"""g (float[B, 2, R, 4] q, float[B, 2, 4, K] k, float[B, 2, K, 4] v,
-        int64[R, 1] rows, int64[1, M] places, bool[B, 1, 1, M] real) => (float[B, 2, R, 4] y)
+        int64[R, 1] rows, int64[1, M] places, bool[B, 1, 1, M] real{", float[24] bias" * is_biased})
+        => (float[B, 2, R, 4] y)
         <float zero = {{0}}, float scale = {{{scale}}}, int64 window = {{{window}}}> {{
         before = LessOrEqual(places, rows) gap = Sub(rows, places) near = Less(gap, window)
-        both = And(before, near) seen = And(both, real) mask = Where(seen, zero, fill)
+        both = And(before, near) seen = And(both, real) hiding = Where(seen, zero, fill)
+        mask = {"Add(hiding, bias)" if is_biased else "Identity(hiding)"}
         {turning if turned else "raw = MatMul(q, k)"}
         scaled = Mul(raw, scale) masked = Add(scaled, mask)
         p = Softmax<axis = -1>(masked) {guard} y = MatMul(w, v) }}"""
@@ -64,6 +66,16 @@ def test_the_outputs_stay(fill, window, guard, turned):
     feeds += [feed(24, padding=7), feed(9, padding=9), feed(9, width=1), feed(5, batch=0)]
     feeds += [spoilt(name, n) for name in "qkv" for n in (np.nan, np.inf, 3e37, -3e37)]
     assert_same_outputs(original, tiled, feeds)
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
+def test_a_bias_at_a_hidden_key_still_counts(number):
+    original = attention(LOWEST, guard="w = Cast<to = 1>(p)", is_biased=True)
+    tiled, count = skipping(original)
+    bias = signal(24)
+    bias[13] = number
+    assert count == 1
+    assert_same_outputs(original, tiled, [feed(24) | {"bias": bias}])
 
 
 @pytest.mark.parametrize(("window", "keys"), [(1000, [4, 8, 12, 16, 20, 24]), (5, [4, *[8] * 5])])
