@@ -16,6 +16,7 @@ from onnx_memopt.ops.factors.cuts import Cut, Placement, factors_of, place
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.ops.record import Trait
+from onnx_memopt.passes.canonicalise.quantisers import settled
 
 _TO_THE_END = 2**63 - 1
 
@@ -25,8 +26,9 @@ def narrowed(original: ir.Model, wanted: Wanted, sizes: Sizes, *, pushes: bool =
     if wanted.picks and original.opset_imports.get("", 0) < FIRST_OPSET:
         raise InputError(f"slicing an output needs opset {FIRST_OPSET}; convert the model first")
     model = working_copy(original, inlined=pushes)
+    model.graph.sort()
+    model = settled(model, sizes)
     graph = model.graph
-    graph.sort()
     for value in [value for value in graph.outputs if value.name in wanted.dropped]:
         graph.outputs.remove(value)
     _remove_idle_work(graph)
