@@ -11,7 +11,9 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, Goal
+from onnx_memopt.graph.editing import adopt
 from onnx_memopt.options import make_goal
+from onnx_memopt.passes.canonicalise.quantisers import settled
 
 
 class MemoryPass(ir.passes.InPlacePass):
@@ -27,6 +29,7 @@ class MemoryPass(ir.passes.InPlacePass):
 
     name: ClassVar[str]
     """What the pass is called on the command line and in reports."""
+    only_annotates: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -60,7 +63,11 @@ class MemoryPass(ir.passes.InPlacePass):
         goal = self._goal
         if not self._has_sizes:
             goal = dataclasses.replace(goal, sizes=resolve_sizes(model, self._shapes, self._dims))
-        return ir.passes.PassResult(model, self.run(model, goal))
+        work = model if self.only_annotates else settled(model, goal.sizes)
+        is_modified = self.run(work, goal)
+        if is_modified and work is not model:
+            adopt(model, work)
+        return ir.passes.PassResult(model, is_modified)
 
     @abc.abstractmethod
     def run(self, model: ir.Model, goal: Goal) -> bool:

@@ -59,6 +59,7 @@ class BufferSharePass(MemoryPass):
     """Store the plan. Without inplace-inferer before it, each value has a buffer of its own."""
 
     name = "buffer-share"
+    only_annotates = True
 
     def run(self, model: ir.Model, goal: Goal) -> bool:
         shapes, graphs = planning_shapes(model, goal.sizes), scopes(model)

@@ -167,6 +167,7 @@ class InplaceInfererPass(MemoryPass):
     """Grant each declared pair whose input nothing needs afterwards. The graph does not change."""
 
     name = "inplace-inferer"
+    only_annotates = True
     _grants: dict[ir.Graph, Grants] | None = None
 
     def run(self, model: ir.Model, goal: Goal) -> bool:

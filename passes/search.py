@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt, working_copy
 from onnx_memopt.passes.base import MemoryPass
+from onnx_memopt.passes.canonicalise.quantisers import settled
 from onnx_memopt.passes.no_pattern import is_worth_wrapping
 from onnx_memopt.passes.rounds import RESOLUTION, Plan, Round, Summaries
 from onnx_memopt.search.offers import Proposal, Refusal, Site
@@ -89,7 +90,7 @@ class Search:
     def __init__(self, model: ir.Model, goal: Goal, passes: Sequence[SearchPass]) -> None:
         self._goal, self._declined = goal, {each.name: each.declines(model) for each in passes}
         self._passes = [each for each in passes if self._declined[each.name] is None]
-        first = Round(working_copy(model, inlined=True), goal)
+        first = Round(settled(working_copy(model, inlined=True), goal.sizes), goal)
         estimate = first.estimate
         self._seconds = max(estimate.seconds, 1e-9)
         self._fixed_bytes = estimate.weight_bytes + estimate.runtime_bytes
