@@ -1,8 +1,9 @@
 """The differential fuzzer's long mode: rewrite drawn graphs by force, and compare on the runtime.
 
-    python -m benchmarks.fuzz [--graphs 5000] [--seed 0] [--kind chain|branched|network]
+    python -m benchmarks.fuzz [--graphs 5000] [--seed 0] [--kind KIND] [--portable]
 
-A chain is a few calls of any operators, and a network is deep in windowed ones.
+A chain is a few calls of any operators, a network is deep in windowed ones, and a hazard is a
+pattern that rewrites easily get wrong. One chain in eight is a hazard.
 `--seed N --graphs 1` repeats a finding. The exit code is 1 if there was one.
 """
 
@@ -14,6 +15,7 @@ import sys
 
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.differences import KINDS
+from tests.fuzz.portability import OLD_VERSION, install_old_runtime
 
 
 def main() -> int:
@@ -21,10 +23,18 @@ def main() -> int:
     parser.add_argument("--graphs", type=int, default=5000, help="how many to tile")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--kind", choices=KINDS, default="chain", help="what to draw")
+    parser.add_argument(
+        "--portable",
+        action="store_true",
+        help="also hold results to onnx.checker, to a save and reload by the runtime, and to "
+        f"runtime {OLD_VERSION}, which is installed under ~/.cache on first use",
+    )
     arguments = parser.parse_args()
+    if arguments.portable:
+        install_old_runtime()
     counts: collections.Counter[str] = collections.Counter()
-    for outcome in outcomes(arguments.seed, arguments.kind):
-        counts.update({"drawn", *outcome.rewrites})
+    for outcome in outcomes(arguments.seed, arguments.kind, is_portable=arguments.portable):
+        counts.update({"drawn", *outcome.rewrites, *outcome.checks})
         counts.update(comparisons=outcome.comparisons, excused=outcome.excused)
         counts.update(faults=outcome.fault is not None)
         if outcome.fault:

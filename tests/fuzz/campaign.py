@@ -9,19 +9,19 @@ from tests.fuzz.differences import Outcome, examine
 _PATIENCE_SECONDS = 120
 
 
-def _serve(first_seed, kind, pipe):
+def _serve(first_seed, kind, is_portable, pipe):
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the infinities fed on purpose
     for seed in itertools.count(first_seed):
-        pipe.send(examine(seed, kind, lambda: pipe.send(None)))
+        pipe.send(examine(seed, kind, lambda: pipe.send(None), is_portable=is_portable))
         pipe.recv()
 
 
-def outcomes(first_seed=0, kind="chain"):
+def outcomes(first_seed=0, kind="chain", *, is_portable=False):
     """One for each seed, without end. An original that kills the runtime gives an empty one."""
     context, seed = multiprocessing.get_context("spawn"), first_seed
     while True:
         pipe, far_end = context.Pipe()
-        child = context.Process(target=_serve, args=(seed, kind, far_end), daemon=True)
+        child = context.Process(target=_serve, args=(seed, kind, is_portable, far_end), daemon=True)
         child.start()
         far_end.close()
         is_rewriting = False

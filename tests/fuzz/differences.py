@@ -15,10 +15,12 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import can_write_out, written_out
+from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.passes.canonicalise.concatenations import can_split_readers, split_readers
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
+from onnx_memopt.passes.canonicalise.quantisers import settled
 from onnx_memopt.passes.canonicalise.resizing import can_gather, gather_rows
 from onnx_memopt.passes.no_pattern import wrap
 from onnx_memopt.passes.tile.growth import Grower
@@ -28,12 +30,29 @@ from onnx_memopt.search.offers import Site
 from onnx_memopt.target.timeline import build_timeline
 from tests.fuzz.branches import Branched
 from tests.fuzz.graphs import Chain
+from tests.fuzz.hazards import Hazard
 from tests.fuzz.networks import Network
+from tests.fuzz.portability import Portability
 from tests.helpers import session
 from tests.tiling import forms_in, random_stream, stream_forms
 
-KINDS = {"chain": Chain, "branched": Branched, "network": Network}
-_REWRITES = 2
+_SEEDS_FOR_A_HAZARD = 8
+
+
+def _chain_or_hazard(seed):
+    """Hazards take even seeds, since the odd ones give each operator its turn."""
+    turn, rest = divmod(seed, _SEEDS_FOR_A_HAZARD)
+    return Hazard(seed, turn) if rest == 2 else Chain(seed)
+
+
+KINDS = {
+    "chain": _chain_or_hazard,
+    "hazard": lambda seed: Hazard(seed, seed),
+    "branched": Branched,
+    "network": Network,
+}
+_REWRITES, _REWRITES_OF_A_HAZARD = 2, 3
+_SENTINEL_GAP = 1e4
 _NUDGES = 6
 _MOST_FLAT_TILES = 4
 _SEEDS_FOR_A_FLAT_REWRITE = 4
@@ -45,6 +64,8 @@ class Outcome:
     operators: list[str] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
     """The kinds applied (`tile`, `spell_out`, `gather`, `wrap`), and the forms of the loops."""
+    checks: list[str] = field(default_factory=list)
+    """The kind of hazard, if it is one, and the steps of portability that the original passes."""
     comparisons: int = 0
     excused: int = 0
     """Comparisons that differ only where the original does when its floats are nudged."""
@@ -171,7 +192,7 @@ def _written_out(model, forms):
 
 
 def _rewritten(model, sizes, rng, forms):
-    result = model.clone()
+    result = settled(model.clone(), sizes)
     applied = {
         "spell_out": rng.random() < 0.7 and _spelled_out(result, sizes),
         "gather": any(n.op_type == "Resize" for n in result.graph)
@@ -181,13 +202,14 @@ def _rewritten(model, sizes, rng, forms):
         "tile again": rng.random() < 0.2 and _tiled(result, sizes, rng, forms),
     }
     result, forms = _written_out(result, forms)
+    applied["skip"] = skip_hidden_keys(result, Goal(sizes))
     applied["wrap"] = rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64]))
     return result, [*(kind for kind, is_applied in applied.items() if is_applied), *forms]
 
 
 def _rewritten_in_loops(model, sizes, rng, forms):
     """One loop or several in a row, and at times another inside one of them."""
-    result, loops = model.clone(), rng.choice([1, 1, 2, 3])
+    result, loops = settled(model.clone(), sizes), rng.choice([1, 1, 2, 3])
     if rng.random() < 0.3 and _gathered(result, sizes):
         forms.add("gather")
     if rng.random() < 0.5 and _summed(result, sizes):
@@ -241,12 +263,19 @@ def _run(running, feed):
     return running.run(None, feed, options)
 
 
+def _scale(wanted):
+    """The largest magnitude below the first wide gap. A value above that is its own scale."""
+    own = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))
+    sizes = np.unique(own[own > 0])
+    gaps = np.flatnonzero(sizes[1:] / _SENTINEL_GAP > np.maximum(sizes[:-1], 1))
+    return np.maximum(own, sizes[gaps[0]] if gaps.size else sizes.max(initial=0))
+
+
 def _apart(wanted, got, share):
     if wanted.dtype.kind != "f":
         return wanted != got
     wanted, got = wanted.astype(float), got.astype(float)
-    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return ~np.isclose(got, wanted, 0, share * largest, equal_nan=True)
+    return ~np.isclose(got, wanted, 0, share * _scale(wanted), equal_nan=True)
 
 
 def _nudged(feed, seed, step):
@@ -266,11 +295,11 @@ def _in_double(model, feed):
         return ReferenceEvaluator(ir.to_proto(model)).run(None, wide)
 
 
-def _compare(chain, original, result, feed, is_half):
+def _compare(chain, feed, is_half, original, result):
     """Returns whether a difference was excused, as where a threshold magnifies rounding."""
     where, is_excused = sizes_of(feed).shapes, False
     share, step = (2e-3, 1e-3) if is_half else (1e-4, 4e-6)
-    for index, (wanted, got) in enumerate(zip(_run(original, feed), result, strict=True)):
+    for index, (wanted, got) in enumerate(zip(original, result, strict=True)):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), (
             f"output {index} is {got.shape}, not {wanted.shape}, at {where}"
         )
@@ -287,7 +316,12 @@ def _compare(chain, original, result, feed, is_half):
                 nudge = functools.partial(_nudged, seed=seed, step=step)
                 moved = _run(session(chain.model(nudge)), nudge(feed))[index]
                 wrong &= ~_apart(wanted, moved, share / 2)
-        if wrong.any() and (exact := _in_double(chain.model(), feed)):
+        # A hazard is where the runtime departs from the standard, and a result must do so too.
+        if (
+            wrong.any()
+            and not isinstance(chain, Hazard)
+            and (exact := _in_double(chain.model(), feed))
+        ):
             wrong &= _apart(exact[index].astype(got.dtype), got, share)
         assert not wrong.any(), (
             f"output {index} has {got[wrong][:3]} for {wanted[wrong][:3]} "
@@ -306,7 +340,7 @@ def _runs_on(running, feed):
         return not log.tell()
 
 
-def examine(seed, kind="chain", on_rewriting=lambda: None):
+def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False):
     """`on_rewriting` is called once the original has run: a later crash is the rewrite's."""
     chain, outcome = KINDS[kind](seed), Outcome(seed)
     rewritten = _rewritten_in_loops if kind == "network" else _rewritten
@@ -319,20 +353,29 @@ def examine(seed, kind="chain", on_rewriting=lambda: None):
         return outcome
     values = [*feeds[0].values(), *chain.trials[0].values.values()]
     is_half = any(array.dtype == np.float16 for array in values)
+    is_hazard, portability = isinstance(chain, Hazard), None
+    outcome.checks += [chain.name] if is_hazard else []
+    if is_portable:
+        portability = Portability(model, feeds[0], _run(original, feeds[0]))
+        outcome.checks += portability.passed
     on_rewriting()
     try:
         assert_shapes_hold(model, feeds)
         # Flat tiles are many nodes to load, so only some graphs get them.
-        flat = [{"flat"}] if seed % _SEEDS_FOR_A_FLAT_REWRITE == 0 else []
-        for forms in [*(set() for _ in range(_REWRITES)), *flat]:
+        flat = [{"flat"}] if is_hazard or seed % _SEEDS_FOR_A_FLAT_REWRITE == 0 else []
+        count = _REWRITES_OF_A_HAZARD if is_hazard else _REWRITES
+        for forms in [*(set() for _ in range(count)), *flat]:
             result, kinds = rewritten(model, sizes_of(feeds[0]), chain.random, forms)
             outcome.rewrites += kinds
             if kinds:
                 running, new_warnings = load(result)
                 assert warnings or not new_warnings, new_warnings
                 for feed in feeds:
-                    outcome.excused += _compare(chain, original, _run(running, feed), feed, is_half)
+                    both = _run(original, feed), _run(running, feed)
+                    outcome.excused += _compare(chain, feed, is_half, *both)
                     outcome.comparisons += 1
+                if portability:
+                    portability.hold(result, functools.partial(_compare, chain, feeds[0], is_half))
     except Exception as error:
         graph = "\n  ".join([f"opset {chain.opset}, {np.dtype(chain.real)}", *chain.lines])
         outcome.fault = f"{type(error).__name__}: {error}\n  after {outcome.rewrites}, {graph}"

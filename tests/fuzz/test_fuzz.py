@@ -6,6 +6,7 @@ import itertools
 
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.graphs import OPERATORS
+from tests.fuzz.hazards import HAZARDS
 
 LOOP_FORMS = {
     *("carried rows", "unpadded convolution", "remade skip", "nested"),
@@ -31,9 +32,11 @@ def test_no_forced_rewrite_changes_an_output():
         found = list(itertools.islice(stream, 2 * len(OPERATORS)))
     assert [f"seed {each.seed}: {each.fault}" for each in found if each.fault] == []
     assert {name for each in found for name in each.operators} == set(OPERATORS)
+    assert {name for each in found for name in each.checks} == set(HAZARDS)
     graphs = collections.Counter(kind for each in found for kind in set(each.rewrites))
     assert graphs["tile"] >= 0.7 * len(found)
     assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap", "flat")) >= 5
+    assert graphs["skip"]
     assert sum(each.excused for each in found) <= 0.01 * sum(each.comparisons for each in found)
 
 

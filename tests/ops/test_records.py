@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.ops.factors.cuts import why_not_cut
+from onnx_memopt.ops.factors.cuts import factors_of, why_not_cut
 from onnx_memopt.ops.families import BUILT_IN
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait
@@ -87,6 +87,20 @@ def test_shapes_purity_and_cuts(call, cuts):
     for _, region in tilings:
         cut = list(region.placements.values())[-1].outputs[0]
         assert cut is None or why_not_cut(node, shapes, cut.axis) == ""
+
+
+@pytest.mark.parametrize(("call", "cuts"), EVERY_CALL)
+def test_no_value_fails_a_kernel_that_claims_so(call, cuts):
+    model, feed = call.model(), call.feed(SIZES[-1])
+    running, node, shapes = session(model), model.graph[-1], infer_shapes(model, sizes_of(feed))
+    cut = {i for f in factors_of(node, shapes) for i, a in enumerate(f.inputs) if a is not None}
+    for index in cut:
+        name = node.inputs[index].name
+        if name in feed and not BUILT_IN[call.operator].may_fail(node, shapes, index):
+            is_real = feed[name].dtype.kind == "f"
+            for number in (0, 1e30, -np.inf, np.nan) if is_real else (0, -(2**30), 2**30):
+                odd = np.full(feed[name].shape, number).astype(feed[name].dtype)
+                running.run(None, feed | {name: odd})
 
 
 def pairs():
