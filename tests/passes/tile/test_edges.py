@@ -223,8 +223,8 @@ def test_a_row_of_nans_leaves_the_range_that_several_threads_find(row):
 
 def test_a_frame_that_float32_loses_stays_lost():
     text = 'g (float[1, N, 1] x) => (float[] y) { y = STFT(x, step, "", length) }'
-    model = parse(text, {"step": np.array(4001), "length": np.array(2)})
-    feeds = [{"x": np.ones((1, 4001 * frames + 2, 1), np.float32)} for frames in (40, 4197, 4196)]
+    model = parse(text, {"step": np.array(2205), "length": np.array(2)})
+    feeds = [{"x": np.ones((1, 2205 * frames + 2, 1), np.float32)} for frames in (40, 7609, 7608)]
     checked_tilings(model, feeds, 1, units=8)
 
 
