@@ -14,7 +14,7 @@ import pytest
 
 from onnx_memopt import optimize
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.no_pattern import wrap
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.units import GIB
 from tests.files import ROOT
 from tests.helpers import parse, run, signal

@@ -9,6 +9,7 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import copy_node, is_no_op, weight_of
 from onnx_memopt.ops.nodes import is_dequantiser
+from onnx_memopt.target.packing import needs_local_filters
 
 COPIES_OF_EMBEDDED_FILTERS = 1.2
 """What the runtime holds more, while it loads, for embedded weights inside a subgraph."""
@@ -29,7 +30,7 @@ class LocalWeights:
     def local(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         """What `reader` should read for `value` inside the subgraph."""
         nbytes = self._shapes.nbytes(value) if value in self._shapes.fixed else None
-        is_filter = self._moves_filters and reader.op_type in ("Conv", "BatchNormalization")
+        is_filter = self._moves_filters and needs_local_filters(reader, self._shapes)
         # The runtime fails to load a quantised matrix that lies outside the graph that fuses it,
         # and packs integer filters only from nearby.
         is_quantised = is_dequantiser(reader) or reader.op_type == "QLinearConv"

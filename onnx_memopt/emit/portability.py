@@ -24,6 +24,13 @@ _MOST_SERIALS_OF_A_NODE = 6  # a filter, a bias, a result, and the reorderings o
 _FIRST_OPSET_OF_COUNTED_SPLIT = 18
 
 
+def needs_portability(model: ir.Model, shapes: Shapes) -> bool:
+    """Whether the model holds anything that those faults concern: windows, or float16."""
+    has_windows = any(node.op_type.endswith(("Conv", "Pool")) for node in model.graph.all_nodes())
+    types = (fact.dtype for fact in shapes.facts.values())
+    return has_windows or bool(model.functions) or ir.DataType.FLOAT16 in types
+
+
 def make_portable(model: ir.Model, sizes: Sizes) -> None:
     """Edit a sorted model in place. A second call adds nothing."""
     nodes = list(model.graph.all_nodes())

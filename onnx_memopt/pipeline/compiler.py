@@ -17,6 +17,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.modelio.carry import names_used_in_training
 from onnx_memopt.passes.base import MemoryPass, SearchPass
+from onnx_memopt.passes.canonicalise.quantisers import settled
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY
 from onnx_memopt.pipeline.catalogue import Entry
 from onnx_memopt.plan.records import PLAN_KEY
@@ -99,7 +100,7 @@ class Compiler:
             canonical.model,
             self._goal,
             [each for each in map(self._made, searching) if isinstance(each, SearchPass)],
-            original_seconds=() if is_original else [e.seconds for e in self._analysed.estimates],
+            original=None if is_original else self._analysed,
             restates=self._restates,
             watch=self._watch,
         )
@@ -123,6 +124,7 @@ class Compiler:
         model.graph.sort()
         for function in model.functions.values():
             function.sort()
+        model = settled(model, self._goal.sizes) if self._entries else model
         for entry in self._entries:
             with self._watch(entry.name):
                 each = self._made(entry)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import written_out
+from onnx_memopt.emit.portability import make_portable, needs_portability
 from onnx_memopt.emit.wrap import apply_wrap, can_wrap
 from onnx_memopt.errors import InputError
 from onnx_memopt.graph.builder import restart_serials
@@ -100,6 +101,8 @@ class Recipes:
         if recipe.wrap and self._wrapper:
             with self._watch(self._wrapper):
                 apply_wrap(model, infer_shapes(model, goal.sizes), goal, recipe.wrap)
+        if needs_portability(analysed.model, analysed.shapes):
+            make_portable(model, goal.sizes)
         return model
 
     def prefixes(self, recipe: Recipe) -> list[Recipe]:

@@ -53,17 +53,20 @@ class Search:
         goal: Goal,
         proposers: Sequence[Proposer],
         *,
-        original_seconds: Sequence[float] = (),
+        original: AnalysedModel | None = None,
         restates: bool = True,
         watch: Watch = contextlib.nullcontext,
     ) -> None:
-        """`original_seconds` are those at each size, if the model is not the original."""
+        """Times are shares of the `original`'s, if the model has been changed already."""
         self._declined = {each.name: each.declines(model, goal) for each in proposers}
         self._proposers = [each for each in proposers if self._declined[each.name] is None]
         self._goal, self._watch = goal, watch
         self.start = AnalysedModel(working_copy(model, inlined=True), goal)
         self.recipes = Recipes(self.start, self._proposers, watch)
-        self._original_seconds = original_seconds or [e.seconds for e in self.start.estimates]
+        # Where only a run can tell how much work is left, it is taken to be all that there was.
+        if original is None or len(original.estimate.unsized) < len(self.start.estimate.unsized):
+            original = self.start
+        self._original_seconds = [each.seconds for each in original.estimates]
         estimate = self.start.estimate
         self.least_bytes = estimate.weight_bytes + estimate.runtime_bytes + estimate.output_bytes
         """The part of the peak that no tile changes."""

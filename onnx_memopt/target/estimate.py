@@ -17,6 +17,7 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 from onnx_memopt.target.control import busy_trip_count, is_flat, written_nodes
 from onnx_memopt.target.loading import Loading, estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
@@ -116,7 +117,8 @@ class Estimate:
         # A region that is nearly filled would spill at the least error of the replay.
         region_bytes = 1 << (3 * (self.activation_bytes + self.scratch_bytes) // 2).bit_length()
         # Just above a power of two, a request makes the arena take a region of twice its size.
-        return [Wrap(), Wrap(region_bytes // 2 + 1), Wrap(region_bytes + 1)]
+        requests = (0, region_bytes // 2 + 1, region_bytes + 1)
+        return [Wrap(nbytes) for nbytes in requests if nbytes <= MOST_RESERVED_BYTES]
 
     def wrapped_peak_bytes(self, wrap: Wrap) -> int:
         loading = self._wrapped_loading

@@ -13,7 +13,7 @@ from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.fusion import Operation
-from onnx_memopt.target.packing import packs
+from onnx_memopt.target.packing import needs_local_filters, packs
 from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, widening
 from onnx_memopt.units import KIB, MIB
 
@@ -78,7 +78,7 @@ def estimate_loading(
     """
     weights = _stored_weights(model.graph, shapes, goal, 0)
     if is_wrapped:  # What is folded moves in too, by the depth of its node.
-        filters = {value for value, op in lowered.weight_reads if op in lowered.blocked}
+        filters = {v for v, op in lowered.weight_reads if needs_local_filters(op.node, shapes)}
         for value, weight in weights.items():
             weight.depth += weight.depth > 0 or value in filters
         lowered = replace(lowered, depths={node: d + 1 for node, d in lowered.depths.items()})
@@ -93,7 +93,9 @@ def estimate_loading(
         return Loading(resident, 0, resident)
 
     own = _RUNTIME_BYTES + NODE_BYTES * sum(1 for _ in written_nodes(model.graph, shapes)) + nested
-    other = own + _stranded_bytes(weights.values())
+    # Each level is copied once more on its way there, which leaves holes for what comes later.
+    holes = sum(w.nbytes * w.depth for w in embedded if w.nbytes <= _LARGEST_HEAP_BYTES)
+    other = own + max(_stranded_bytes(weights.values()), holes)
     untouched = sum(min(w.read_bytes, w.nbytes) for w in counted if w.is_mapped)
     parsing = max((weight.nbytes for weight in embedded), default=0)
     peak = max(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.work import Work, unpacked
 
@@ -20,6 +21,17 @@ def packs(node: ir.Node, index: int, rank: int) -> bool:
     """Whether the kernel packs that input, given a constant of so many axes, and then drops it."""
     is_stack = node.op_type.endswith("MatMul") and rank != 2
     return index in _PACKED_INPUTS.get(node.op_type, ()) and not is_stack
+
+
+def needs_local_filters(node: ir.Node, shapes: Shapes) -> bool:
+    """Whether the runtime reorders or folds the node's weights, if they lie in its own graph."""
+    if node.op_type != "Conv":
+        return node.op_type == "BatchNormalization"
+    folds = (
+        reader.op_type in ("BatchNormalization", "Add", "Mul") and reader.inputs[1] in shapes.fixed
+        for reader in node.outputs[0].consumers()
+    )
+    return len(shapes.concrete(node.inputs[1]) or ()) == 4 or any(folds)
 
 
 def repacking_seconds(nbytes: int) -> float:

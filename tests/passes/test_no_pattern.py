@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks import harness
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import NoPatternPass
-from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import GIB, MIB

@@ -8,9 +8,9 @@ import pytest
 from onnx_memopt import Session
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.portability import make_portable
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.modelio import load_model
 from onnx_memopt.passes import TilePass
-from onnx_memopt.passes.no_pattern import wrap
 from tests.helpers import assert_same_outputs, run, session
 from tests.portable import MODELS, rewritten, sizes_of
 

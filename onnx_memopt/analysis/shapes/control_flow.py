@@ -12,7 +12,9 @@ from onnx_memopt.ops import contents
 from onnx_memopt.ops.arithmetic import ARITHMETIC
 from onnx_memopt.ops.dims import ONE, Dim, dim, minimum, symbol, unknown
 from onnx_memopt.ops.facts import Dims, Fact, Shapes
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name
+from onnx_memopt.ops.record import Trait
 
 Walk: TypeAlias = Callable[[ir.Graph, Sequence[Fact]], list[Fact]]
 FIRST_OPSET_OF_PLAIN_SCAN = 9
@@ -177,17 +179,20 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
     return [*carried, *(_stacked(fact, trips) for fact in loose)]
 
 
-def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int]:
+def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int | None]:
     """What tables hold for the step that is numbered zero, if they are computed from the steps."""
 
     @functools.cache
-    def first_row(value: ir.Value | None) -> int:
+    def first_row(value: ir.Value | None) -> int | None:
         elements, maker = shapes.elements(value) or (), value.producer() if value else None
         if len(elements) == 1:
-            return elements[0].hint or 0
-        if maker is None or (rule := ARITHMETIC.get(operator_name(maker))) is None:
-            return 0
-        return rule(shapes, *(dim(first_row(each)) for each in maker.inputs)).hint or 0
+            return elements[0].hint
+        if maker is None or has_trait(maker, Trait.VIEW):
+            return 0 if maker else None
+        rule, rows = ARITHMETIC.get(operator_name(maker)), [*map(first_row, maker.inputs)]
+        if rule is None or None in rows:
+            return None
+        return rule(shapes, *(dim(row or 0) for row in rows)).hint
 
     return first_row
 
@@ -207,7 +212,9 @@ def _scan(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
         trips, dims = fact.dims[axis], (*fact.dims[:axis], *fact.dims[axis + 1 :])
         # A scanned index is sized as on the first step.
         is_index = fact.dtype == ir.DataType.INT64 and all(size == 1 for size in dims)
-        first = contents.array([unknown(first_row(value))], [1] * len(dims)) if is_index else None
+        first = (
+            contents.array([unknown(first_row(value) or 0)], [1] * len(dims)) if is_index else None
+        )
         steps.append(Fact(fact.dtype, dims, first, fact.guessed))
     carried, per_step = _iterate(attribute(node, "body"), shapes, walk, [], facts[:-count], steps)
     axes = attribute(node, "scan_output_axes", [0] * len(per_step))
