@@ -16,6 +16,7 @@ from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut, Placement, factors_of, place
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.shaping import element_count
 from onnx_memopt.passes.tile.bodies import factors_through, has_own_bodies, operands
@@ -47,6 +48,7 @@ class Grower:
         self._factors: dict[ir.Node, Sequence[Factor]] = {}
         self._followed: set[tuple[ir.Node, tuple[int | None, ...]]] = set()
         self._generators: dict[tuple[ir.Value, Cut], Placements | None] = {}
+        self.has_dequantisers = any(map(is_dequantiser, timeline.order))
         self.skips: set[ir.Value] = set()
         """Values that wait so long that any operator may make them again."""
         self._captures: dict[ir.Value, list[tuple[ir.Node, int]]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -228,6 +229,7 @@ class Ladders:
         return Tiling(rung.units, rung.trips, nbytes, once, most, stream)
 
 
+@functools.lru_cache
 def _trip_counts(units: int, tile: int, rung: float) -> list[int]:
     counts = set()
     while tile < units:

@@ -51,6 +51,7 @@ class Surveyor:
         shared = {buffer for family in self._families for buffer in family.buffers}
         self._terrain = Terrain(site.timeline, site.shapes, shared)
         self._quotes: dict[Hashable, list[_Quote]] = {}
+        self._has_region: dict[Hashable, bool] = {}
         self._offered: set[tuple[int, Hashable]] = set()
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
         pairs = zip(site.timeline.live_bytes, self._pricer.shared_bytes, strict=True)
@@ -118,23 +119,21 @@ class Surveyor:
     def _quoted(self, growth: Growth, floor_bytes: int) -> Iterator[tuple[range, _Quote]]:
         refused: list[range] = []
         looks: dict[range, Hashable] = {}
-        known: set[Hashable] = set()
         for span in self._terrain.spans(growth, floor_bytes):
             # More nodes never make for fewer loops.
             if any(span.start <= other.start and other.stop <= span.stop for other in refused):
                 continue
             look = self._look(growth, span)
-            if (span.start, look) not in self._offered:
-                self._offered.add((span.start, look))
-                if (
-                    look in self._quotes
-                    or look in known
-                    or any(self._region(growth, span, g) for g in (True, False))
-                ):
-                    looks[span] = look
-                    known.add(look)
-                else:
-                    refused.append(span)
+            if (span.start, look) in self._offered:
+                continue
+            self._offered.add((span.start, look))
+            if look not in self._has_region:
+                regions = (self._region(growth, span, generates) for generates in (True, False))
+                self._has_region[look] = any(regions)
+            if self._has_region[look]:
+                looks[span] = look
+            else:
+                refused.append(span)
         # Carried rows take long to price, and serve long regions between low valleys.
         carried, room = self._timeline.carried_bytes, _NODES_TO_STREAM * len(growth.placements)
         for span in sorted(looks, key=lambda s: (carried[s.start] + carried[s.stop]) / len(s) ** 2):

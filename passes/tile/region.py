@@ -84,7 +84,7 @@ def build_region(
     step_of, shapes = grower.timeline.step_of, grower.shapes
     placements = _component(growth.placements, seed, lambda node: step_of[node] in span)
     generated: set[ir.Node] = set()
-    for value, cut in _boundary(placements):
+    for value, cut in _boundary(placements) if least_generated_bytes < math.inf else ():
         if (shapes.nbytes(value) or 0) >= least_generated_bytes:
             found = grower.generator(value, cut) or {}
             if seed not in found or value.producer() not in placements:
@@ -117,9 +117,11 @@ def keeping_inputs(grower: Grower, region: Region) -> Region | None:
 
 def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None:
     """The node of the region that hands this input over as a tile."""
-    value, cut = operands(node, placements[node])[index], placements[node].inputs[index]
-    producer = None if value is None else value.producer()
-    if value is None or cut is None or producer is None or producer not in placements:
+    placement = placements[node]
+    if (cut := placement.inputs[index]) is None:
+        return None
+    value = operands(node, placement)[index]
+    if value is None or (producer := value.producer()) is None or producer not in placements:
         return None
     return producer if cut.matches(placements[producer].outputs[value.index() or 0]) else None
 
@@ -179,7 +181,7 @@ def _boundary(placements: Placements) -> Iterator[tuple[ir.Value, Cut]]:
 def _dequantisers(grower: Grower, placements: Placements) -> list[tuple[ir.Node, Placement]]:
     """Those at the boundary. Each must be on its reader's side, so the integers cross instead."""
     found = []
-    for value, cut in _boundary(placements):
+    for value, cut in _boundary(placements) if grower.has_dequantisers else ():
         node = value.producer()
         if node is not None and is_dequantiser(node):
             placement = grower.place(node, 0, cut, is_input=False)
