@@ -31,7 +31,7 @@ _EFFORT_NODES, _MOST_TRIES = 6000, 8
 """Selections are built until so many nodes are analysed, which takes about three seconds."""
 _NEARLY_FREE = 1.05
 """The time of the loops that a later round looks inside. Dearer ones leave a limit no room."""
-_WORTH_A_ROUND = 0.75
+_CLEARLY_LOWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,13 @@ class Search:
             cheap = [each for each in found if each.seconds <= most_seconds] or found[:1]
             if (base := min(cheap, key=self._product, default=None)) is None:
                 return
-            product = self._product(base)
-            if product > _WORTH_A_ROUND * earlier or self.least_bytes > _WORTH_A_ROUND * product:
+            self._try(base, Objective(self._goal))
+            peak_bytes = self._wrapped(base.recipe)[-1].cost.peak_bytes
+            has_room = self.least_bytes < _CLEARLY_LOWER * peak_bytes or self._tries == _MOST_TRIES
+            if not has_room or self._product(base) > _CLEARLY_LOWER * earlier:
                 return
             recipe, analysed = self.recipes.built(base.recipe)
-            rounds, earlier = [self.recipes.add_round(analysed, recipe)], product
+            rounds, earlier = [self.recipes.add_round(analysed, recipe)], self._product(base)
 
     def _propose(self, proposer: Proposer, site: Site) -> Proposal:
         with self._watch(proposer.name):
@@ -141,10 +143,9 @@ class Search:
             best = _best([each for each in plain if not each.recipe.offers], objective)
             if objective.is_met(best.cost):
                 return best
-        for count in range(self._tries + _MOST_TRIES // 2):
-            best = self._best(objective)
-            is_enough = best.recipe.offers and objective.is_met(best.cost)
-            if (count >= self._tries and is_enough) or not self._try_likeliest(objective, best):
+        # Once the effort is spent, only a great promise or a missed goal is worth another try.
+        for share in [1 - RESOLUTION] * (self._tries - 1) + [_CLEARLY_LOWER] * (_MOST_TRIES // 2):
+            if not self._try_likeliest(objective, self._best(objective), share):
                 break
         for each in self._proposers:
             self._try_options(self._best(objective), each.name)
@@ -161,15 +162,15 @@ class Search:
         )
         return _best(list(worthwhile), objective)
 
-    def _try_likeliest(self, objective: Objective, best: Candidate, least_gain: float = 0) -> bool:
-        """Build the selection that promises most, unless that is no more than the best gives."""
+    def _try_likeliest(self, objective: Objective, best: Candidate, share: float) -> bool:
+        """Build the selection that promises most, if that is below a `share` of the best's peak."""
         untried = (each for each in self.recipes.selections if each not in self._tried)
         promises = {each: self._predicted(each, objective) for each in untried}
         selection = min(promises, key=lambda each: objective.rank(promises[each]), default=None)
         if selection is None:
             return False
         promise = promises[selection]
-        promise = replace(promise, peak_bytes=int(promise.peak_bytes * (1 + least_gain)))
+        promise = replace(promise, peak_bytes=int(promise.peak_bytes / share))
         if objective.rank(promise) >= objective.rank(best.cost) and objective.is_met(best.cost):
             return False
         self._try(selection, objective, best.recipe.choices)
@@ -250,9 +251,7 @@ class Search:
             goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, time_exponent=1)
             objective = Objective(goal)
             best = replace(self._best(objective), recipe=chosen.recipe)
-            spare_tries -= spare_tries > 0 and self._try_likeliest(
-                objective, best, 1 - _WORTH_A_ROUND
-            )
+            spare_tries -= spare_tries > 0 and self._try_likeliest(objective, best, _CLEARLY_LOWER)
             yield self._best(objective)
         yield self._wrapped(Recipe())[-1]
 
