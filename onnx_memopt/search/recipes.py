@@ -59,6 +59,8 @@ class Recipes:
         text = "no memory pattern on the second run"
         if nbytes := recipe.wrap.reserved_bytes:
             text += f", and one region of {format_bytes(2 * (nbytes - 1))} for the arena"
+        if analysed.estimate.wrapped_seconds > analysed.estimate.seconds:
+            text += "; loops now pack their matrices on each call, which tiny inputs feel"
         rewrites = (*found.rewrites, Rewrite(self._wrapper, text))
         return replace(found, wrap=recipe.wrap, rewrites=rewrites), analysed
 
