@@ -32,8 +32,8 @@ class Goal:
     budget_bytes: int | None = None
     """The whole peak, weights included."""
     max_slowdown: float = DEFAULT_MAX_SLOWDOWN
-    time_exponent: int = DEFAULT_TIME_EXPONENT
-    """Without a budget, the best result has the least peak times this power of its time."""
+    is_limit_given: bool = False
+    """Whether the user gave `max_slowdown`, and so has said that time within it is cheap."""
     external_data: bool = False
     """Whether the result will be saved with its weights beside it."""
     also_at: tuple[Sizes, ...] = ()
@@ -44,6 +44,11 @@ class Goal:
     """Whether weights are to stay in the mapped file. Peaks and the budget then leave them out."""
     flat: bool = False
     """Whether no pass may add control flow or a sequence."""
+
+    @property
+    def time_exponent(self) -> int:
+        """Without a budget, the best result has the least peak times this power of its time."""
+        return 1 if self.is_limit_given else DEFAULT_TIME_EXPONENT
 
     @property
     def device(self) -> str:

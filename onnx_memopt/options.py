@@ -30,4 +30,4 @@ def make_goal(provider: str, budget: int | str | None, max_slowdown: float | Non
         raise InputError(
             f"the allowed slowdown is a ratio of at least 1, such as 1.1, not {max_slowdown}"
         )
-    return replace(goal, max_slowdown=max_slowdown, time_exponent=1)
+    return replace(goal, max_slowdown=max_slowdown, is_limit_given=True)

@@ -167,7 +167,7 @@ def optimize(
         measured_before=reference.measurement if reference else None,
         rejected=checker.rejected if checker else None,
         goal_flags=flags,
-        search_flags=trade.search_flags(goal, entries),
+        search_flags=trade.search_flags(goal, entries, planned.passes),
     )
     races = checked.check.further_races
     report = dataclasses.replace(

@@ -64,7 +64,7 @@ def summarise(
             estimated_time_ratio=candidate.cost.time_ratios[0],
             notes=(*report.notes, *_hints(original, goal, candidate, compiler.original)),
         )
-        flags = (*goal_flags, *search_flags)
+        flags = tuple(dict.fromkeys((*goal_flags, *search_flags)))
         report = _with_trade(report, compiler, candidate, checked, rejected, flags, search_flags)
     except Exception as error:
         note = f"the estimates are not complete, after {describe_fault(error)}"

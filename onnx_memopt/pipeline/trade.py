@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from onnx_memopt.goal import DEFAULT_TIME_EXPONENT, Goal
+from onnx_memopt.goal import Goal
 from onnx_memopt.pipeline.catalogue import PASSES, Entry
 from onnx_memopt.pipeline.check import Checked
-from onnx_memopt.report.summary import AN_OUTPUT, Figures, FrontierRow, PeakParts, Remaining
+from onnx_memopt.report.summary import (
+    AN_OUTPUT,
+    Figures,
+    FrontierRow,
+    PassReport,
+    PeakParts,
+    Remaining,
+)
 from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.search import Candidate, Search
 from onnx_memopt.target.estimate import Estimate
@@ -21,15 +29,19 @@ _MOST_ROWS = 5
 def goal_flags(goal: Goal) -> tuple[str, ...]:
     """The limit and the budget, as they were given."""
     flags = [] if goal.budget_bytes is None else ["--budget", _exact_amount(goal.budget_bytes)]
-    if goal.time_exponent != DEFAULT_TIME_EXPONENT:
+    if goal.is_limit_given:
         flags += ["--max-slowdown", f"{goal.max_slowdown:g}"]
     return tuple(flags)
 
 
-def search_flags(goal: Goal, entries: Sequence[Entry]) -> tuple[str, ...]:
+def search_flags(
+    goal: Goal, entries: Sequence[Entry], reports: Sequence[PassReport]
+) -> tuple[str, ...]:
     """Those that decide which recipes there are."""
     flags = ["--external-data"] * (goal.external_data and not goal.map_weights)
     flags += ["--flat"] * goal.flat
+    if any(each.name == "shrink-memory" and each.notes for each in reports):  # It reads the limit.
+        flags += goal_flags(replace(goal, budget_bytes=None))
     flags += [entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)]
     skipped = [entry.name for entry in PASSES if entry.runs_for(goal) and entry not in entries]
     return (*flags, *(("--skip", ",".join(skipped)) if skipped else ()))

@@ -248,7 +248,7 @@ class Search:
         """The best candidate within each limit on time, and then the best without any loop."""
         spare_tries = self._tries // 2
         for limit in limits:
-            goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, time_exponent=1)
+            goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, is_limit_given=True)
             objective = Objective(goal)
             best = replace(self._best(objective), recipe=chosen.recipe)
             spare_tries -= spare_tries > 0 and self._try_likeliest(objective, best, _CLEARLY_LOWER)

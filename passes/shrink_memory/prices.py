@@ -12,7 +12,7 @@ from onnx_memopt.target.prices import PRICES, Prices, node_seconds
 _FEWEST_ROWS = 8
 _ROW_SCALE = {"cpu": 1, "cuda": 16}
 _MOST_OVERHEAD = 0.15
-"""The share of time that a batch of equal lengths may lose."""
+"""The share of time that a batch of equal lengths may lose, unless the goal allows more."""
 _NODES_ADDED_TO_A_STEP = 6
 """Running the masks ahead and picking the live rows, in the time of that many nodes."""
 
@@ -33,11 +33,10 @@ def fewest_rows_of_loop(plan: Shrinking, goal: Goal) -> int:
     seconds = [node_seconds(node, shapes, goal.device) for node in plan.loop.body]
     fixed_seconds = prices.seconds_per_node * sum(each > 0 for each in seconds)
     row_seconds = (sum(seconds) - fixed_seconds) / (plan.rows.hint or 1)
+    share = max(_MOST_OVERHEAD, goal.max_slowdown - 1 if goal.is_limit_given else 0)
     if plan.needs_all_rows:
-        _check_copying(plan, _MOST_OVERHEAD * sum(seconds), prices)
-    missing_seconds = (
-        _NODES_ADDED_TO_A_STEP * prices.seconds_per_node / _MOST_OVERHEAD - fixed_seconds
-    )
+        _check_copying(plan, share * sum(seconds), prices)
+    missing_seconds = _NODES_ADDED_TO_A_STEP * prices.seconds_per_node / share - fixed_seconds
     return max(fewest_rows(goal), math.ceil(missing_seconds / max(row_seconds, 1e-12)))
 
 

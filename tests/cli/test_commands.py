@@ -72,7 +72,7 @@ def test_json_can_have_standard_output_and_a_report_is_written(folder, capsys):
     [
         ("", "required: MODEL, -o/--output"),
         ("absent.onnx -o out.onnx", "absent.onnx: cannot be read"),
-        ("m.onnx -o .", "it is a folder"),
+        ("m.onnx -o .", "it names a folder"),
         ("m.onnx -o out.onnx --bugdet 1", "unrecognized arguments"),
         ("m.onnx -o out.onnx --budget lots", "MiB or GiB"),
         ("m.onnx -o out.onnx --max-slowdown 0.1", "at least 1"),

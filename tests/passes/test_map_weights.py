@@ -32,12 +32,12 @@ def test_no_matrix_is_copied_and_the_outputs_stay():
     assert_same_outputs(layers(), result, [{"x": signal(rows, 1024)} for rows in (8, 1, 0)])
 
 
-@pytest.mark.parametrize(("max_slowdown", "is_mapped"), [(1.1, False), (20, True)])
+@pytest.mark.parametrize(("max_slowdown", "is_mapped"), [(1.0, False), (20, True)])
 def test_filters_give_up_their_fast_layout_only_within_the_time(max_slowdown, is_mapped):
     original, result = (parse(FILTERS, {"a": (64, 64, 3, 3)}) for _ in range(2))
-    mapping = MapWeightsPass(dims={"H": 64, "W": 64}, max_slowdown=max_slowdown)
+    mapping = MapWeightsPass(dims={"H": 64, "W": 64}, budget=1, max_slowdown=max_slowdown)
     assert mapping(result).modified == is_mapped
-    assert ("filters are copied" in mapping.notes[0]) != is_mapped
+    assert ("filters that are not copied" in "".join(mapping.notes)) == is_mapped
     assert_same_outputs(original, result, [{"x": signal(1, 64, 5, 7)}])
 
 

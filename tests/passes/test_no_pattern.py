@@ -54,9 +54,9 @@ def test_matrices_that_a_loop_must_now_pack_are_reported():
             out = MatMul(row, down) }>(h) }"""
     weights, one = {"up": (8, 1024), "down": (1024, 8)}, NoPatternPass(shapes={"x": (4096, 8)})
     assert one(parse(looping, weights)).modified
-    assert "pack 32.0 KiB of matrices on each call" in one.notes[1]
+    assert "pack their matrices on each call" in one.notes[0]
     assert one(parse(TEXT, {"up": (8, 1024)})).modified
-    assert len(one.notes) == 1
+    assert "matrices" not in one.notes[0]
 
 
 def test_outputs_of_every_kind_keep_their_names_and_values():

@@ -197,6 +197,6 @@ def test_dequantised_weights_stay_beside_their_readers_or_at_the_head():
     lines = lines.replace("a4 =", "w4 = DequantizeLinear(q_w4, scale)\na4 =")
     text = f"w1 = DequantizeLinear(q_w1, scale)\n{lines}"
     original = name_nodes(parse(f"g (float[N, 8] x) => (float[N, 8] total) {{{text}}}", weights))
-    names = [node.name for node in scheduled(original, ROWS).graph]
+    names = [n.name for n in scheduled(original, ROWS).graph if n.op_type != "Flatten"]
     assert names[0] == "w1"
     assert names[names.index("w4") + 1] == "a4"

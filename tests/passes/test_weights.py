@@ -16,6 +16,7 @@ MATRIX = weight("matrix", (64, 64))
 TABLE = weight("table", (1000, 64))
 FEEDS = [{"x": signal(rows, 64)} for rows in (512, 3, 0)]
 IDS = [{"x": np.arange(rows * 3).reshape(3, rows) % 1000} for rows in (512, 1, 0)]
+LEANEST = {"budget": 1, "max_slowdown": 10}
 TWO_LAYERS = "g (float[N, 64] x {}) => (float[N, 64] y) {{ h = MatMul(x, a) y = MatMul(h, b) }}"
 TIED = """g (int64[B, T] x) => (float[B, T, 1000] y) {{
     rows = Gather(table, x)
@@ -92,7 +93,7 @@ def test_external_weights_are_compared_without_being_held(tmp_path, monkeypatch)
     hashed = []
     monkeypatch.setattr(duplicates, "digest", lambda t: hashed.append(t.name) or contents.digest(t))
     tracemalloc.start()
-    WeightsPass(shapes={"x": (4096, 64)})(model)
+    WeightsPass(shapes={"x": (16, 64)}, **LEANEST)(model)
     most_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert list(model.graph.initializers) == ["a", "c"]
@@ -121,11 +122,11 @@ def test_a_matrix_that_is_nearly_the_transpose_stays():
     assert len(result.graph.initializers) == 2
 
 
-def test_a_tie_that_costs_too_much_time_is_only_reported():
+def test_a_tie_that_costs_too_much_time_is_left():
     model = parse(TIED.format("turned = Transpose(table)"), {"table": TABLE})
     _, notes = treated(model, [IDS[1]])
-    assert "--max-slowdown would free" in notes
-    _, notes = treated(model, [IDS[1]], max_slowdown=10)
+    assert "held once" not in notes
+    _, notes = treated(model, [IDS[1]], **LEANEST)
     assert "held once" in notes
 
 
@@ -150,7 +151,7 @@ def test_folding_makes_no_large_copy(body, note, tmp_path):
     }
     used = {name: spec for name, spec in weights.items() if name in body}
     model = parse(f"g (float[N, 64] x) => (float[] y) {{ {body} y = Sin(h) }}", used)
-    result, notes = treated(model, [{"x": signal(16, 64)}, *FEEDS[1:]], max_slowdown=10)
+    result, notes = treated(model, [{"x": signal(16, 64)}, *FEEDS[1:]], **LEANEST)
     assert note in notes
     assert runtime_weight_bytes(result, tmp_path) <= runtime_weight_bytes(model, tmp_path) * 0.51
 
@@ -160,7 +161,7 @@ def test_each_unfolded_copy_is_made_just_before_its_use():
     weights = {f"half{i}": weight(f"{i}", (256, 256)).astype(np.float16) for i in range(4)}
     text = f"g (float[N, 256] x) => (float[N, 256] h4) {{ h0 = Sin(x) {' '.join(lines)} }}"
     feed = {"x": signal(64, 256)}
-    result, _ = treated(parse(text, weights), [feed], max_slowdown=10)
+    result, _ = treated(parse(text, weights), [feed], **LEANEST)
     ran = [k.op_type for k in profile(result, feed) if k.op_type in ("Cast", "MatMul")]
     assert ran == ["Cast", "MatMul"] * 4
 
@@ -168,7 +169,7 @@ def test_each_unfolded_copy_is_made_just_before_its_use():
 def test_filters_stay_constant():
     text = "g (float[1, 64, H, W] x) => (float[] y) { w = Cast<to = 1>(half) y = Conv(x, w) }"
     model = parse(text, {"half": weight("half", (256, 64, 3, 3)).astype(np.float16)})
-    assert not WeightsPass(max_slowdown=10)(model).modified
+    assert not WeightsPass(**LEANEST)(model).modified
 
 
 def test_packed_weights_are_stored_largest_first():
@@ -191,6 +192,6 @@ def test_a_mask_that_follows_from_fixed_sizes_is_not_folded(tmp_path):
         scores = Reshape(x, target)  y = Add(mask, scores)
     }"""
     model = parse(text, {"zero": np.array(0), "one": np.array(1), "last": np.array([-1])})
-    result, notes = treated(model, [{"x": signal(4, 256, 256)}], max_slowdown=10)
+    result, notes = treated(model, [{"x": signal(4, 256, 256)}], **LEANEST)
     assert "only when needed" in notes
     assert runtime_weight_bytes(result, tmp_path) < 2**13 < runtime_weight_bytes(model, tmp_path)

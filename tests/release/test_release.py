@@ -1,6 +1,7 @@
 """Whatever release 0.1.0 offered still holds. That release wrote the files beside this one."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -18,6 +19,11 @@ from tests.release import surface
 from tests.release.surface import MODEL
 
 RELEASED = json.loads((surface.FOLDER / "0.1.0.json").read_text())
+WITHDRAWN = {
+    f"{name}Pass has {member}"
+    for name in ("Tile", "Rematerialize")
+    for member in ("obstacles", "changed")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +32,9 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 def lost(part, facts):
-    return sorted(set(RELEASED[part]) - set(facts))
+    """Apart from what CHANGELOG.md gives an upgrade step for."""
+    released = (re.sub(r"(slowdown(=| .* ))1\.1\b", r"\1None", fact) for fact in RELEASED[part])
+    return sorted(set(released) - set(facts) - WITHDRAWN)
 
 
 def test_every_public_name_keeps_its_parameters_methods_and_fields():

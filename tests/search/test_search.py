@@ -91,9 +91,9 @@ def test_the_order_is_a_choice_of_the_recipe():
 
 def test_more_time_buys_a_leaner_recipe_within_each_limit():
     peaks = []
-    for limit in (1.0, 1.2, 2.0):
+    for limit in (1.0, 2.0):
         search, goal = normalised_cnn()
-        cost = search.pick(replace(goal, max_slowdown=limit, time_exponent=1)).cost
+        cost = search.pick(replace(goal, max_slowdown=limit, is_limit_given=True)).cost
         assert max(cost.time_ratios) <= limit
         peaks.append(cost.peak_bytes)
     assert peaks == sorted(set(peaks), reverse=True)

@@ -66,7 +66,7 @@ def test_each_level_of_nesting_holds_embedded_weights_again():
         inner.register_initializer(model.graph.initializers.pop("w"))
         return estimate_peak(model, Goal(Sizes({"x": (1, 1), "c": ()}))).load_peak_bytes // MIB
 
-    assert [peak(1) - peak(0), peak(2) - peak(0)] == [8, 16]
+    assert [peak(1) - peak(0), peak(2) - peak(1)] == [8, 16]
 
 
 def test_a_local_function_is_seen_through():

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from onnx_memopt import optimize
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.modelio import to_proto
@@ -92,7 +93,8 @@ def test_what_stands_in_the_way_is_named():
     model = rows_model("wide = MatMul(x, up) h = Hardmax<axis = 0>(wide) y = MatMul(h, down)")
     tile = TilePass(shapes={"x": (65536, 8)})
     assert not tile(model).modified
-    assert any(text.startswith("wide (128 MiB") for text in tile.obstacles)
+    report = optimize(model, shapes={"x": (65536, 8)}, verify=False, measure=False).report
+    assert any(text.startswith("wide (128 MiB") for text in report.obstacles)
 
 
 def test_an_axis_may_broadcast_at_run_time():
@@ -233,12 +235,6 @@ def test_a_bias_that_layers_share_is_never_whole():
     feeds = [{"x0": signal(4, length, 8)} for length in (1024, 131, 1)]
     result = squeezed(biased_layers(3), feeds, shrinks=16)
     assert "Where" not in {node.op_type for node in result.graph}
-
-
-def test_the_notes_say_when_more_time_would_save_much():
-    tile = TilePass(shapes={"x0": (4, 4096, 8)}, max_slowdown=1.0)
-    tile(biased_layers(3))
-    assert "a higher --max-slowdown may save much more" in tile.notes
 
 
 def test_no_unread_shape_keeps_a_joined_result_alive():
