@@ -67,23 +67,26 @@ class Search:
         if original is None or len(original.estimate.unsized) < len(self.start.estimate.unsized):
             original = self.start
         self._original_seconds = [each.seconds for each in original.estimates]
-        estimate = self.start.estimate
-        self.least_bytes = estimate.weight_bytes + estimate.runtime_bytes + estimate.output_bytes
-        """The part of the peak that no tile changes."""
         nodes = sum(1 for _ in self.start.model.graph.all_nodes()) * (1 + len(goal.also_at))
         self._tries = min(max(_EFFORT_NODES // (nodes + 1), 1), _MOST_TRIES)
         self._candidates: dict[Recipe, Candidate] = {}
         self._tried: dict[Selection, Cost] = {}
-        self._refusing = self.recipes.rounds[0]
+        self._first = self.recipes.rounds[0]
 
         firsts = [self.recipes.rounds[0]]
         if restates and (restated := self._restated()):
-            self._refusing = restated
+            self._first = restated
             firsts = [restated, *firsts * (self._tries == _MOST_TRIES)]
         self._plan(firsts)
         for selection in self.recipes.selections:
             if not selection.recipe.offers:
                 self._try(selection, Objective(goal))
+
+    @property
+    def least_bytes(self) -> int:
+        """The part of the peak that no tile changes."""
+        estimate = self._first.analysed.estimate
+        return estimate.weight_bytes + estimate.runtime_bytes + estimate.output_bytes
 
     def _restated(self) -> Round | None:
         # The start's own model is restated, to spare an analysis where nothing is.
@@ -262,7 +265,7 @@ class Search:
         """Why no pass frees a tensor of the model as it was given, if one of them can tell."""
         found = (
             each.refusal(site, value)
-            for site in self._refusing.sites(0)
+            for site in self._first.sites(0)
             for node in site.timeline.order
             for value in node.outputs
             if value.name == tensor

@@ -48,11 +48,11 @@ def test_the_second_run_takes_no_more_memory(tmp_path):
 
 
 def test_matrices_that_a_loop_must_now_pack_are_reported():
-    looping = """g (float[N, 8] x) => (float[N, 8] y) {
+    looping = """g (float[N, 4, 8] x) => (float[N, 4, 8] y) {
         wide = MatMul(x, up) h = Exp(wide)
-        y = Scan<num_scan_inputs = 1, body = b (float[1024] row) => (float[8] out) {
+        y = Scan<num_scan_inputs = 1, body = b (float[4, 1024] row) => (float[4, 8] out) {
             out = MatMul(row, down) }>(h) }"""
-    weights, one = {"up": (8, 1024), "down": (1024, 8)}, NoPatternPass(shapes={"x": (4096, 8)})
+    weights, one = {"up": (8, 1024), "down": (1024, 8)}, NoPatternPass(dims={"N": 4096})
     assert one(parse(looping, weights)).modified
     assert "pack their matrices on each call" in one.notes[0]
     assert one(parse(TEXT, {"up": (8, 1024)})).modified

@@ -6,9 +6,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
+from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import load_model, to_proto
 from onnx_memopt.passes import WeightsPass
 from onnx_memopt.passes.weights import contents, duplicates
+from onnx_memopt.passes.weights.folding import needless_copies, unfoldings
+from onnx_memopt.target.estimate import estimate_peak
 from tests.helpers import assert_same_outputs, parse, session, signal, weight
 from tests.profiling import profile
 
@@ -24,6 +27,17 @@ TIED = """g (int64[B, T] x) => (float[B, T, 1000] y) {{
     {}
     y = MatMul(h, turned)
 }}"""
+
+
+@pytest.fixture
+def free_unfolding(monkeypatch):
+    """Takes every unfolding before the search, which finds one copy alone no gain."""
+    monkeypatch.setattr(
+        "onnx_memopt.passes.weights.needless_copies",
+        lambda model, shapes: (
+            [*needless_copies(model, shapes)] or unfoldings(estimate_peak(model, Goal(), shapes))
+        ),
+    )
 
 
 def treated(model, feeds, **options):
@@ -141,7 +155,7 @@ def test_a_tie_that_costs_too_much_time_is_left():
         ("w = Cast<to = 1>(half) i = ArgMax<axis = 1>(x) h = Gather(w, i)", "after lookup"),
     ],
 )
-def test_folding_makes_no_large_copy(body, note, tmp_path):
+def test_folding_makes_no_large_copy(body, note, tmp_path, free_unfolding):
     weights = {
         "half": weight("half", (64, 1024)).astype(np.float16),
         "row": (1, 1024),
@@ -182,7 +196,7 @@ def test_packed_weights_are_stored_largest_first():
     assert not WeightsPass()(model).modified
 
 
-def test_a_mask_that_follows_from_fixed_sizes_is_not_folded(tmp_path):
+def test_a_mask_that_follows_from_fixed_sizes_is_not_folded(tmp_path, free_unfolding):
     """The scores also depend on the mask's shape, so the mask cannot wait for all of that."""
     text = """g (float[4, 256, 256] x) => (float[] y) {
         sizes = Shape(x)  length = Gather(sizes, one)  places = Range(zero, length, one)

@@ -19,11 +19,8 @@ from tests.release import surface
 from tests.release.surface import MODEL
 
 RELEASED = json.loads((surface.FOLDER / "0.1.0.json").read_text())
-WITHDRAWN = {
-    f"{name}Pass has {member}"
-    for name in ("Tile", "Rematerialize")
-    for member in ("obstacles", "changed")
-}
+WITHDRAWN = re.compile(r"(Tile|Rematerialize)Pass( has obstacles| has changed|\.declines )")
+"""The manual never showed these."""
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +31,7 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 def lost(part, facts):
     """Apart from what CHANGELOG.md gives an upgrade step for."""
     released = (re.sub(r"(slowdown(=| .* ))1\.1\b", r"\1None", fact) for fact in RELEASED[part])
-    return sorted(set(released) - set(facts) - WITHDRAWN)
+    return sorted(fact for fact in set(released) - set(facts) if not WITHDRAWN.match(fact))
 
 
 def test_every_public_name_keeps_its_parameters_methods_and_fields():
