@@ -17,7 +17,16 @@ from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY, Grants
 from onnx_memopt.plan.fingerprint import fingerprint
-from onnx_memopt.plan.records import BODIES, PLAN_KEY, Buffer, Owner, Pair, Plan, Scope, Scratch
+from onnx_memopt.plan.records import (
+    BODIES,
+    PLAN_KEY,
+    ArenaBuffer,
+    ArenaScratch,
+    Owner,
+    Pair,
+    Plan,
+    ScopePlan,
+)
 from onnx_memopt.solvers.placement import ALIGNMENT_BYTES, Block, align, lower_bound, place
 from onnx_memopt.units import format_bytes
 
@@ -39,7 +48,9 @@ def join_buffers(liveness: Liveness, pairs: Iterable[Pair]) -> dict[ir.Value, li
     return buffers
 
 
-def request_scratch(order: Sequence[ir.Node], shapes: Shapes) -> tuple[list[Scratch], list[int]]:
+def request_scratch(
+    order: Sequence[ir.Node], shapes: Shapes
+) -> tuple[list[ArenaScratch], list[int]]:
     """The scratch of the nodes, not yet placed, and the nodes whose scratch cannot be sized."""
     named = {node.name: step for step, node in enumerate(order)}
     sized, unsized = [], []
@@ -51,7 +62,7 @@ def request_scratch(order: Sequence[ir.Node], shapes: Shapes) -> tuple[list[Scra
             if request.nbytes is None:
                 unsized.append(step)
             elif request.nbytes:
-                sized.append(Scratch(step, request.name, 0, request.nbytes, step, last))
+                sized.append(ArenaScratch(step, request.name, 0, request.nbytes, step, last))
     return sized, unsized
 
 
@@ -94,11 +105,11 @@ def _granted_pairs(model: ir.Model, wanted: Plan) -> Mapping[int, Sequence[Pair]
 class _Planner:
     def __init__(self, model: ir.Model, shapes: Shapes, device: str) -> None:
         self._functions, self._shapes, self._device = model.functions, shapes, device
-        self._bodies: dict[int, dict[int, list[Scope]]] = defaultdict(lambda: defaultdict(list))
+        self._bodies: dict[int, dict[int, list[ScopePlan]]] = defaultdict(lambda: defaultdict(list))
 
     def plan_scope(
         self, index: int, graph: ir.Graph, owner: Owner | None, pairs: Sequence[Pair]
-    ) -> Scope:
+    ) -> ScopePlan:
         liveness = analyse_liveness(graph)
         if pairs:
             # They come out of a file, so each counts only if it would be granted again.
@@ -109,24 +120,24 @@ class _Planner:
         calls = (s for s, node in enumerate(graph) if node.op_identifier() in self._functions)
         unsized_scratch.extend(calls)
 
-        records: list[Buffer | Scratch] = [*buffers, *scratch]
+        records: list[ArenaBuffer | ArenaScratch] = [*buffers, *scratch]
         blocks = [Block(align(r.size_bytes), r.first_step, r.last_step) for r in records]
         least = list(blocks)
         for step, bodies in sorted(self._bodies[index].items()):
             arena_bytes = max(body.arena_bytes for body in bodies)
-            records.append(Scratch(step, BODIES, 0, arena_bytes, step, step))
+            records.append(ArenaScratch(step, BODIES, 0, arena_bytes, step, step))
             blocks.append(Block(arena_bytes, step, step))
             least.append(Block(max(body.lower_bound_bytes for body in bodies), step, step))
 
         placement = place(blocks)
         offsets = zip(records, placement.offsets, strict=True)
         records = [dataclasses.replace(record, offset=offset) for record, offset in offsets]
-        scope = Scope(
+        scope = ScopePlan(
             owner=owner,
             order=tuple(range(len(graph))),
             pairs=tuple(pairs),
-            buffers=tuple(record for record in records if isinstance(record, Buffer)),
-            scratch=tuple(record for record in records if isinstance(record, Scratch)),
+            buffers=tuple(record for record in records if isinstance(record, ArenaBuffer)),
+            scratch=tuple(record for record in records if isinstance(record, ArenaScratch)),
             unsized=tuple(unsized),
             unsized_scratch=tuple(sorted(set(unsized_scratch))),
             arena_bytes=placement.height,
@@ -136,8 +147,10 @@ class _Planner:
             self._bodies[owner.scope][owner.node].append(scope)
         return scope
 
-    def _buffers(self, liveness: Liveness, pairs: Sequence[Pair]) -> tuple[list[Buffer], list[str]]:
-        buffers: list[Buffer] = []
+    def _buffers(
+        self, liveness: Liveness, pairs: Sequence[Pair]
+    ) -> tuple[list[ArenaBuffer], list[str]]:
+        buffers: list[ArenaBuffer] = []
         unsized: list[str] = []
         for root, values in join_buffers(liveness, pairs).items():
             if root not in liveness.born:
@@ -148,7 +161,7 @@ class _Planner:
                 unsized.extend(names)
             else:
                 last = max(map(liveness.end, values))
-                buffers.append(Buffer(names, 0, nbytes, liveness.born[root], last))
+                buffers.append(ArenaBuffer(names, 0, nbytes, liveness.born[root], last))
         return buffers, unsized
 
 

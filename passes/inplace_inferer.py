@@ -18,7 +18,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.record import InplacePair
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.plan.fingerprint import fingerprint
-from onnx_memopt.plan.records import PLAN_KEY, Pair, Plan, Scope
+from onnx_memopt.plan.records import PLAN_KEY, Pair, Plan, ScopePlan
 from onnx_memopt.solvers.placement import ALIGNMENT_BYTES
 
 GRANTS_KEY = "onnx_memopt.inplace"
@@ -176,7 +176,7 @@ class InplaceInfererPass(MemoryPass):
         planned = []
         for graph, owner in scopes(model):
             grants = self._grants[graph] = Grants(analyse_liveness(graph), shapes, goal.device)
-            planned.append(Scope(owner, tuple(range(len(graph))), tuple(grants.pairs)))
+            planned.append(ScopePlan(owner, tuple(range(len(graph))), tuple(grants.pairs)))
         plan = Plan(fingerprint(model), goal.provider, goal.sizes, ALIGNMENT_BYTES, tuple(planned))
         counts = Counter(pair.kind for scope in planned for pair in scope.pairs)
         self.notes.append(f"{counts['overwrite']} overwrites and {counts['view']} views granted")

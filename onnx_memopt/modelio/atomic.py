@@ -14,7 +14,7 @@ from typing import IO
 from onnx_memopt.errors import InputError
 
 
-class Staging:
+class StagedFiles:
     """Temporary files beside a target, which are removed unless they are committed."""
 
     def __init__(self, folder: Path, *, durable: bool) -> None:
@@ -91,13 +91,13 @@ def check_writable(target: Path) -> None:
 
 
 @contextlib.contextmanager
-def staging(target: Path, *, durable: bool = True) -> Iterator[Staging]:
+def staging(target: Path, *, durable: bool = True) -> Iterator[StagedFiles]:
     """Stage files in the folder of `target`, which is made if need be.
 
     Durable files are on the disk before they are committed, so they outlast a loss of power.
     """
     check_writable(target)
-    stage = Staging(target.parent, durable=durable)
+    stage = StagedFiles(target.parent, durable=durable)
     try:
         with _as_input_error(target):
             target.parent.mkdir(parents=True, exist_ok=True)

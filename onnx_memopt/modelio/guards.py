@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_memopt import limits
 from onnx_memopt.errors import InputError
-from onnx_memopt.modelio.walk import Scope, attributes, bodies, scopes
+from onnx_memopt.modelio.walk import ProtoScope, attributes, bodies, scopes
 
 _FunctionId = tuple[str, str, str]
 _KNOWN_TYPES = frozenset(ir.DataType)
@@ -41,7 +41,7 @@ def _check_extent(model: onnx.ModelProto) -> None:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     extents: dict[_FunctionId, tuple[int, int]] = {}
 
-    def extent(scope: Scope, depth: int) -> tuple[int, int]:
+    def extent(scope: ProtoScope, depth: int) -> tuple[int, int]:
         count, height = len(scope.node), 0
         _check_limits(count, depth)
         for node in scope.node:
@@ -72,7 +72,7 @@ def _check_limits(nodes: int, nesting: int) -> None:
         )
 
 
-def _check_names(scope: Scope, outer: ChainMap[str, None]) -> None:
+def _check_names(scope: ProtoScope, outer: ChainMap[str, None]) -> None:
     if isinstance(scope, onnx.GraphProto):
         given = [info.name for info in scope.input] + [t.name for t in scope.initializer]
         given += [sparse.values.name for sparse in scope.sparse_initializer]
@@ -112,7 +112,7 @@ def describe_cycle(model: onnx.ModelProto) -> str:
     return "the graph has a cycle through a subgraph"
 
 
-def _check_tensors(scope: Scope) -> None:
+def _check_tensors(scope: ProtoScope) -> None:
     dense: list[onnx.TensorProto] = []
     embedded: list[onnx.TensorProto] = []
     sparse: list[onnx.SparseTensorProto] = []

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_memopt.limits import MAX_PROTO_BYTES
-from onnx_memopt.modelio.atomic import Staging, staging
+from onnx_memopt.modelio.atomic import StagedFiles, staging
 from onnx_memopt.modelio.carry import SparseWeight
 from onnx_memopt.modelio.external import FileWeight, is_bulky
 from onnx_memopt.modelio.load import has_external_data, origin_of
@@ -22,7 +22,7 @@ _PAGE_BYTES = 4096
 _WINDOWS_MAPPING_BYTES = 65_536
 """On Windows, runtimes before 1.23 copy a tensor whose offset is no multiple of this."""
 
-_Layout = dict[int, tuple[ir.TensorProtocol, int]]
+_Offsets = dict[int, tuple[ir.TensorProtocol, int]]
 """Each distinct tensor and its offset, by the tensor's identity."""
 
 
@@ -65,8 +65,8 @@ def save_model(
         return [target, data_path]
 
 
-def _lay_out(model: ir.Model) -> _Layout:
-    layout: _Layout = {}
+def _lay_out(model: ir.Model) -> _Offsets:
+    layout: _Offsets = {}
     end = 0
     for tensor in tensors(model):
         if id(tensor) not in layout and is_bulky(tensor) and not isinstance(tensor, SparseWeight):
@@ -79,7 +79,7 @@ def _lay_out(model: ir.Model) -> _Layout:
 
 
 def _save_pair(
-    model: ir.Model, layout: _Layout, target: Path, data_path: Path, stage: Staging
+    model: ir.Model, layout: _Offsets, target: Path, data_path: Path, stage: StagedFiles
 ) -> None:
     def stored_in(data_file: Path) -> Callable[[ir.TensorProtocol], ir.TensorProtocol]:
         moved = {key: FileWeight(data_file, at, tensor) for key, (tensor, at) in layout.items()}

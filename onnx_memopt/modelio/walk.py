@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
-Scope = onnx.GraphProto | onnx.FunctionProto
+ProtoScope = onnx.GraphProto | onnx.FunctionProto
 
 
 def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -17,22 +17,22 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def scopes(model: onnx.ModelProto) -> list[Scope]:
+def scopes(model: onnx.ModelProto) -> list[ProtoScope]:
     """The main graph, the functions and all of their subgraphs."""
-    found: list[Scope] = [model.graph, *model.functions]
+    found: list[ProtoScope] = [model.graph, *model.functions]
     for scope in found:
         found.extend(body for node in scope.node for body in bodies(node))
     return found
 
 
-def attributes(scope: Scope) -> Iterator[onnx.AttributeProto]:
+def attributes(scope: ProtoScope) -> Iterator[onnx.AttributeProto]:
     for node in scope.node:
         yield from node.attribute
     if isinstance(scope, onnx.FunctionProto):
         yield from scope.attribute_proto
 
 
-def value_infos(scope: Scope) -> Iterator[onnx.ValueInfoProto]:
+def value_infos(scope: ProtoScope) -> Iterator[onnx.ValueInfoProto]:
     yield from scope.value_info
     if isinstance(scope, onnx.GraphProto):
         yield from scope.input

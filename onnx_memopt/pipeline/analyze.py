@@ -17,7 +17,7 @@ from onnx_memopt.pipeline.result import Result
 from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.progress import Progress
 from onnx_memopt.report.analysis import Analysis
-from onnx_memopt.report.findings import study
+from onnx_memopt.report.findings import estimate_model
 from onnx_memopt.report.html import Page
 from onnx_memopt.report.summary import Figures
 from onnx_memopt.report.tables import DimensionFit
@@ -33,7 +33,7 @@ _MOST_DIMENSIONS = 8
 
 
 def analyze(
-    subject: Original,
+    original: Original,
     goal: Goal,
     settings: Settings | None,
     *,
@@ -45,30 +45,30 @@ def analyze(
     measured, advice = None, None
     if settings is not None:
         with open_bench(replace(settings, times_warm_runs=True)) as bench:
-            reference = run_original(subject, bench, None, measure=True, progress=progress)
-            subject.notes += reference.notes
+            reference = run_original(original, bench, None, measure=True, progress=progress)
+            original.notes += reference.notes
             measured = reference.measurement
-            subject.sizes = observe_sizes(subject.model, subject.sizes, subject.given, bench)
-            if with_advice and measured and subject.path:
+            original.sizes = observe_sizes(original.model, original.sizes, original.given, bench)
+            if with_advice and measured and original.path:
                 advice = _advise_on(
-                    subject.model, subject.path, bench, reference.target, measured, goal, progress
+                    original.model, original.path, bench, reference.target, measured, goal, progress
                 )
 
     progress("Estimating")
-    model, further = subject.model, subject.further_sizes()
-    goal = replace(goal, sizes=subject.sizes, also_at=(*further.values(),))
-    before = study(model, replace(goal, external_data=False))
+    model, further = original.model, original.further_sizes()
+    goal = replace(goal, sizes=original.sizes, also_at=(*further.values(),))
+    before = estimate_model(model, replace(goal, external_data=False))
     varied = dimensions(model, goal.sizes)
     if len(varied) > _MOST_DIMENSIONS:
-        subject.notes.append(f"only {_MOST_DIMENSIONS} of {len(varied)} dimensions are varied")
+        original.notes.append(f"only {_MOST_DIMENSIONS} of {len(varied)} dimensions are varied")
         del varied[_MOST_DIMENSIONS:]
     analysis = Analysis(
         before,
-        subject.assumed(),
+        original.assumed(),
         [growth(model, before.goal, dimension) for dimension in varied],
         Figures.of(measured),
         goal.budget_bytes,
-        subject.notes,
+        original.notes,
         advice,
     )
     if not with_result:
@@ -79,21 +79,21 @@ def analyze(
         goal, budget_bytes=None, external_data=goal.external_data or has_external_data(model)
     )
     compiled = _optimised(model, leanest, progress)
-    subject.notes += [f"{one.name} was {one.notes[0]}" for one in compiled.passes if one.failed]
+    original.notes += [f"{one.name} was {one.notes[0]}" for one in compiled.passes if one.failed]
     fits = []
     if budget := goal.budget_bytes:
         for dimension in varied:
             progress(f"Looking for the largest {dimension.label}")
-            original = largest_fit(model, before.goal, dimension, budget)
+            fit = largest_fit(model, before.goal, dimension, budget)
             result = compiled.model
-            if original.size and original.size >= dimension.size and not original.is_limit:
+            if fit.size and fit.size >= dimension.size and not fit.is_limit:
                 # Inputs that fit already may be too small to be worth a rewrite.
-                size = min(2 * original.size, dimension.limit or 2 * original.size)
+                size = min(2 * fit.size, dimension.limit or 2 * fit.size)
                 larger = replace(leanest, sizes=resized(model, goal.sizes, dimension, size))
                 result = _optimised(model, larger, progress).model
             optimised = largest_fit(result, leanest, dimension, budget)
-            fits.append(DimensionFit(dimension.label, original, optimised))
-    after = study(compiled.model, leanest)
+            fits.append(DimensionFit(dimension.label, fit, optimised))
+    after = estimate_model(compiled.model, leanest)
     obstacles = describe_obstacles(after.estimate)
     return replace(analysis, after=after, fits=fits, passes=compiled.passes, obstacles=obstacles)
 
@@ -123,8 +123,10 @@ def advise_on_result(
 
 
 def page_of(result: Result, model_name: str, advice: Advice | None) -> Page:
-    before = study(result._original, replace(result._goal, external_data=False))
-    return Page(model_name, before, study(result.model, result._goal), result.report, (), advice)
+    before = estimate_model(result._original, replace(result._goal, external_data=False))
+    return Page(
+        model_name, before, estimate_model(result.model, result._goal), result.report, (), advice
+    )
 
 
 def _advise_on(

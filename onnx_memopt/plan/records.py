@@ -39,7 +39,7 @@ class Pair:
 
 
 @dataclass(frozen=True, slots=True)
-class Buffer:
+class ArenaBuffer:
     values: tuple[str, ...]
     offset: int
     size_bytes: int
@@ -48,7 +48,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, slots=True)
-class Scratch:
+class ArenaScratch:
     node: int
     name: str
     offset: int
@@ -68,14 +68,14 @@ class Owner:
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class ScopePlan:
     """The plan of one graph."""
 
     owner: Owner | None
     order: tuple[int, ...]
     pairs: tuple[Pair, ...]
-    buffers: tuple[Buffer, ...] = ()
-    scratch: tuple[Scratch, ...] = ()
+    buffers: tuple[ArenaBuffer, ...] = ()
+    scratch: tuple[ArenaScratch, ...] = ()
     unsized: tuple[str, ...] = ()
     """Values that have no place in the arena, because their size is unknown."""
     unsized_scratch: tuple[int, ...] = ()
@@ -92,7 +92,7 @@ class Plan:
     provider: str
     sizes: Sizes
     alignment_bytes: int
-    scopes: tuple[Scope, ...]
+    scopes: tuple[ScopePlan, ...]
 
     @property
     def arena_bytes(self) -> int:
@@ -149,7 +149,7 @@ def _check_structure(plan: Plan) -> None:
             raise ValueError(f"a pair of scope {index} has a negative index")
         if not 0 <= scope.lower_bound_bytes <= scope.arena_bytes:
             raise ValueError(f"the arena of scope {index} is below its lower bound")
-        blocks: list[Buffer | Scratch] = [*scope.buffers, *scope.scratch]
+        blocks: list[ArenaBuffer | ArenaScratch] = [*scope.buffers, *scope.scratch]
         for block in blocks:
             if not 0 <= block.offset <= block.offset + block.size_bytes <= scope.arena_bytes:
                 raise ValueError(f"a block of scope {index} lies outside its arena")

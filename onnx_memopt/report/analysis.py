@@ -12,25 +12,25 @@ from rich.segment import Segment, Segments
 from onnx_memopt import __version__
 from onnx_memopt.errors import printable
 from onnx_memopt.report import tables
-from onnx_memopt.report.findings import Study
+from onnx_memopt.report.findings import EstimatedModel
 from onnx_memopt.report.summary import Figures, PassReport, Report
-from onnx_memopt.report.tables import DimensionFit, Table
+from onnx_memopt.report.tables import DimensionFit, TextTable
 from onnx_memopt.report.text import describe_sizes, literal, render_table
-from onnx_memopt.target.scaling import Growth
+from onnx_memopt.target.scaling import GrowthRate
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
 
 
 @dataclass(frozen=True)
 class Analysis:
-    before: Study
+    before: EstimatedModel
     assumed: Mapping[str, int]
-    growth: Sequence[Growth]
+    growth: Sequence[GrowthRate]
     measured: Figures
     budget_bytes: int | None
     notes: Sequence[str]
     advice: Advice | None
-    after: Study | None = None
+    after: EstimatedModel | None = None
     """Optimised in memory, neither checked nor written."""
     fits: Sequence[DimensionFit] = ()
     passes: Sequence[PassReport] = ()
@@ -49,7 +49,7 @@ class Analysis:
             obstacles=tuple(self.obstacles),
         )
 
-    def scaling_tables(self) -> list[Table]:
+    def scaling_tables(self) -> list[TextTable]:
         found = [tables.growth_table(self.growth)] if self.growth else []
         if self.budget_bytes and self.fits:
             found.append(tables.fits_table(self.budget_bytes, self.fits))

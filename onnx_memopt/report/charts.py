@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_memopt.analysis.sizes import format_shape
-from onnx_memopt.plan.records import BODIES, Buffer, Plan, Scope, Scratch
+from onnx_memopt.plan.records import BODIES, ArenaBuffer, ArenaScratch, Plan, ScopePlan
 from onnx_memopt.report.findings import name_node
 from onnx_memopt.target.profile import Profile
 
@@ -48,10 +48,10 @@ def arena_charts(model: ir.Model, plan: Plan) -> list[Json]:
     return charts
 
 
-def _arena_chart(scope: Scope, nodes: list[ir.Node]) -> Json:
+def _arena_chart(scope: ScopePlan, nodes: list[ir.Node]) -> Json:
     steps = {value.name: step for step, i in enumerate(scope.order) for value in nodes[i].outputs}
     kinds = {nodes[pair.node].outputs[pair.output].name: pair.kind for pair in scope.pairs}
-    blocks: list[tuple[Buffer | Scratch, str, list[tuple[int, str, str]]]] = []
+    blocks: list[tuple[ArenaBuffer | ArenaScratch, str, list[tuple[int, str, str]]]] = []
     for buffer in scope.buffers:
         values = sorted(
             (steps.get(n, buffer.first_step), n, kinds.get(n, "")) for n in buffer.values

@@ -49,7 +49,7 @@ class AliveTensor:
 
 
 @dataclass(frozen=True)
-class Findings:
+class PeakBreakdown:
     peak_bytes: int
     load_peak_bytes: int
     parts: dict[str, int]
@@ -61,27 +61,27 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Study:
+class EstimatedModel:
     """One model at the sizes of a goal."""
 
     model: ir.Model
     goal: Goal
     estimate: Estimate
-    findings: Findings
+    findings: PeakBreakdown
 
 
-def study(model: ir.Model, goal: Goal) -> Study:
+def estimate_model(model: ir.Model, goal: Goal) -> EstimatedModel:
     estimate = estimate_peak(model, goal)
-    return Study(model, goal, estimate, _summarise(estimate))
+    return EstimatedModel(model, goal, estimate, _summarise(estimate))
 
 
-def _summarise(estimate: Estimate) -> Findings:
+def _summarise(estimate: Estimate) -> PeakBreakdown:
     parts = {part: getattr(estimate, part, 0) for part in PARTS}
     parts["loading_bytes"] = estimate.peak_bytes - sum(parts.values())
     profile = estimate.profile
     step = profile.peak_step
     alive = [] if step is None else profile.alive_at(step)
-    return Findings(
+    return PeakBreakdown(
         estimate.peak_bytes,
         estimate.load_peak_bytes,
         parts,

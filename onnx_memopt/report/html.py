@@ -13,11 +13,11 @@ from importlib import resources
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report import tables
 from onnx_memopt.report.charts import Json, arena_charts, profile_chart
-from onnx_memopt.report.findings import PARTS, Study
+from onnx_memopt.report.findings import PARTS, EstimatedModel
 from onnx_memopt.report.frontier_plot import frontier_plot
 from onnx_memopt.report.remedies import remedies
 from onnx_memopt.report.summary import Report
-from onnx_memopt.report.tables import Table
+from onnx_memopt.report.tables import TextTable
 from onnx_memopt.report.text import describe_sizes
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
@@ -34,10 +34,10 @@ _BLOCK_KINDS = {
 @dataclass(frozen=True)
 class Page:
     model_name: str
-    before: Study
-    after: Study
+    before: EstimatedModel
+    after: EstimatedModel
     report: Report
-    tables: Sequence[Table] = ()
+    tables: Sequence[TextTable] = ()
     advice: Advice | None = None
 
 
@@ -83,7 +83,7 @@ def _element(tag: str, text: str, css_class: str = "") -> str:
     return f"<{opening}>{escape(text)}</{tag}>"
 
 
-def _table(table: Table, heading: str = "h2") -> str:
+def _table(table: TextTable, heading: str = "h2") -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         classes = dict.fromkeys(table.numbers, "number") | dict.fromkeys(table.names, "name")
         joined = "".join(_element(tag, cell, classes.get(i, "")) for i, cell in enumerate(cells))
@@ -196,7 +196,7 @@ def _outcome(page: Page) -> Iterator[str]:
         [one.name, "\n".join(one.notes) or ("done" if one.changed else "nothing to do")]
         for one in page.report.passes
     ]
-    yield _table(Table("What each pass did", ["Pass", "Result"], rows, names=[1]))
+    yield _table(TextTable("What each pass did", ["Pass", "Result"], rows, names=[1]))
 
     yield "<h2>What blocked a greater saving</h2>"
     if page.report.remaining:
@@ -205,7 +205,7 @@ def _outcome(page: Page) -> Iterator[str]:
         yield f"<ul>{''.join(_element('li', obstacle) for obstacle in page.report.obstacles)}</ul>"
     rows = [[format_bytes(r.size_bytes), r.cause, r.action] for r in remedies(page.after)]
     if rows:
-        yield _table(Table("", ["Estimate", "What is left", "What you can do"], rows, [0], [1]))
+        yield _table(TextTable("", ["Estimate", "What is left", "What you can do"], rows, [0], [1]))
     else:
         yield _element("p", "What is left is mostly the runtime itself.")
     if page.advice:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.analysis.wanted import Wanted
-from onnx_memopt.report.findings import Study
+from onnx_memopt.report.findings import EstimatedModel
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.units import MIB, format_bytes
 
@@ -38,7 +38,7 @@ def describe_large_output(estimate: Estimate, peak_bytes: int, wanted: Wanted) -
     )
 
 
-def remedies(optimised: Study) -> list[Remedy]:
+def remedies(optimised: EstimatedModel) -> list[Remedy]:
     """For each part that is at least a tenth of the peak, largest first. Sizes are estimates."""
     estimate, goal, findings = optimised.estimate, optimised.goal, optimised.findings
     mapped = estimate_peak(optimised.model, replace(goal, external_data=True))

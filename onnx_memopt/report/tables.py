@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_memopt.analysis.sizes import format_shape
-from onnx_memopt.report.findings import PARTS, Findings
+from onnx_memopt.report.findings import PARTS, PeakBreakdown
 from onnx_memopt.report.summary import AN_OUTPUT, Report
-from onnx_memopt.target.scaling import Fit, Growth
+from onnx_memopt.target.scaling import Fit, GrowthRate
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
 
@@ -18,7 +18,7 @@ _REASONS = {"the runtime's slack": "its own code, gaps in its arena, and what lo
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -37,7 +37,9 @@ class DimensionFit:
     after: Fit
 
 
-def parts_table(title: str, sides: dict[str, Findings], measured: Sequence[int | None]) -> Table:
+def parts_table(
+    title: str, sides: dict[str, PeakBreakdown], measured: Sequence[int | None]
+) -> TextTable:
     rows = [
         [name, *(format_bytes(side.parts[part]) for side in sides.values()), meaning]
         for part, (name, meaning) in PARTS.items()
@@ -47,10 +49,10 @@ def parts_table(title: str, sides: dict[str, Findings], measured: Sequence[int |
     if any(peak is not None for peak in measured):
         cells = ["" if peak is None else format_bytes(peak) for peak in measured]
         rows.append(["Measured peak", *cells, ""])
-    return Table(title, ["", *sides, ""], rows, numbers=range(1, len(sides) + 1))
+    return TextTable(title, ["", *sides, ""], rows, numbers=range(1, len(sides) + 1))
 
 
-def tensors_table(findings: Findings, prefix: str = "Largest tensors alive") -> Table:
+def tensors_table(findings: PeakBreakdown, prefix: str = "Largest tensors alive") -> TextTable:
     node = findings.peak_node
     rows = [
         [
@@ -64,10 +66,10 @@ def tensors_table(findings: Findings, prefix: str = "Largest tensors alive") -> 
     if more := findings.alive_count - len(rows):
         rows.append(["", f"and {more:,} more", "", ""])
     place = "" if node is None else f" at the peak, {node}"
-    return Table(prefix + place, ["Size", "Tensor", "Made by", "Layer"], rows, [0], [3])
+    return TextTable(prefix + place, ["Size", "Tensor", "Made by", "Layer"], rows, [0], [3])
 
 
-def frontier_table(report: Report) -> Table:
+def frontier_table(report: Report) -> TextTable:
     rows = [
         [
             format_bytes(row.peak_bytes),
@@ -78,10 +80,10 @@ def frontier_table(report: Report) -> Table:
         ]
         for index, row in enumerate(report.frontier)
     ]
-    return Table("What time buys", ["Peak", "Time", "", "Flags", ""], rows, numbers=[0, 1])
+    return TextTable("What time buys", ["Peak", "Time", "", "Flags", ""], rows, numbers=[0, 1])
 
 
-def remaining_table(report: Report) -> Table:
+def remaining_table(report: Report) -> TextTable:
     """The parts of the peak, largest first, with the largest tensors under the live ones."""
     rows = []
     for name, nbytes in report.peak_parts.largest_first() if report.peak_parts else ():
@@ -96,10 +98,10 @@ def remaining_table(report: Report) -> Table:
             for each in report.remaining
             if name == ("outputs" if each.reason == AN_OUTPUT else "live tensors")
         ]
-    return Table("What is left (estimated)", ["Size", "Part", "Shape", "Why"], rows, [0], [1])
+    return TextTable("What is left (estimated)", ["Size", "Part", "Shape", "Why"], rows, [0], [1])
 
 
-def growth_table(growths: Sequence[Growth]) -> Table:
+def growth_table(growths: Sequence[GrowthRate]) -> TextTable:
     rows = [
         [
             f"{_DEGREES[g.degree] if g.degree < len(_DEGREES) else f'of degree {g.degree}'} "
@@ -109,16 +111,16 @@ def growth_table(growths: Sequence[Growth]) -> Table:
         ]
         for g in growths
     ]
-    return Table("Growth", ["Activations are", "Now", "Peak at twice that"], rows, [1, 2], [0])
+    return TextTable("Growth", ["Activations are", "Now", "Peak at twice that"], rows, [1, 2], [0])
 
 
-def fits_table(budget_bytes: int, fits: Sequence[DimensionFit]) -> Table:
+def fits_table(budget_bytes: int, fits: Sequence[DimensionFit]) -> TextTable:
     def cell(fit: Fit) -> str:
         if fit.size is None:
             return "any"
         return f"{fit.size:,}" + " (the model's limit)" * fit.is_limit if fit.size else "none"
 
-    return Table(
+    return TextTable(
         f"Largest size that fits in {format_bytes(budget_bytes)}, the others as they are "
         "(estimated)",
         ["Dimension", "Before", "After optimising"],
@@ -128,7 +130,7 @@ def fits_table(budget_bytes: int, fits: Sequence[DimensionFit]) -> Table:
     )
 
 
-def advice_table(advice: Advice) -> Table:
+def advice_table(advice: Advice) -> TextTable:
     rows = [["default options", format_bytes(advice.default_peak_bytes), "1.00x", ""]]
     for attempt in advice.attempts:
         peak, seconds = attempt.peak_bytes, attempt.seconds
@@ -141,7 +143,7 @@ def advice_table(advice: Advice) -> Table:
             ]
         )
     title = "Runtime options, each measured on top of those kept above it"
-    return Table(title, ["Option", "Peak", "Time", ""], rows, [1, 2], [0])
+    return TextTable(title, ["Option", "Peak", "Time", ""], rows, [1, 2], [0])
 
 
 def advice_verdict(advice: Advice) -> str:
@@ -151,7 +153,7 @@ def advice_verdict(advice: Advice) -> str:
     return f"These lines lower the measured peak from {before} to {after}:"
 
 
-def unsized_warning(findings: Findings) -> str | None:
+def unsized_warning(findings: PeakBreakdown) -> str | None:
     if not findings.unsized:
         return None
     return (

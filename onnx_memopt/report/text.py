@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from onnx_memopt.errors import printable
 from onnx_memopt.report.summary import PassReport, Report
-from onnx_memopt.report.tables import Table, frontier_table, remaining_table
+from onnx_memopt.report.tables import TextTable, frontier_table, remaining_table
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import describe_shapes
 
@@ -66,7 +66,7 @@ def render_summary(
 
 
 def _figures(report: Report, columns: tuple[str, str]) -> RenderableType:
-    table = RichTable(box=None, pad_edge=False, header_style="dim")
+    table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column()
     for title in columns:
         table.add_column(title, justify="right")
@@ -128,8 +128,8 @@ def _saving(before: int | None, after: int | None) -> str:
     return "the same" if ratio < 1.05 else f"{ratio:.1f}x {'lower' if after < before else 'higher'}"
 
 
-def _passes(passes: list[PassReport]) -> RichTable:
-    table = RichTable(box=None, pad_edge=False, show_header=False)
+def _passes(passes: list[PassReport]) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=False)
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for one in passes:
@@ -141,8 +141,8 @@ def _passes(passes: list[PassReport]) -> RichTable:
     return table
 
 
-def render_table(table: Table) -> RenderableType:
-    grid = RichTable(box=None, show_header=any(table.columns), header_style="dim")
+def render_table(table: TextTable) -> RenderableType:
+    grid = Table(box=None, show_header=any(table.columns), header_style="dim")
     for index, title in enumerate(table.columns):
         is_number = index in table.numbers
         grid.add_column(

@@ -11,9 +11,9 @@ import onnxruntime as ort
 
 from onnx_memopt.analysis.sizes import format_shape
 from onnx_memopt.errors import InputError, first_line
-from onnx_memopt.runtime.executor import Call
+from onnx_memopt.runtime.executor import CallerMemory
 from onnx_memopt.runtime.interface import Argument, Interface
-from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, Tensor
+from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, TensorRef
 
 _TYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in PLAIN_TYPES}
 _DLPACK_HOST, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
@@ -24,7 +24,7 @@ def is_plain(argument: Argument) -> bool:
     return argument.type in _TYPES
 
 
-def call_for_feed(interface: Interface, feed: Mapping[str, Any], device: Device) -> Call:
+def call_for_feed(interface: Interface, feed: Mapping[str, Any], device: Device) -> CallerMemory:
     """For a plain run, which copies what it cannot use as it is."""
     inputs = {}
     for argument in _fed_arguments(interface, feed):
@@ -35,7 +35,7 @@ def call_for_feed(interface: Interface, feed: Mapping[str, Any], device: Device)
             content = np.require(_host_array(argument, content), requirements=["C", "A"])
         inputs[argument.name] = _adopt(argument, content, {HOST, device})
         _check_declared_shape(argument, inputs[argument.name])
-    return Call(inputs)
+    return CallerMemory(inputs)
 
 
 def call_for_binding(
@@ -45,7 +45,7 @@ def call_for_binding(
     donate: Collection[str],
     device: Device,
     host_inputs: Collection[str],
-) -> Call:
+) -> CallerMemory:
     """For zero-copy runs: whatever would take a copy is an error."""
     donated = frozenset([donate] if isinstance(donate, str) else donate)
     if stray := donated - inputs.keys():
@@ -72,7 +72,7 @@ def call_for_binding(
         end = min(one.address + one.nbytes, other.address + other.nbytes)
         if one.device == other.device and max(one.address, other.address) < end:
             raise InputError(f"{name!r} is written to, and its memory overlaps {other_name!r}")
-    return Call(bound, results, donated)
+    return CallerMemory(bound, results, donated)
 
 
 def positions(interface: Interface, names: Sequence[str]) -> list[int]:
@@ -127,7 +127,7 @@ def _host_array(argument: Argument, content: Any) -> Any:
 
 def _adopt(
     argument: Argument, content: Any, devices: Collection[Device], *, is_written: bool = False
-) -> Tensor:
+) -> TensorRef:
     name, device = argument.name, _device_of(argument, content)
     if not is_plain(argument):
         raise InputError(f"{name!r} is a {argument.type}, which cannot be bound by address")
@@ -135,7 +135,7 @@ def _adopt(
         raise InputError(f"{name!r} is on {device}, and must be on {max(map(str, devices))}")
     wanted = _TYPES[argument.type]
     if isinstance(content, ort.OrtValue):
-        tensor = Tensor.of_ort_value(content, device)
+        tensor = TensorRef.of_ort_value(content, device)
     elif device.is_host:
         array = _host_array(argument, content)
         if array.dtype != wanted.numpy():
@@ -144,9 +144,9 @@ def _adopt(
             raise InputError(f"{name!r} is not contiguous in row-major order")
         if is_written and not array.flags.writeable:
             raise InputError(f"{name!r} is read-only, and would be written to")
-        tensor = Tensor.of_array(array)
+        tensor = TensorRef.of_array(array)
     else:
-        tensor = Tensor.of_ort_value(import_from_device(name, content), device)
+        tensor = TensorRef.of_ort_value(import_from_device(name, content), device)
     if tensor.dtype != wanted:
         raise InputError(f"{name!r} must hold {wanted.numpy()}, not {tensor.dtype.name.lower()}")
     if tensor.nbytes and tensor.address % (wanted.bitwidth // 8):
@@ -164,7 +164,7 @@ def import_from_device(name: str, content: Any) -> ort.OrtValue:
         raise InputError(f"{name!r} cannot be shared: {first_line(error)}") from error
 
 
-def _check_declared_shape(argument: Argument, tensor: Tensor) -> None:
+def _check_declared_shape(argument: Argument, tensor: TensorRef) -> None:
     declared = argument.shape  # Empty for a scalar and for an unknown rank: any shape passes.
     sizes = zip(declared, tensor.shape, strict=False)
     is_wrong = any(isinstance(fixed, int) and 0 <= fixed != size for fixed, size in sizes)

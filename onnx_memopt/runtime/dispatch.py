@@ -24,12 +24,12 @@ from onnx_memopt.modelio.serialize import serialize_with
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import RESERVED
-from onnx_memopt.runtime.memory import Device, Tensor
-from onnx_memopt.runtime.segments import Segment, is_weight
+from onnx_memopt.runtime.memory import Device, TensorRef
+from onnx_memopt.runtime.segments import GraphSegment, is_weight
 from onnx_memopt.runtime.weights import LentWeights, is_packed
 
 Slot = tuple[ir.DataType, int]
-_TRUE = Tensor.of_array(np.array(True))
+_TRUE = TensorRef.of_array(np.array(True))
 _FIRST_IR_WITH_DEFAULTS = 4
 _FIRST_OPSET_WITH_FREE_BRANCHES = 11
 _MAX_REPEATED_BYTES = 65_536
@@ -56,7 +56,7 @@ class Dispatcher:
     def __init__(
         self,
         model: ir.Model,
-        segments: Sequence[Segment],
+        segments: Sequence[GraphSegment],
         dtypes: Mapping[ir.Value, ir.DataType],
         shapes: Shapes,
         launcher: Launcher,
@@ -64,7 +64,9 @@ class Dispatcher:
     ) -> None:
         """`folder` holds the data file of the model's weights."""
         native = [segment for segment in segments if not segment.is_python]
-        tree = _Tree(model, [Segment((), (), (), False), *native], dtypes, shapes, launcher.device)
+        tree = _Tree(
+            model, [GraphSegment((), (), (), False), *native], dtypes, shapes, launcher.device
+        )
         (folder / "dispatch.onnx").write_bytes(tree.build().SerializeToString())
         self.extra_weight_bytes = tree.repeated_bytes
         """Of the weights that are packed for more than one segment."""
@@ -85,7 +87,10 @@ class Dispatcher:
             self._pools = [f"gpu:{launcher.device.index}"]
 
     def bind(
-        self, segment: Segment, inputs: Sequence[Tensor], outputs: Sequence[Tensor | Device]
+        self,
+        segment: GraphSegment,
+        inputs: Sequence[TensorRef],
+        outputs: Sequence[TensorRef | Device],
     ) -> ort.IOBinding:
         """An output that is only a device is allocated there by the runtime."""
         bits, input_names, output_names = self._names[segment]
@@ -106,7 +111,9 @@ class Dispatcher:
 
 
 def bind_tensors(
-    binding: ort.IOBinding, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor | Device]
+    binding: ort.IOBinding,
+    inputs: Mapping[str, TensorRef],
+    outputs: Mapping[str, TensorRef | Device],
 ) -> None:
     """Bind by address: the caller keeps the memory alive."""
     for name, (address, shape, dtype, device, _) in inputs.items():
@@ -119,7 +126,7 @@ def bind_tensors(
             binding.bind_output(name, device.kind, device.index, int(dtype), shape, address)
 
 
-def _weights_of(leaf: Segment) -> set[ir.Value]:
+def _weights_of(leaf: GraphSegment) -> set[ir.Value]:
     return {value for node in leaf.nodes for value in reads(node) if is_weight(value)}
 
 
@@ -127,7 +134,7 @@ class _Tree:
     def __init__(
         self,
         model: ir.Model,
-        leaves: Sequence[Segment],
+        leaves: Sequence[GraphSegment],
         dtypes: Mapping[ir.Value, ir.DataType],
         shapes: Shapes,
         device: Device,

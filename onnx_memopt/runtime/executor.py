@@ -13,8 +13,8 @@ import onnxruntime as ort
 
 from onnx_memopt.errors import InputError
 from onnx_memopt.runtime.lowering import return_freed_memory
-from onnx_memopt.runtime.memory import Shape, Tensor
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.memory import Shape, TensorRef
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing, size_program
 from onnx_memopt.runtime.steps import Stepper, WrongShapeError
 
@@ -43,16 +43,16 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallerMemory:
     """The caller's memory for one run, already checked."""
 
-    inputs: Mapping[str, Tensor]
-    outputs: Mapping[int, Tensor] = field(default_factory=dict)
+    inputs: Mapping[str, TensorRef]
+    outputs: Mapping[int, TensorRef] = field(default_factory=dict)
     """By position; the others are allocated."""
     donated: frozenset[str] = frozenset()
 
 
-def fixed_bytes(program: Program, sizing: Sizing) -> int:
+def fixed_bytes(program: CutModel, sizing: Sizing) -> int:
     """What the device holds whatever is done with the tensors between segments."""
     beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
     return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
@@ -61,7 +61,7 @@ def fixed_bytes(program: Program, sizing: Sizing) -> int:
 class Executor(abc.ABC, Generic[_Prepared]):
     """Runs take turns, since they share its memory."""
 
-    def __init__(self, program: Program, budget_bytes: int | None) -> None:
+    def __init__(self, program: CutModel, budget_bytes: int | None) -> None:
         self.program, self.budget_bytes = program, budget_bytes
         self.stats = Stats(len(program.segments))
         self.stepper = Stepper(program)
@@ -79,12 +79,12 @@ class Executor(abc.ABC, Generic[_Prepared]):
     def execute(
         self,
         prepared: _Prepared,
-        tensors: dict[ir.Value, Tensor],
+        tensors: dict[ir.Value, TensorRef],
         run_options: ort.RunOptions | None,
     ) -> None:
         """Add the graph's outputs to `tensors`, which has the inputs and the bound outputs."""
 
-    def run(self, call: Call, run_options: ort.RunOptions | None) -> list[Tensor]:
+    def run(self, call: CallerMemory, run_options: ort.RunOptions | None) -> list[TensorRef]:
         program, outputs = self.program, self.program.model.graph.outputs
         given = dict(program.constants)
         for name, tensor in call.inputs.items():
@@ -102,7 +102,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
                 finally:
                     self.stepper.kept_scratch.clear()
 
-    def _prepared(self, call: Call) -> _Prepared:
+    def _prepared(self, call: CallerMemory) -> _Prepared:
         shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in call.inputs.items()}
         key = tuple(sorted(shapes.items())), call.donated
         if key != self._last_key:
@@ -118,7 +118,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
             del self._cache[next(iter(self._cache))]
         return prepared
 
-    def _distrust(self, error: WrongShapeError, call: Call) -> None:
+    def _distrust(self, error: WrongShapeError, call: CallerMemory) -> None:
         """From now on the runtime sizes that segment's outputs, and all that follows from them."""
         if error.segment in self._distrusted and not call.outputs:
             raise error

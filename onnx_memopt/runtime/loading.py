@@ -23,7 +23,7 @@ from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import lower, return_freed_memory
 from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape
 from onnx_memopt.runtime.operators import PythonOperator, registered_operators
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.source import Source
 
 _MAX_PLANNED_NODES = 20_000
@@ -41,7 +41,7 @@ class Loaded:
         reason: str = "",
     ) -> None:
         self.source, self.launcher, self._operators = source, launcher, operators
-        self.program: Program | None = None
+        self.program: CutModel | None = None
         self.session: ort.InferenceSession | None = None
         self.reason = reason or launcher.obstacle or _obstacle(source) or ""
         if not self.reason and not needs_segments:
@@ -63,7 +63,7 @@ class Loaded:
     def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
         folder = workspace_of(self)
         model, interface = lower(self.source, self.launcher, operators, folder)
-        self.program = Program(model, self.launcher, operators, folder)
+        self.program = CutModel(model, self.launcher, operators, folder)
         return interface
 
     def _load_whole(self) -> Interface:

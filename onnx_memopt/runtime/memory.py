@@ -39,12 +39,12 @@ class Device:
     def is_host(self) -> bool:
         return self.kind == "cpu"
 
-    def allocate(self, nbytes: int) -> Tensor:
+    def allocate(self, nbytes: int) -> TensorRef:
         """Aligned bytes. Even none have an address, since the runtime refuses a null one."""
         if not self.is_host:
             return self.empty((max(nbytes, 1),), ir.DataType.UINT8)._replace(shape=(nbytes,))
         if nbytes < _LEAST_MAPPED_BYTES:
-            padded = Tensor.of_array(np.empty(nbytes + ALIGNMENT_BYTES, np.uint8))
+            padded = TensorRef.of_array(np.empty(nbytes + ALIGNMENT_BYTES, np.uint8))
             return padded._replace(address=align(padded.address), shape=(nbytes,))
         try:
             pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
@@ -52,27 +52,27 @@ class Device:
             raise MemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from error
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and may refuse.
             pages.madvise(mmap.MADV_HUGEPAGE)
-        return Tensor.of_array(np.frombuffer(pages, np.uint8))
+        return TensorRef.of_array(np.frombuffer(pages, np.uint8))
 
-    def empty(self, shape: Shape, dtype: ir.DataType) -> Tensor:
+    def empty(self, shape: Shape, dtype: ir.DataType) -> TensorRef:
         """A tensor with memory of its own, which `to_numpy` can hand to a caller."""
         if self.is_host:
-            return Tensor.of_array(np.empty(shape, dtype.numpy()))
+            return TensorRef.of_array(np.empty(shape, dtype.numpy()))
         value = ort.OrtValue.ortvalue_from_shape_and_type(shape, int(dtype), self.kind, self.index)
-        return Tensor.of_ort_value(value, self)
+        return TensorRef.of_ort_value(value, self)
 
-    def upload(self, tensor: Tensor) -> Tensor:
+    def upload(self, tensor: TensorRef) -> TensorRef:
         """The tensor on this device: a copy if it is on the host and this is not."""
         if self.is_host or not tensor.device.is_host:
             return tensor
         value = ort.OrtValue.ortvalue_from_numpy(tensor.view(), self.kind, self.index)
-        return Tensor.of_ort_value(value, self)
+        return TensorRef.of_ort_value(value, self)
 
 
 HOST = Device()
 
 
-class Tensor(NamedTuple):
+class TensorRef(NamedTuple):
     """Contiguous elements at an address."""
 
     address: int
@@ -82,11 +82,11 @@ class Tensor(NamedTuple):
     owner: Any
 
     @classmethod
-    def of_array(cls, array: Array) -> Tensor:
+    def of_array(cls, array: Array) -> TensorRef:
         return cls(array.ctypes.data, array.shape, ir.DataType.from_numpy(array.dtype), HOST, array)
 
     @classmethod
-    def of_ort_value(cls, value: ort.OrtValue, device: Device) -> Tensor:
+    def of_ort_value(cls, value: ort.OrtValue, device: Device) -> TensorRef:
         shape = tuple(value.shape())
         address = value.data_ptr() or _NOWHERE.address
         return cls(address, shape, ir.DataType(value.element_type()), device, value)

@@ -15,7 +15,7 @@ from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.record import KernelCall
 from onnx_memopt.ops.scratch import kernel_call
-from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape, Tensor
+from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape, TensorRef
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class PythonOperator:
     def run(
         self,
         node: ir.Node,
-        inputs: Sequence[Tensor | None],
-        outputs: Sequence[Tensor],
-        scratch: Mapping[str, Tensor],
+        inputs: Sequence[TensorRef | None],
+        outputs: Sequence[TensorRef],
+        scratch: Mapping[str, TensorRef],
     ) -> None:
         call = OperatorCall(
             node,

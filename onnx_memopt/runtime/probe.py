@@ -16,7 +16,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.plan.records import Pair
 from onnx_memopt.runtime.dispatch import bind_tensors
 from onnx_memopt.runtime.launcher import Launcher
-from onnx_memopt.runtime.memory import Array, Shape, Tensor
+from onnx_memopt.runtime.memory import Array, Shape, TensorRef
 
 # Enough for a kernel to split its work over blocks and threads.
 _PROBE_ELEMENTS = 2**16
@@ -60,7 +60,7 @@ class Prober:
         wanted = dict(zip(names, session.run(None, feed), strict=True))
 
         device = self._launcher.device
-        inputs = {name: device.upload(Tensor.of_array(array)) for name, array in feed.items()}
+        inputs = {name: device.upload(TensorRef.of_array(array)) for name, array in feed.items()}
         outputs = {
             name: device.empty(array.shape, ir.DataType.from_numpy(array.dtype))
             for name, array in wanted.items()

@@ -17,12 +17,12 @@ from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.dispatch import Dispatcher
 from onnx_memopt.runtime.launcher import Launcher
-from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, Tensor
+from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, TensorRef
 from onnx_memopt.runtime.operators import PythonOperator
 from onnx_memopt.runtime.probe import Prober
 from onnx_memopt.runtime.segments import (
     LEAST_LARGE_BYTES,
-    Segment,
+    GraphSegment,
     cut,
     fixed_bytes_of,
     largeness_on_gpu,
@@ -34,7 +34,7 @@ from onnx_memopt.runtime.shape_rules import runtime_rules
 _MAX_LEAF_OUTPUTS = 200_000
 
 
-class Program:
+class CutModel:
     """Raises `InputError` for a graph that cannot be run in segments."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Program:
             and (fixed_bytes_of(value, shapes) or math.inf) < LEAST_LARGE_BYTES
         }
         self.constants = {
-            value: self.device_of(value).upload(Tensor.of_array(value.const_value.numpy()))
+            value: self.device_of(value).upload(TensorRef.of_array(value.const_value.numpy()))
             for value in self.dtypes
             if value.const_value is not None and value.producer() is None
         }
@@ -88,7 +88,9 @@ class Program:
         return HOST if value in self._on_host else self.device
 
 
-def _crossing_types(segments: Sequence[Segment], shapes: Shapes) -> dict[ir.Value, ir.DataType]:
+def _crossing_types(
+    segments: Sequence[GraphSegment], shapes: Shapes
+) -> dict[ir.Value, ir.DataType]:
     if any(segment.is_python and len(segment.nodes) > 1 for segment in segments):
         raise InputError("a value that is no plain tensor is alive across a Python operator")
     widest = max((len(segment.outputs) for segment in segments), default=0)

@@ -29,7 +29,7 @@ _MOST_HELD = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class GraphSegment:
     nodes: tuple[ir.Node, ...]
     inputs: tuple[ir.Value, ...]
     """What it takes from the caller and from earlier segments; the runtime holds the weights."""
@@ -66,7 +66,7 @@ def cut(
     shapes: Shapes,
     largeness: Largeness,
     python_operators: Collection[str] = (),
-) -> list[Segment]:
+) -> list[GraphSegment]:
     """The segments of a graph's nodes."""
     last_use = {value: step for step, node in enumerate(order) for value in reads(node)}
     is_python = [operator_name(node) in python_operators for node in order]
@@ -106,11 +106,11 @@ def is_weight(value: ir.Value) -> bool:
 
 def _segment(
     nodes: list[ir.Node], is_used_later: Callable[..., bool], python_operators: Collection[str]
-) -> Segment:
+) -> GraphSegment:
     is_python = any(operator_name(node) in python_operators for node in nodes)
     made = dict.fromkeys(value for node in nodes for value in node.outputs if value.name)
     inputs = dict.fromkeys(value for node in nodes for value in reads(node) if value not in made)
-    return Segment(
+    return GraphSegment(
         tuple(nodes),
         tuple(value for value in inputs if is_python or not is_weight(value)),
         tuple(v for v in made if is_python or v.is_graph_output() or is_used_later(v)),

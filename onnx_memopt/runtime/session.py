@@ -14,7 +14,7 @@ from onnx_memopt.modelio import ModelSource
 from onnx_memopt.runtime.caller import call_for_binding, call_for_feed, is_plain, positions
 from onnx_memopt.runtime.evicting.executor import EvictingExecutor
 from onnx_memopt.runtime.evicting.policy import Heuristic, cost_over_size_and_staleness
-from onnx_memopt.runtime.executor import Call, Executor, Stats
+from onnx_memopt.runtime.executor import CallerMemory, Executor, Stats
 from onnx_memopt.runtime.interface import Argument, ModelMeta
 from onnx_memopt.runtime.launcher import Launcher, Providers
 from onnx_memopt.runtime.loading import load
@@ -123,7 +123,7 @@ class Session:
         bound = dict(zip(call.outputs, outputs.values(), strict=True))
         return Binding(self, call, bound)
 
-    def _check_output_shapes(self, call: Call) -> None:
+    def _check_output_shapes(self, call: CallerMemory) -> None:
         sizes = Sizes({name: tensor.shape for name, tensor in call.inputs.items()})
         for position, shape in enumerate(self._loaded.output_shapes(sizes) if call.outputs else ()):
             tensor = call.outputs.get(position)
@@ -157,7 +157,7 @@ class Session:
 class Binding:
     """A Session and the caller's memory, which it keeps alive. `Session.bind` makes one."""
 
-    def __init__(self, session: Session, call: Call, outputs: Mapping[int, Any]) -> None:
+    def __init__(self, session: Session, call: CallerMemory, outputs: Mapping[int, Any]) -> None:
         self._session, self._call, self._outputs = session, call, outputs
 
     def run(self, run_options: ort.RunOptions | None = None) -> list[Any]:

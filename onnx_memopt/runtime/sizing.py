@@ -12,9 +12,9 @@ from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.passes.buffer_share import join_buffers, request_scratch
 from onnx_memopt.passes.inplace_inferer import Grants
-from onnx_memopt.plan.records import Pair, Scratch
+from onnx_memopt.plan.records import ArenaScratch, Pair
 from onnx_memopt.runtime.memory import Shape
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.segments import is_weight
 from onnx_memopt.solvers.placement import Block, lower_bound
 from onnx_memopt.target.prices import node_seconds
@@ -29,7 +29,7 @@ class Sizing:
     pairs: list[Pair]
     viewed: Mapping[ir.Value, ir.Value]
     """For each view, the value whose bytes it shows."""
-    scratch: list[Scratch]
+    scratch: list[ArenaScratch]
     """Of Python operators, with segments as steps."""
     pool_bytes: int
     """The most that a segment takes from the runtime's pool: scratch, and values inside it."""
@@ -38,7 +38,7 @@ class Sizing:
 
 
 def size_program(
-    program: Program,
+    program: CutModel,
     input_shapes: Mapping[str, Shape],
     donated: Collection[ir.Value] = (),
     distrusted: Collection[int] = (),
@@ -71,7 +71,7 @@ def size_program(
     )
 
 
-def _forget_shapes(program: Program, shapes: Shapes, distrusted: Collection[int]) -> None:
+def _forget_shapes(program: CutModel, shapes: Shapes, distrusted: Collection[int]) -> None:
     forgotten: set[ir.Value] = set()
     for index, segment in enumerate(program.segments):
         if index in distrusted or not forgotten.isdisjoint(segment.inputs):
@@ -80,7 +80,7 @@ def _forget_shapes(program: Program, shapes: Shapes, distrusted: Collection[int]
                 shapes.record(value, Fact(shapes.dtype(value)))
 
 
-def _usable_pairs(program: Program, shapes: Shapes, donated: Collection[ir.Value]) -> list[Pair]:
+def _usable_pairs(program: CutModel, shapes: Shapes, donated: Collection[ir.Value]) -> list[Pair]:
     """The granted pairs that can be carried out through bound addresses."""
     order = program.liveness.order
     granted = Grants(program.liveness, shapes, program.device.kind, donated=donated).pairs
@@ -130,17 +130,20 @@ def bytes_read(node: ir.Node, views: Collection[ir.Value]) -> list[ir.Value]:
     return reads(node)[1:] if node.outputs and node.outputs[0] in views else reads(node)
 
 
-def _python_scratch(program: Program, requests: list[Scratch]) -> Iterator[Scratch]:
+def _python_scratch(program: CutModel, requests: list[ArenaScratch]) -> Iterator[ArenaScratch]:
     order, last = program.liveness.order, len(program.segments) - 1
     for request in requests:
         index = program.segment_of.get(order[request.node])
         if index is not None and program.segments[index].is_python:
             until = program.segment_of.get(order[request.last_step], last)
-            yield Scratch(request.node, request.name, 0, request.size_bytes, index, until)
+            yield ArenaScratch(request.node, request.name, 0, request.size_bytes, index, until)
 
 
 def _pool_blocks(
-    program: Program, shapes: Shapes, viewed: Mapping[ir.Value, ir.Value], requests: list[Scratch]
+    program: CutModel,
+    shapes: Shapes,
+    viewed: Mapping[ir.Value, ir.Value],
+    requests: list[ArenaScratch],
 ) -> Iterator[Block]:
     liveness = program.liveness
     for value, step in liveness.born.items():

@@ -11,9 +11,9 @@ from onnx_memopt.errors import MemoptError, first_line
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.ops.record import KernelCall
 from onnx_memopt.ops.scratch import requests_at
-from onnx_memopt.runtime.memory import Device, Tensor
-from onnx_memopt.runtime.program import Program
-from onnx_memopt.runtime.segments import Segment
+from onnx_memopt.runtime.memory import Device, TensorRef
+from onnx_memopt.runtime.program import CutModel
+from onnx_memopt.runtime.segments import GraphSegment
 
 _WRONG_SHAPE = (
     "shape verification failed",
@@ -35,25 +35,25 @@ class WrongShapeError(MemoptError):
 
 
 class Stepper:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: CutModel) -> None:
         self._program = program
         self._bindings: dict[int, tuple[object, ort.IOBinding]] = {}
-        self.kept_scratch: dict[str, dict[str, Tensor]] = {}
+        self.kept_scratch: dict[str, dict[str, TensorRef]] = {}
         """Scratch that Python operators keep for later nodes, by the names of those."""
 
     def run(
         self,
         index: int,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor | Device],
-        scratch: Mapping[str, Tensor],
+        inputs: Sequence[TensorRef],
+        outputs: Sequence[TensorRef | Device],
+        scratch: Mapping[str, TensorRef],
         run_options: ort.RunOptions | None,
-    ) -> list[Tensor]:
+    ) -> list[TensorRef]:
         """The outputs. One that is given as a device is allocated there, at the size it needs."""
         segment = self._program.segments[index]
         if segment.is_python:
             return self._run_python(index, segment, inputs, outputs, scratch)
-        placed = [output for output in outputs if isinstance(output, Tensor)]
+        placed = [output for output in outputs if isinstance(output, TensorRef)]
         # Binding can copy to a GPU, and a binding holds on to what the runtime allocated for it.
         is_reusable = self._program.device.is_host and len(placed) == len(outputs)
         key = [tensor[:2] for tensor in (*inputs, *placed)] if is_reusable else None
@@ -74,18 +74,18 @@ class Stepper:
         if len(placed) == len(outputs):
             return placed
         return [
-            Tensor.of_ort_value(value, output) if isinstance(output, Device) else output
+            TensorRef.of_ort_value(value, output) if isinstance(output, Device) else output
             for output, value in zip(outputs, binding.get_outputs(), strict=True)
         ]
 
     def _run_python(
         self,
         index: int,
-        segment: Segment,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor | Device],
-        scratch: Mapping[str, Tensor],
-    ) -> list[Tensor]:
+        segment: GraphSegment,
+        inputs: Sequence[TensorRef],
+        outputs: Sequence[TensorRef | Device],
+        scratch: Mapping[str, TensorRef],
+    ) -> list[TensorRef]:
         (node,) = segment.nodes
         operator = self._program.operators[operator_name(node)]
         given = dict(zip(segment.inputs, inputs, strict=True))
@@ -101,7 +101,7 @@ class Stepper:
         results = []
         for value, shape, dtype in zip(node.outputs, shapes, types, strict=True):
             output = planned.get(value, self._program.device)
-            if isinstance(output, Tensor) and output.shape != shape:
+            if isinstance(output, TensorRef) and output.shape != shape:
                 raise WrongShapeError(index, ValueError(f"{value.name!r} has shape {shape}"))
             if isinstance(output, Device):
                 output = output.empty(shape, dtype or ir.DataType.FLOAT)

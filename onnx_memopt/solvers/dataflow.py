@@ -8,7 +8,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class FlowStep:
     """One operator. Tensors are numbers; those that no step writes are left out."""
 
     reads: tuple[int, ...]
@@ -26,7 +26,7 @@ class Step:
 class Dataflow:
     """Steps in a valid order, cut into blocks that run without interruption."""
 
-    steps: Sequence[Step]
+    steps: Sequence[FlowStep]
     blocks: Sequence[range]
     """Consecutive runs of steps. Other blocks read only what the last step of a block writes."""
     buffer_of: Sequence[int]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_memopt.solvers.dataflow import Dataflow
-from onnx_memopt.solvers.eviction_costs import DroppedCosts, Recipe, Uses
+from onnx_memopt.solvers.eviction_costs import DroppedCosts, Recomputation, Uses
 
 _MOST_RUNS_PER_BLOCK = 4
 
@@ -162,21 +162,21 @@ class _Simulation:
                 continue
             scored = [
                 (self._score(buffer, self._dropped.cost_of(buffer, r), r.saved_bytes), i, r)
-                for i, r in enumerate(self._uses.recipes(buffer, self._next_use(buffer)))
+                for i, r in enumerate(self._uses.recomputations(buffer, self._next_use(buffer)))
             ]
             if not scored:
                 continue
-            score, _, recipe = min(scored)
+            score, _, way = min(scored)
             if score > least_score:  # Scores only grow as neighbours go, so look again lazily.
                 heapq.heappush(self._idle, (score, buffer, since))
             else:
-                self._drop(buffer, recipe)
+                self._drop(buffer, way)
 
-    def _drop(self, buffer: int, recipe: Recipe) -> None:
+    def _drop(self, buffer: int, way: Recomputation) -> None:
         until = self._next_use(buffer)
         self._free(buffer)
-        self._dropped.add(buffer, recipe)
-        for held in recipe.held:
+        self._dropped.add(buffer, way)
+        for held in way.held:
             self._revive(held)
             self._held_until[held] = max(self._held_until.get(held, 0), until)
             self._expiring.setdefault(until, []).append(held)

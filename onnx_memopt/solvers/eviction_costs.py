@@ -11,7 +11,7 @@ _LONGEST_RECIPE = 128  # blocks
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class Recomputation:
     """A way to get a dropped buffer back."""
 
     seconds: float
@@ -57,21 +57,21 @@ class Uses:
         self._pinned = {flow.buffer_of[tensor] for tensor in flow.outputs}
         for buffer in self._pinned:
             self.last_use[buffer] = len(order)
-        self._recipes: dict[tuple[int, int], list[Recipe]] = {}
+        self._ways: dict[tuple[int, int], list[Recomputation]] = {}
 
     def is_droppable(self, buffer: int) -> bool:
         """Whether the buffer is no output, and its block may run again."""
         return buffer not in self._pinned and self.repeatable[self.flow.maker[buffer]]
 
-    def recipes(self, buffer: int, time: int) -> list[Recipe]:
+    def recomputations(self, buffer: int, time: int) -> list[Recomputation]:
         """The ways to get the buffer back at `time`: holding nothing for it, or holding little."""
-        if (buffer, time) not in self._recipes:
+        if (buffer, time) not in self._ways:
             sizes = (0, self.flow.tensor_bytes[buffer] // 2)
-            found = (self._recipe(buffer, time, most_held) for most_held in sizes)
-            self._recipes[buffer, time] = [recipe for recipe in found if recipe]
-        return self._recipes[buffer, time]
+            found = (self._recomputation(buffer, time, most_held) for most_held in sizes)
+            self._ways[buffer, time] = [way for way in found if way]
+        return self._ways[buffer, time]
 
-    def _recipe(self, buffer: int, time: int, most_held_bytes: int) -> Recipe | None:
+    def _recomputation(self, buffer: int, time: int, most_held_bytes: int) -> Recomputation | None:
         sizes = self.flow.tensor_bytes
         blocks = [self.flow.maker[buffer]]
         seen: set[int] = set()
@@ -89,7 +89,7 @@ class Uses:
                 elif self.flow.maker[source] not in blocks:
                     blocks.append(self.flow.maker[source])
         seconds = sum(self.seconds[block] for block in blocks)
-        return Recipe(seconds, sizes[buffer] - held_bytes, tuple(sources), tuple(held))
+        return Recomputation(seconds, sizes[buffer] - held_bytes, tuple(sources), tuple(held))
 
 
 @dataclass(slots=True, eq=False)
@@ -109,30 +109,30 @@ class DroppedCosts:
     """The cost of each connected group of dropped buffers. Groups join, and never split."""
 
     def __init__(self) -> None:
-        self._dropped: dict[int, tuple[Recipe, _Neighbourhood]] = {}
+        self._dropped: dict[int, tuple[Recomputation, _Neighbourhood]] = {}
         self._dependants: dict[int, set[int]] = {}
 
-    def cost_of(self, buffer: int, recipe: Recipe) -> float:
+    def cost_of(self, buffer: int, way: Recomputation) -> float:
         """The seconds for the buffer and for the dropped ones that it needs or that need it."""
-        return recipe.seconds + sum(group.seconds for group in self._around(buffer, recipe))
+        return way.seconds + sum(group.seconds for group in self._around(buffer, way))
 
-    def add(self, buffer: int, recipe: Recipe) -> None:
-        joined = _Neighbourhood(self.cost_of(buffer, recipe))
-        for group in self._around(buffer, recipe):
+    def add(self, buffer: int, way: Recomputation) -> None:
+        joined = _Neighbourhood(self.cost_of(buffer, way))
+        for group in self._around(buffer, way):
             group.joined = joined
-        self._dropped[buffer] = recipe, joined
-        for source in recipe.sources:
+        self._dropped[buffer] = way, joined
+        for source in way.sources:
             self._dependants.setdefault(source, set()).add(buffer)
 
     def remove(self, buffer: int) -> None:
         if buffer in self._dropped:
-            recipe, group = self._dropped.pop(buffer)
-            group.root().seconds -= recipe.seconds
-            for source in recipe.sources:
+            way, group = self._dropped.pop(buffer)
+            group.root().seconds -= way.seconds
+            for source in way.sources:
                 self._dependants[source].discard(buffer)
 
-    def _around(self, buffer: int, recipe: Recipe) -> list[_Neighbourhood]:
-        neighbours = (*recipe.sources, *self._dependants.get(buffer, ()))
+    def _around(self, buffer: int, way: Recomputation) -> list[_Neighbourhood]:
+        neighbours = (*way.sources, *self._dependants.get(buffer, ()))
         groups = (self._dropped[other][1].root() for other in neighbours if other in self._dropped)
         return list(dict.fromkeys(groups))
 

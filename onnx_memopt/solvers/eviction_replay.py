@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from onnx_memopt.solvers.dataflow import Dataflow, Step
+from onnx_memopt.solvers.dataflow import Dataflow, FlowStep
 from onnx_memopt.solvers.eviction import Run
 
 
 @dataclass(frozen=True)
-class Replay:
+class UnrolledRuns:
     """Block `i` of `flow` is `runs[i]`; each run writes tensors of its own."""
 
     flow: Dataflow
@@ -21,9 +21,9 @@ class Replay:
     added_seconds: float
 
 
-def replay(flow: Dataflow, runs: Sequence[Run], can_trigger: Collection[int] = ()) -> Replay:
+def replay(flow: Dataflow, runs: Sequence[Run], can_trigger: Collection[int] = ()) -> UnrolledRuns:
     """Spell the runs out. Repeats wait for the furthest tensor so far in `can_trigger`."""
-    steps: list[Step] = []
+    steps: list[FlowStep] = []
     blocks: list[range] = []
     buffer_of: list[int] = []
     tensor_bytes: list[int] = []
@@ -73,6 +73,6 @@ def replay(flow: Dataflow, runs: Sequence[Run], can_trigger: Collection[int] = (
             added_seconds += sum(step.seconds for step in originals)
 
     outputs = frozenset(current[tensor] for tensor in flow.outputs)
-    return Replay(
+    return UnrolledRuns(
         Dataflow(steps, blocks, buffer_of, tensor_bytes, outputs), runs, triggers, added_seconds
     )

@@ -63,7 +63,7 @@ def _improve_exactly(
     memory = Memory(flow)
     for part, peak in zip(parts, peaks, strict=True):
         if peak > floor_bytes and trials > 0:
-            search = _Search(flow, memory, part, min(trials, _TRIALS_PER_PART))
+            search = _BranchAndBound(flow, memory, part, min(trials, _TRIALS_PER_PART))
             for found, found_peak in search.better_orders(peak):
                 order[part.start : part.stop], peak = found, found_peak
                 if peak <= floor_bytes:
@@ -74,7 +74,7 @@ def _improve_exactly(
             memory.run(block)
 
 
-class _Search:
+class _BranchAndBound:
     """Branch and bound over the sets of blocks already run, which fix the bytes alive."""
 
     def __init__(self, flow: Dataflow, memory: Memory, part: range, most_trials: int) -> None:

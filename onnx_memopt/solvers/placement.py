@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacedBlocks:
     offsets: tuple[int, ...]
     height: int
     lower_bound: int
@@ -57,7 +57,7 @@ def lower_bound(blocks: Sequence[Block]) -> int:
     return max(itertools.accumulate(size for _, size in changes), default=0)
 
 
-def place(blocks: Sequence[Block]) -> Placement:
+def place(blocks: Sequence[Block]) -> PlacedBlocks:
     """Aligned offsets at which no two blocks that live together overlap."""
     filled = [index for index, block in enumerate(blocks) if block.size]
     padded = [blocks[i]._replace(size=align(blocks[i].size)) for i in filled]
@@ -74,7 +74,7 @@ def place(blocks: Sequence[Block]) -> Placement:
     offsets = [0] * len(blocks)
     for index, offset in zip(filled, best, strict=True):
         offsets[index] = offset
-    return Placement(tuple(offsets), _height(padded, best), bound)
+    return PlacedBlocks(tuple(offsets), _height(padded, best), bound)
 
 
 def _height(blocks: Sequence[Block], offsets: Sequence[int]) -> int:

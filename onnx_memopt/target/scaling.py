@@ -36,7 +36,7 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Growth:
+class GrowthRate:
     dimension: str
     size: int
     degree: int
@@ -105,7 +105,7 @@ def resized(model: ir.Model, sizes: Sizes, dimension: Dimension, size: int) -> S
     return Sizes({name: tuple(shape) for name, shape in shapes.items()}, values, observed)
 
 
-def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> Growth:
+def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> GrowthRate:
     far = dimension.size * max(_FAR_FACTOR, _FAR_SIZE // dimension.size)
     near_bytes, far_bytes = (
         max(1, estimate.activation_bytes + estimate.scratch_bytes)
@@ -113,7 +113,7 @@ def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> Growth:
     )
     doubled = _estimate_at(model, goal, dimension, 2 * dimension.size)
     degree = max(0, round(math.log2(far_bytes / near_bytes)))
-    return Growth(dimension.label, dimension.size, degree, doubled.peak_bytes)
+    return GrowthRate(dimension.label, dimension.size, degree, doubled.peak_bytes)
 
 
 def largest_fit(model: ir.Model, goal: Goal, dimension: Dimension, budget_bytes: int) -> Fit:

@@ -17,7 +17,7 @@ _TIMING_NOISE = 1.1
 
 
 @dataclass(frozen=True)
-class _Option:
+class _Tweak:
     options: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, str] = field(default_factory=dict)
     provider_options: Mapping[str, str] = field(default_factory=dict)
@@ -38,32 +38,28 @@ class _Option:
         return ", ".join(f"{key}={getattr(value, 'name', value)}" for key, value in entries.items())
 
 
-_PATTERN = _Option({"enable_mem_pattern": False}, may_slow=False)
-_REUSE = _Option({"enable_mem_reuse": False}, may_slow=False)
-_ORDER = _Option({"execution_order": ort.ExecutionOrder.PRIORITY_BASED}, may_slow=False)
+_PATTERN = _Tweak({"enable_mem_pattern": False}, may_slow=False)
+_REUSE = _Tweak({"enable_mem_reuse": False}, may_slow=False)
+_ORDER = _Tweak({"execution_order": ort.ExecutionOrder.PRIORITY_BASED}, may_slow=False)
 # Those that cost no time come first, so that a costly one is kept only for what it adds.
 _OPTIONS = {
     "cpu": (
         _PATTERN,
         _REUSE,
         _ORDER,
-        _Option({"enable_cpu_mem_arena": False}),
-        _Option(
-            config={"session.disable_prepacking": "1"}, needs=("MatMul", "Gemm", "LSTM", "GRU")
-        ),
-        _Option(
+        _Tweak({"enable_cpu_mem_arena": False}),
+        _Tweak(config={"session.disable_prepacking": "1"}, needs=("MatMul", "Gemm", "LSTM", "GRU")),
+        _Tweak(
             {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED},
             needs=("Conv",),
         ),
     ),
     "cuda": (
         _PATTERN,
-        _Option(provider_options={"arena_extend_strategy": "kSameAsRequested"}, may_slow=False),
+        _Tweak(provider_options={"arena_extend_strategy": "kSameAsRequested"}, may_slow=False),
         _REUSE,
-        _Option(
-            provider_options={"use_ep_level_unified_stream": "1"}, needs=("Scan", "Loop", "If")
-        ),
-        _Option(provider_options={"cudnn_conv_use_max_workspace": "0"}, needs=("Conv",)),
+        _Tweak(provider_options={"use_ep_level_unified_stream": "1"}, needs=("Scan", "Loop", "If")),
+        _Tweak(provider_options={"cudnn_conv_use_max_workspace": "0"}, needs=("Conv",)),
     ),
 }
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.interface import Axis, Role, dynamic_axes
 from onnx_memopt.analysis.sizes import Shape
 
-Shapes = dict[str, Shape]
+InputShapes = dict[str, Shape]
 Rule = Callable[[Axis, int], int]
 """The new size of an axis, from its old one."""
 
@@ -30,7 +30,7 @@ _RAGGED_VOLUME, _SMALL_VOLUME = 0.25, 0.02
 
 def other_shapes(
     model: ir.Model, target: Mapping[str, Shape], *, is_costly: bool = False
-) -> Iterator[tuple[str, Shapes]]:
+) -> Iterator[tuple[str, InputShapes]]:
     """Named groups of shapes; within a group, each is a fall-back for the one before."""
     axes = _free_axes(model, target)
     sizes = {axis: target[axis.input_name][axis.index] for axis in axes}
@@ -40,7 +40,7 @@ def other_shapes(
         ragged = _RAGGED_VOLUME ** (1 / _rank(long))
         small = min(small, _SMALL_VOLUME ** (1 / _rank(a for a in long if a.role != Role.BATCH)))
 
-    def with_sums(rules: Iterable[Rule]) -> Iterator[Shapes]:
+    def with_sums(rules: Iterable[Rule]) -> Iterator[InputShapes]:
         for rule in rules:
             yield (shapes := _apply(rule, axes, target))
             yield from itertools.islice(_sums_restored(sizes, shapes), _MOST_SUMS)
@@ -59,7 +59,7 @@ def other_shapes(
             yield group, shapes
 
 
-def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> Shapes | None:
+def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> InputShapes | None:
     """About half the input: half the rows while there are several, then shorter axes."""
     axes = _free_axes(model, shapes)
     factor = 0.5 ** (1 / _rank(axis for axis in axes if axis.role is not Role.BATCH))
@@ -79,7 +79,7 @@ def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> Shapes | Non
     return next((found for found in candidates if found != dict(shapes)), None)
 
 
-def plainer_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[Shapes]:
+def plainer_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[InputShapes]:
     """Usual sizes to try when a model refuses the assumed ones although it declares them free."""
     axes = _free_axes(model, target)
     seen = [dict(target)]
@@ -115,7 +115,7 @@ def _free_axes(model: ir.Model, shapes: Mapping[str, Shape]) -> list[Axis]:
     ]
 
 
-def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> Shapes:
+def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> InputShapes:
     """An axis that is named a total stays the sum of the past and the sequence."""
     old = {axis: shapes[axis.input_name][axis.index] for axis in axes}
     new = {axis: rule(axis, size) for axis, size in old.items()}
@@ -128,7 +128,7 @@ def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> Shapes:
     return {name: tuple(shape) for name, shape in changed.items()}
 
 
-def _sums_restored(old: Mapping[Axis, int], shapes: Shapes) -> Iterator[Shapes]:
+def _sums_restored(old: Mapping[Axis, int], shapes: InputShapes) -> Iterator[InputShapes]:
     """Guesses, whatever the names say, that an axis is the sum of two others, or of one and 1."""
     new = {axis: shapes[axis.input_name][axis.index] for axis in old}
     terms = sorted({(1, 1, False), *((old[a], new[a], a.role is Role.BATCH) for a in old)})
@@ -146,7 +146,7 @@ def _sums_restored(old: Mapping[Axis, int], shapes: Shapes) -> Iterator[Shapes]:
             yield _with_size(shapes, namesakes, size)
 
 
-def _with_size(shapes: Shapes, axes: Iterable[Axis], size: int) -> Shapes:
+def _with_size(shapes: InputShapes, axes: Iterable[Axis], size: int) -> InputShapes:
     changed = dict(shapes)
     for axis in axes:
         shape = changed[axis.input_name]

@@ -18,7 +18,7 @@ from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.scratch import scratch_requests
-from onnx_memopt.plan.records import BODIES, Buffer, Pair, Plan, Scope, Scratch
+from onnx_memopt.plan.records import BODIES, ArenaBuffer, ArenaScratch, Pair, Plan, ScopePlan
 
 
 def check_plan(model: ir.Model, plan: Plan) -> None:
@@ -67,7 +67,7 @@ class _Write:
 
 
 class _PlanReplay:
-    def __init__(self, graph: ir.Graph, scope: Scope, plan: Plan, shapes: Shapes) -> None:
+    def __init__(self, graph: ir.Graph, scope: ScopePlan, plan: Plan, shapes: Shapes) -> None:
         self.graph, self.nodes, self.scope, self.shapes = graph, list(graph), scope, shapes
         self.device, self.alignment = plan.provider.partition(":")[0], plan.alignment_bytes
         self.buffer_of = {name: buffer for buffer in scope.buffers for name in buffer.values}
@@ -156,7 +156,9 @@ class _PlanReplay:
             is_safe = all((index, pair.output, pair.kind) in declared for index in twins)
             _require(is_safe, f"{what} while it reads the same bytes through another")
 
-    def _write(self, block: Buffer | Scratch | None, nbytes: int, step: int, what: str) -> _Write:
+    def _write(
+        self, block: ArenaBuffer | ArenaScratch | None, nbytes: int, step: int, what: str
+    ) -> _Write:
         _require(block is not None and block.size_bytes >= nbytes, f"{what} has too little room")
         assert block is not None
         _require(block.offset % self.alignment == 0, f"{what} is not aligned")

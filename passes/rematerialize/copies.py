@@ -13,12 +13,12 @@ from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose
 from onnx_memopt.passes.schedule.scope import Scope
-from onnx_memopt.solvers.eviction_replay import Replay
+from onnx_memopt.solvers.eviction_replay import UnrolledRuns
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 
 
 def write_replay(
-    model: ir.Model, scope: Scope, shapes: Shapes, played: Replay, anchoring: Anchoring
+    model: ir.Model, scope: Scope, shapes: Shapes, played: UnrolledRuns, anchoring: Anchoring
 ) -> None:
     """Add a copy for each repeat, hand it the later readers, and force the order."""
     builder = Builder(model)

@@ -10,7 +10,7 @@ from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
 from onnx_memopt.solvers.eviction import Run, plan_evictions
 from onnx_memopt.solvers.eviction_costs import Uses
-from onnx_memopt.solvers.eviction_replay import Replay, replay
+from onnx_memopt.solvers.eviction_replay import UnrolledRuns, replay
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.timeline import Timeline
 
@@ -22,7 +22,7 @@ _RUNG = 0.85
 
 @dataclass(frozen=True)
 class Option:
-    played: Replay
+    played: UnrolledRuns
     peak_bytes: int
 
 

@@ -14,7 +14,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
-from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
+from onnx_memopt.solvers.dataflow import Dataflow, FlowStep, peak_bytes
 from onnx_memopt.solvers.ordering import best_order
 from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.prices import node_seconds
@@ -50,7 +50,7 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
     groups = fusion_groups(nodes, shapes.fixed)
     run_groups = [sorted(group, key=timeline.step_of.__getitem__) for group in groups]
     tensor_of: dict[ir.Value, int] = {}
-    steps: list[Step] = []
+    steps: list[FlowStep] = []
     blocks: list[range] = []
     buffer_of: list[int] = []
     tensor_bytes: list[int] = []
@@ -80,7 +80,9 @@ def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
             again = node in timeline.fused or all(
                 size.value is not None for v in node.outputs[:1] for size in shapes.dims(v) or ()
             )
-            steps.append(Step(read, writes, scratch_bytes, overwrites, seconds, repeatable, again))
+            steps.append(
+                FlowStep(read, writes, scratch_bytes, overwrites, seconds, repeatable, again)
+            )
 
     outputs = frozenset(tensor_of[value] for value in timeline.graph.outputs if value in tensor_of)
     flow = Dataflow(steps, blocks, buffer_of, tensor_bytes, outputs)

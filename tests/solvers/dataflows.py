@@ -2,7 +2,7 @@
 
 import random
 
-from onnx_memopt.solvers.dataflow import Dataflow, Step
+from onnx_memopt.solvers.dataflow import Dataflow, FlowStep
 
 
 def flow_of(steps, tensor_bytes, outputs, buffer_of=None):
@@ -32,7 +32,7 @@ def random_flow(seed, count):
                     sizes[buffer_of[reads[0]]] if kind == "overwrite" else rng.randint(1, 99)
                 )
         steps.append(
-            Step(
+            FlowStep(
                 reads,
                 tuple(range(first, len(sizes))),
                 scratch_bytes=0 if kind == "view" else rng.choice([0, 0, 0, 40]),
@@ -46,9 +46,11 @@ def random_flow(seed, count):
 
 def training_chain(layers):
     """Layer i's gradient reads the one above it and the activation that entered layer i."""
-    steps = [Step((index - 1,) if index else (), (index,), seconds=1.0) for index in range(layers)]
+    steps = [
+        FlowStep((index - 1,) if index else (), (index,), seconds=1.0) for index in range(layers)
+    ]
     for index in range(layers, 2 * layers - 1):
-        steps.append(Step((index - 1, 2 * layers - 2 - index), (index,), seconds=1.0))
+        steps.append(FlowStep((index - 1, 2 * layers - 2 - index), (index,), seconds=1.0))
     return flow_of(steps, [1] * len(steps), {len(steps) - 1})
 
 

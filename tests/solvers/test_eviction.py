@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from onnx_memopt.solvers.dataflow import Step, peak_bytes
+from onnx_memopt.solvers.dataflow import FlowStep, peak_bytes
 from onnx_memopt.solvers.eviction import plan_evictions
 from onnx_memopt.solvers.eviction_costs import Uses
 from onnx_memopt.solvers.eviction_replay import replay
@@ -27,10 +27,10 @@ def idle_pair(first, second):
     steps = [
         first,
         second,
-        Step((), (2,)),
-        Step((2,), (3,)),
-        Step((3, 0), (4,)),
-        Step((4, 1), (5,)),
+        FlowStep((), (2,)),
+        FlowStep((2,), (3,)),
+        FlowStep((3, 0), (4,)),
+        FlowStep((4, 1), (5,)),
     ]
     return flow_of(steps, [10, 10, 15, 1, 1, 1], {5})
 
@@ -49,25 +49,35 @@ def test_nothing_is_repeated_when_everything_fits():
 
 def test_the_cheaper_tensor_is_dropped():
     cheap, dear = {"seconds": 1.0}, {"seconds": 9.0}
-    assert repeated(play(idle_pair(Step((), (0,), **cheap), Step((), (1,), **dear)), 26)) == [0]
-    assert repeated(play(idle_pair(Step((), (0,), **dear), Step((), (1,), **cheap)), 26)) == [1]
+    assert repeated(
+        play(idle_pair(FlowStep((), (0,), **cheap), FlowStep((), (1,), **dear)), 26)
+    ) == [0]
+    assert repeated(
+        play(idle_pair(FlowStep((), (0,), **dear), FlowStep((), (1,), **cheap)), 26)
+    ) == [1]
 
 
 def test_what_cannot_be_repeated_is_kept_however_cheap():
-    flow = idle_pair(Step((), (0,), repeatable=False), Step((), (1,), seconds=9.0))
+    flow = idle_pair(FlowStep((), (0,), repeatable=False), FlowStep((), (1,), seconds=9.0))
     assert repeated(play(flow, 1)) == [1]
 
 
 def test_a_view_is_dropped_with_its_buffer_and_made_again_after_it():
-    steps = [Step((), (0,)), Step((0,), (1,)), Step((), (2,)), Step((2,), (3,)), Step((3, 1), (4,))]
+    steps = [
+        FlowStep((), (0,)),
+        FlowStep((0,), (1,)),
+        FlowStep((), (2,)),
+        FlowStep((2,), (3,)),
+        FlowStep((3, 1), (4,)),
+    ]
     played = play(flow_of(steps, [10, 0, 10, 1, 1], {4}, [0, 0, 2, 3, 4]), 12)
     assert repeated(played) == [0, 1]
     assert peak(played) == 12
 
 
 def test_a_small_input_is_held_in_place_of_a_large_result():
-    steps = [Step((), (0,), seconds=100.0), Step((0,), (1,), seconds=1.0)]
-    steps += [Step((), (2,)), Step((2,), (3,)), Step((3, 1), (4,))]
+    steps = [FlowStep((), (0,), seconds=100.0), FlowStep((0,), (1,), seconds=1.0)]
+    steps += [FlowStep((), (2,)), FlowStep((2,), (3,)), FlowStep((3, 1), (4,))]
     played = play(flow_of(steps, [2, 20, 20, 1, 1], {4}), 24)
     assert repeated(played) == [1]
     assert peak(played) == 23

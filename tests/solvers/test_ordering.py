@@ -1,6 +1,6 @@
 import pytest
 
-from onnx_memopt.solvers.dataflow import Step, depth_first, peak_bytes
+from onnx_memopt.solvers.dataflow import FlowStep, depth_first, peak_bytes
 from onnx_memopt.solvers.ordering import best_order, separable_parts
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 from tests.solvers.dataflows import all_orders, flow_of, is_valid, naive_peak, random_flow
@@ -8,10 +8,10 @@ from tests.solvers.dataflows import all_orders, flow_of, is_valid, naive_peak, r
 
 def fans(stages, branches, wide=100):
     """Stages of branches that widen and narrow, listed breadth first: the worst order."""
-    steps, sizes = [Step((), (0,))], [1]
+    steps, sizes = [FlowStep((), (0,))], [1]
 
     def add(reads, size):
-        steps.append(Step(tuple(reads), (len(sizes),)))
+        steps.append(FlowStep(tuple(reads), (len(sizes),)))
         sizes.append(size)
         return len(sizes) - 1
 

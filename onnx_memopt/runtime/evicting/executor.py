@@ -20,8 +20,8 @@ from onnx_memopt.runtime.evicting.policy import (
     Task,
 )
 from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
-from onnx_memopt.runtime.memory import Device, Tensor
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.memory import Device, TensorRef
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing, bytes_read
 from onnx_memopt.runtime.steps import Stepper
 from onnx_memopt.solvers.placement import align
@@ -31,7 +31,7 @@ _LEAST_EVICTED_BYTES = 256
 
 
 @dataclass
-class _Problem:
+class _EvictionProblem:
     sizing: Sizing
     tasks: list[Task]
     storages: list[Storage] = field(default_factory=list)
@@ -41,15 +41,15 @@ class _Problem:
     """For each storage of a tensor, the graph output in it, or else its first value."""
 
 
-class EvictingExecutor(Executor[_Problem]):
+class EvictingExecutor(Executor[_EvictionProblem]):
     budget_bytes: int
 
-    def __init__(self, program: Program, budget_bytes: int, heuristic: Heuristic) -> None:
+    def __init__(self, program: CutModel, budget_bytes: int, heuristic: Heuristic) -> None:
         super().__init__(program, budget_bytes)
         self._heuristic = heuristic
         self._blocks = _Blocks(program.device)
 
-    def prepare(self, sizing: Sizing) -> _Problem:
+    def prepare(self, sizing: Sizing) -> _EvictionProblem:
         problem = _describe(self.program, sizing)
         if not self._fits(problem, self._room_bytes(problem)):
             raise self._refusal(problem)
@@ -57,8 +57,8 @@ class EvictingExecutor(Executor[_Problem]):
 
     def execute(
         self,
-        prepared: _Problem,
-        tensors: dict[ir.Value, Tensor],
+        prepared: _EvictionProblem,
+        tensors: dict[ir.Value, TensorRef],
         run_options: ort.RunOptions | None,
     ) -> None:
         room_bytes = self._room_bytes(prepared)
@@ -78,17 +78,17 @@ class EvictingExecutor(Executor[_Problem]):
             recomputations=evictor.recomputations,
         )
 
-    def _room_bytes(self, problem: _Problem) -> int:
+    def _room_bytes(self, problem: _EvictionProblem) -> int:
         return usable_bytes(self.budget_bytes) - fixed_bytes(self.program, problem.sizing)
 
-    def _fits(self, problem: _Problem, room_bytes: float) -> bool:
+    def _fits(self, problem: _EvictionProblem, room_bytes: float) -> bool:
         try:
             Evictor(problem.tasks, problem.storages, room_bytes, self._heuristic, Machine()).run()
         except OverBudgetError:
             return False
         return True
 
-    def _refusal(self, problem: _Problem, advice: str = "") -> BudgetError:
+    def _refusal(self, problem: _EvictionProblem, advice: str = "") -> BudgetError:
         """Rehearse at other budgets, to name one that works while 1% less does not."""
         unlimited = Evictor(problem.tasks, problem.storages, math.inf, self._heuristic, Machine())
         unlimited.run()
@@ -102,8 +102,8 @@ class EvictingExecutor(Executor[_Problem]):
         return BudgetError(self.budget_bytes, least_bytes, advice)
 
 
-def _describe(program: Program, sizing: Sizing) -> _Problem:
-    problem = _Problem(sizing, [Task(seconds) for seconds in sizing.seconds])
+def _describe(program: CutModel, sizing: Sizing) -> _EvictionProblem:
+    problem = _EvictionProblem(sizing, [Task(seconds) for seconds in sizing.seconds])
     storages, storage_of = problem.storages, problem.storage_of
     for index, (segment, task) in enumerate(zip(program.segments, problem.tasks, strict=True)):
         read = [value for node in segment.nodes for value in bytes_read(node, sizing.viewed)]
@@ -139,7 +139,7 @@ def _describe(program: Program, sizing: Sizing) -> _Problem:
     return problem
 
 
-def _allow_overwrites(program: Program, problem: _Problem) -> None:
+def _allow_overwrites(program: CutModel, problem: _EvictionProblem) -> None:
     for pair in problem.sizing.pairs:
         node = program.liveness.order[pair.node]
         source, target = node.inputs[pair.input], node.outputs[pair.output]
@@ -156,7 +156,7 @@ class _Blocks:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._spare: list[Tensor] = []
+        self._spare: list[TensorRef] = []
         self._room_bytes = 0
 
     def start(self, room_bytes: int) -> None:
@@ -169,32 +169,32 @@ class _Blocks:
         while self._spare and self._room_bytes < 0:
             self._room_bytes += self._spare.pop(0).nbytes
 
-    def take(self, nbytes: int) -> Tensor:
+    def take(self, nbytes: int) -> TensorRef:
         for position in reversed(range(len(self._spare))):
             if self._spare[position].shape == (nbytes,):
                 return self._spare.pop(position)
         self.claim(nbytes)
         return self._device.allocate(nbytes)
 
-    def give_back(self, block: Tensor) -> None:
+    def give_back(self, block: TensorRef) -> None:
         self._spare.append(block)
 
 
 class _Kernels(Machine):
     def __init__(
         self,
-        program: Program,
+        program: CutModel,
         stepper: Stepper,
-        problem: _Problem,
+        problem: _EvictionProblem,
         blocks: _Blocks,
-        given: dict[ir.Value, Tensor],
+        given: dict[ir.Value, TensorRef],
         run_options: ort.RunOptions | None,
     ) -> None:
         self._program, self._stepper, self._problem = program, stepper, problem
         self._blocks, self._given, self._run_options = blocks, given, run_options
         self._shapes = dict(problem.sizing.shapes)
-        self._memory: dict[int, Tensor] = {}
-        self._own: dict[int, Tensor] = {}
+        self._memory: dict[int, TensorRef] = {}
+        self._own: dict[int, TensorRef] = {}
         """Storages outside the blocks: outputs, those on the host, and those of unknown size."""
         self._nowhere = program.device.allocate(0)._replace(shape=())
 
@@ -225,7 +225,7 @@ class _Kernels(Machine):
     def hand_over(self, source: int, target: int) -> None:
         self._memory[target] = self._memory[source]  # The source's entry goes after the kernel ran.
 
-    def tensor_of(self, value: ir.Value) -> Tensor:
+    def tensor_of(self, value: ir.Value) -> TensorRef:
         """One whose storage is absent has only its shape read, and gets an address of no bytes."""
         storage = self._problem.storage_of.get(value)
         if storage is None:

@@ -9,18 +9,18 @@ import onnxruntime as ort
 
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
 from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
-from onnx_memopt.runtime.memory import Device, Shape, Tensor
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.memory import Device, Shape, TensorRef
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing
-from onnx_memopt.runtime.static.layout import Layout, lay_out
+from onnx_memopt.runtime.static.layout import ArenaLayout, lay_out
 
 
-class StaticExecutor(Executor[tuple[Layout, Stats]]):
-    def __init__(self, program: Program, budget_bytes: int | None) -> None:
+class StaticExecutor(Executor[tuple[ArenaLayout, Stats]]):
+    def __init__(self, program: CutModel, budget_bytes: int | None) -> None:
         super().__init__(program, budget_bytes)
-        self.arena: Tensor | None = None
+        self.arena: TensorRef | None = None
 
-    def prepare(self, sizing: Sizing) -> tuple[Layout, Stats]:
+    def prepare(self, sizing: Sizing) -> tuple[ArenaLayout, Stats]:
         program = self.program
         layout = lay_out(program, sizing)
         peak_bytes = (
@@ -41,8 +41,8 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
 
     def execute(
         self,
-        prepared: tuple[Layout, Stats],
-        tensors: dict[ir.Value, Tensor],
+        prepared: tuple[ArenaLayout, Stats],
+        tensors: dict[ir.Value, TensorRef],
         run_options: ort.RunOptions | None,
     ) -> None:
         layout, self.stats = prepared
@@ -51,10 +51,10 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
             self.arena = self.program.device.allocate(layout.arena_bytes)
         program, arena = self.program, self.arena
 
-        def in_arena(offset: int, shape: Shape, dtype: ir.DataType) -> Tensor:
+        def in_arena(offset: int, shape: Shape, dtype: ir.DataType) -> TensorRef:
             return arena._replace(address=arena.address + offset, shape=shape, dtype=dtype)
 
-        def home_of(value: ir.Value) -> Tensor | Device:
+        def home_of(value: ir.Value) -> TensorRef | Device:
             if value in layout.offsets:
                 return in_arena(layout.offsets[value], layout.shapes[value], program.dtypes[value])
             host = layout.hosts.get(value)
@@ -65,7 +65,7 @@ class StaticExecutor(Executor[tuple[Layout, Stats]]):
                 tensors[host] = device.empty(layout.shapes[host], program.dtypes[host])
             return tensors[host]._replace(shape=layout.shapes[value], dtype=program.dtypes[value])
 
-        scratch: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        scratch: dict[int, dict[str, TensorRef]] = defaultdict(dict)
         for block in layout.scratch:
             view = in_arena(block.offset, (block.size_bytes,), ir.DataType.UINT8)
             scratch[block.first_step][block.name] = view

@@ -9,27 +9,27 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.passes.buffer_share import join_buffers
-from onnx_memopt.plan.records import Scratch
+from onnx_memopt.plan.records import ArenaScratch
 from onnx_memopt.runtime.memory import Shape
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing
 from onnx_memopt.solvers.placement import Block, place
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArenaLayout:
     """A value with neither an offset nor a host is allocated when it is made."""
 
     shapes: Mapping[ir.Value, Shape]
     offsets: Mapping[ir.Value, int]
     hosts: Mapping[ir.Value, ir.Value]
     """Values that live at the address of an input or an output, which each run has anew."""
-    scratch: list[Scratch]
+    scratch: list[ArenaScratch]
     arena_bytes: int
     lower_bound_bytes: int
 
 
-def lay_out(program: Program, sizing: Sizing) -> Layout:
+def lay_out(program: CutModel, sizing: Sizing) -> ArenaLayout:
     liveness, last_segment = program.liveness, len(program.segments) - 1
     hosts: dict[ir.Value, ir.Value] = {}
     members: list[list[ir.Value]] = []
@@ -54,4 +54,6 @@ def lay_out(program: Program, sizing: Sizing) -> Layout:
         dataclasses.replace(request, offset=offset)
         for request, offset in zip(sizing.scratch, placement.offsets[len(members) :], strict=True)
     ]
-    return Layout(sizing.shapes, offsets, hosts, scratch, placement.height, placement.lower_bound)
+    return ArenaLayout(
+        sizing.shapes, offsets, hosts, scratch, placement.height, placement.lower_bound
+    )

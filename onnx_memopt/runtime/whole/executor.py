@@ -14,8 +14,8 @@ from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.runtime.budget import BudgetError
 from onnx_memopt.runtime.caller import import_from_device
 from onnx_memopt.runtime.dispatch import bind_tensors
-from onnx_memopt.runtime.executor import CACHED_SIZES, Call, Stats
-from onnx_memopt.runtime.memory import Device, Shape, Tensor
+from onnx_memopt.runtime.executor import CACHED_SIZES, CallerMemory, Stats
+from onnx_memopt.runtime.memory import Device, Shape, TensorRef
 from onnx_memopt.runtime.source import Source
 from onnx_memopt.runtime.steps import is_wrong_shape
 from onnx_memopt.target.estimate import estimate_peak
@@ -49,7 +49,7 @@ class WholeExecutor:
             self._check_budget({name: _shape_of(content) for name, content in feed.items()})
         return list(self._session.run(names, feed, options))
 
-    def run(self, call: Call, run_options: ort.RunOptions | None) -> list[Tensor]:
+    def run(self, call: CallerMemory, run_options: ort.RunOptions | None) -> list[TensorRef]:
         self._check_budget({name: tensor.shape for name, tensor in call.inputs.items()})
         names = [output.name for output in self._session.get_outputs()]
         outputs = {name: call.outputs.get(i, self._device) for i, name in enumerate(names)}
@@ -65,7 +65,7 @@ class WholeExecutor:
             raise
         made = dict(zip(outputs, binding.get_outputs(), strict=True))
         return [
-            call.outputs.get(position) or Tensor.of_ort_value(made[name], self._device)
+            call.outputs.get(position) or TensorRef.of_ort_value(made[name], self._device)
             for position, name in enumerate(names)
         ]
 
