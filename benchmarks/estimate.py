@@ -18,8 +18,7 @@ from benchmarks.census import CENSUS
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
 from onnx_memopt.goal import Goal
-from onnx_memopt.pipeline.baseline import open_original
-from onnx_memopt.pipeline.sample import observe_sizes
+from onnx_memopt.pipeline.baseline import observe_sizes, open_original
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
 from onnx_memopt.validate.bench import open_bench

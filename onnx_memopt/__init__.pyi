@@ -11,8 +11,8 @@ from .pipeline.result import Result as Result
 from .plan.records import Plan as Plan
 from .plan.records import read_plan as read_plan
 from .report.summary import Report as Report
-from .runtime.budget import BudgetError as BudgetError
 from .runtime.evicting.policy import EvictionCandidate as EvictionCandidate
+from .runtime.executor import BudgetError as BudgetError
 from .runtime.executor import Stats as Stats
 from .runtime.operators import OperatorCall as OperatorCall
 from .runtime.operators import register_operator as register_operator

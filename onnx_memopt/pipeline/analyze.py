@@ -9,12 +9,11 @@ import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
-from onnx_memopt.pipeline.baseline import Original, run_original
+from onnx_memopt.pipeline.baseline import Original, observe_sizes, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.collector import rare_collections
 from onnx_memopt.pipeline.compiler import Compiled, Compiler
 from onnx_memopt.pipeline.result import Result
-from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.progress import Progress
 from onnx_memopt.report.analysis import Analysis
 from onnx_memopt.report.findings import estimate_model

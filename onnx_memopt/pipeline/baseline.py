@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import dynamic_axes
+from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.analysis.sizes import resolve_sizes, step_dims, with_dims
 from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
@@ -30,10 +32,11 @@ from onnx_memopt.validate.feed_files import (
     read_feed,
 )
 from onnx_memopt.validate.feeds import make_feed, other_feed
+from onnx_memopt.validate.job import fetch
 from onnx_memopt.validate.numerics import Tolerance
 from onnx_memopt.validate.other_sizes import plainer_shapes
 from onnx_memopt.validate.reference import Reference, RefusedFeedError
-from onnx_memopt.validate.seeding import number_draws, random_nodes
+from onnx_memopt.validate.variants import number_draws, part_of, random_nodes
 
 _STEP = "one token with a full cache"
 
@@ -172,6 +175,26 @@ def run_original(
     if describe_missing(model, original.given) is None and original.given:
         raise refusal
     raise InputError(f"{refusal}; the inputs were generated, so try real ones with --inputs")
+
+
+def observe_sizes(model: ir.Model, sizes: Sizes, given: Feed, bench: Bench) -> Sizes:
+    """`sizes` with the shapes that only a run can tell; raises `InputError` if it fails.
+
+    Only the nodes that lead to those values run, so the costly end of a model often does not.
+    """
+    unsized = infer_shapes(model, sizes).unsized
+    names = {value.name for value in unsized if value.graph is model.graph and value.producer()}
+    if not names:
+        return sizes
+    model_file = bench.stage_model(part_of(model, names))
+    trial, shapes_file = bench.stage_feed(make_feed(model, sizes, given)), bench.new_file("shapes")
+    with contextlib.closing(bench.child(model_file)) as child:
+        failure = child.run(trial, shapes_file, only_shapes=True)
+    bench.discard_model(model_file)
+    if failure:
+        raise InputError(failure.message)
+    observed = {name: shape for name, shape in fetch(shapes_file).items() if shape is not None}
+    return replace(sizes, observed=observed)
 
 
 def _check_inputs_fit(model: ir.Model, sizes: Sizes) -> None:

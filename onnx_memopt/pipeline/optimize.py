@@ -19,14 +19,13 @@ from onnx_memopt.modelio.walk import tensors
 from onnx_memopt.options import make_goal
 from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from onnx_memopt.pipeline import trade
-from onnx_memopt.pipeline.baseline import Original, open_original, run_original
+from onnx_memopt.pipeline.baseline import Original, observe_sizes, open_original, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.check import Checked, Checker
 from onnx_memopt.pipeline.collector import rare_collections
 from onnx_memopt.pipeline.compiler import Compiler
 from onnx_memopt.pipeline.reporting import summarise
 from onnx_memopt.pipeline.result import Result
-from onnx_memopt.pipeline.sample import observe_sizes
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.progress import Progress
 from onnx_memopt.report.summary import FurtherSize, PlanFigures

@@ -17,7 +17,7 @@ from onnx_memopt.report.summary import Figures, FurtherSize, Report
 from onnx_memopt.validate.bench import open_bench
 from onnx_memopt.validate.job import Settings
 from onnx_memopt.validate.numerics import Tolerance
-from onnx_memopt.validate.seeding import number_draws, random_nodes
+from onnx_memopt.validate.variants import number_draws, random_nodes
 
 
 def compare_models(

@@ -12,9 +12,8 @@ from importlib import resources
 
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.report import tables
-from onnx_memopt.report.charts import Json, arena_charts, profile_chart
+from onnx_memopt.report.charts import Json, arena_charts, frontier_plot, profile_chart
 from onnx_memopt.report.findings import PARTS, EstimatedModel
-from onnx_memopt.report.frontier_plot import frontier_plot
 from onnx_memopt.report.remedies import remedies
 from onnx_memopt.report.summary import Report
 from onnx_memopt.report.tables import TextTable

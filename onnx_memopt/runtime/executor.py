@@ -1,4 +1,4 @@
-"""What the executors of a program have in common: a bounded cache by input sizes, and retrying."""
+"""What the executors share: the budget, a bounded cache by input sizes, and retrying."""
 
 from __future__ import annotations
 
@@ -11,18 +11,50 @@ from typing import Generic, TypeVar
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.errors import InputError
+from onnx_memopt.errors import InputError, MemoptError
 from onnx_memopt.runtime.lowering import return_freed_memory
 from onnx_memopt.runtime.memory import Shape, TensorRef
 from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing, size_program
 from onnx_memopt.runtime.steps import Stepper, WrongShapeError
+from onnx_memopt.units import MIB, format_bytes
 
 CACHED_SIZES = 16
 # The runtime's records of a segment, on the host. A budget's reserve covers the first few.
 _SEGMENT_BYTES = 150_000
 _SEGMENTS_IN_RESERVE = 64
 _Prepared = TypeVar("_Prepared")
+
+
+# Held back for what no plan shows: the runtime's own records, its threads, and gaps in its pool.
+_RESERVE_PARTS = 16
+_MAX_RESERVE_BYTES = 64 * MIB
+
+
+class BudgetError(MemoptError, MemoryError):
+    """These inputs cannot be run within the budget."""
+
+    def __init__(self, budget_bytes: int, least_bytes: int, advice: str = "") -> None:
+        super().__init__(budget_bytes, least_bytes, advice)
+        self.least_bytes = least_bytes
+        """The least budget that would do."""
+
+    def __str__(self) -> str:
+        budget_bytes, least_bytes, advice = self.args
+        return (
+            f"a budget of {format_bytes(budget_bytes)} cannot be met at these input sizes: the "
+            f"least that would do is {least_bytes} bytes ({format_bytes(least_bytes)}){advice}"
+        )
+
+
+def usable_bytes(budget_bytes: int) -> int:
+    return budget_bytes - min(budget_bytes // _RESERVE_PARTS, _MAX_RESERVE_BYTES)
+
+
+def budget_for(needed_bytes: int) -> int:
+    """The least budget of which `needed_bytes` are usable."""
+    reserve = max(needed_bytes - 1, 0) // (_RESERVE_PARTS - 1)
+    return needed_bytes + min(reserve, _MAX_RESERVE_BYTES)
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from onnx_memopt.runtime.interface import Argument, ModelMeta
 from onnx_memopt.runtime.launcher import Launcher, Providers
 from onnx_memopt.runtime.loading import load
 from onnx_memopt.runtime.source import Source
-from onnx_memopt.runtime.static.executor import StaticExecutor
+from onnx_memopt.runtime.static import StaticExecutor
 from onnx_memopt.runtime.steps import WrongShapeError
-from onnx_memopt.runtime.whole.executor import WholeExecutor
+from onnx_memopt.runtime.whole import WholeExecutor
 from onnx_memopt.units import parse_bytes
 
 

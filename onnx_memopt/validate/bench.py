@@ -19,7 +19,7 @@ from onnx_memopt.validate.child import Child
 from onnx_memopt.validate.feed_files import Feed
 from onnx_memopt.validate.job import Measurement, Settings, Trial, store
 from onnx_memopt.validate.numerics import to_raw
-from onnx_memopt.validate.seeding import seeded
+from onnx_memopt.validate.variants import seeded
 
 
 def describe_shapes(shapes: Mapping[str, tuple[int, ...]], most: int = 4) -> str:

@@ -34,7 +34,7 @@ from onnx_memopt.validate.job import Failure, Measurement, Timing, Trial, fetch,
 from onnx_memopt.validate.numerics import Comparison, Tolerance
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
 from onnx_memopt.validate.race import Race, run_race
-from onnx_memopt.validate.seeding import random_nodes
+from onnx_memopt.validate.variants import random_nodes
 
 _LARGE_PEAKS = (4096, 512, 64)
 """Tried in turn on a float16 model, in which a square overflows from 256 up."""

@@ -1,4 +1,4 @@
-"""Copies of the original that tell rounding from a fault: nudged, in float64, or only a part."""
+"""Copies of a model that validation runs: seeded, nudged, in float64, or only a part."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import copy_node, replace_value, working_copy
-from onnx_memopt.modelio.walk import replace_tensors
+from onnx_memopt.modelio.walk import all_nodes, replace_tensors
+from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
+from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.record import Trait
 
+_DRAW = "onnx_memopt.draw"
 _NARROW = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _NUDGED_ELEMENTS = range(16, 2**16 + 1)
 """Smaller tensors hold settings. Biases and gains reach every layer, so large ones can stay."""
@@ -147,3 +151,40 @@ def _long_sum(builder: Builder, node: ir.Node, inputs: list[ir.Value], shapes: S
     epsilon = builder.constant(attribute(node, "epsilon", 1e-5), np.float64)
     factor = builder.op("Div", gain, builder.op("Sqrt", builder.op("Add", variance, epsilon)))
     return builder.op("Add", builder.op("Mul", centred, factor), bias)
+
+
+def random_nodes(model: ir.Model) -> list[ir.Node]:
+    return [
+        node
+        for node in all_nodes(model)
+        if has_trait(node, Trait.RANDOM) and not is_repeatable(node)
+    ]
+
+
+def number_draws(model: ir.Model, like: ir.Model | None = None) -> None:
+    """Number the random nodes. Clones keep the numbers, wherever a pass moves the nodes.
+
+    With `like`, a node takes the number of the node with the same output there, if all have one.
+    """
+    nodes = random_nodes(model)
+    known = {node.outputs[0].name: node.meta[_DRAW] for node in random_nodes(like)} if like else {}
+    matched = all(node.outputs[0].name in known for node in nodes)
+    for number, node in enumerate(nodes, 1):
+        node.meta[_DRAW] = known[node.outputs[0].name] if matched else number
+
+
+def seeded(model: ir.Model) -> ir.Model:
+    """A copy in which each random node has its number as its seed; `model` if it has none."""
+    if not random_nodes(model):
+        return model
+    copy = model.clone()
+    for position, node in enumerate(random_nodes(copy), 1):
+        if "seed" not in node.attributes:
+            # Far apart, because the runtime's generator starts alike from near seeds.
+            seed = node.meta.get(_DRAW, position) * 1_000_003 % 2**24
+            node.attributes["seed"] = (
+                ir.AttrInt64("seed", seed)
+                if node.op_type == "Dropout"
+                else ir.AttrFloat32("seed", seed)
+            )
+    return copy

@@ -23,7 +23,6 @@ import psutil
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
-from onnx_memopt.validate.cuda import cuda_meter
 from onnx_memopt.validate.job import (
     REPLY_MARK,
     Failure,
@@ -36,7 +35,7 @@ from onnx_memopt.validate.job import (
     fetch,
     store,
 )
-from onnx_memopt.validate.meters import Meter, PrivateMeter, host_meter, waited_seconds
+from onnx_memopt.validate.meters import Meter, PrivateMeter, cuda_meter, host_meter, waited_seconds
 
 _OUT_OF_MEMORY = re.compile(
     r"bad.alloc|failed to allocate|out of memory|cannot allocate|alloc(ation)?_failed", re.I

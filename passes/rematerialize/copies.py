@@ -13,7 +13,7 @@ from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose
 from onnx_memopt.passes.schedule.scope import Scope
-from onnx_memopt.solvers.eviction_replay import UnrolledRuns
+from onnx_memopt.solvers.eviction import UnrolledRuns
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 
 

@@ -8,9 +8,8 @@ from onnx_memopt.emit.gates import can_gate
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
-from onnx_memopt.solvers.eviction import Run, plan_evictions
+from onnx_memopt.solvers.eviction import Run, UnrolledRuns, plan_evictions, replay
 from onnx_memopt.solvers.eviction_costs import Uses
-from onnx_memopt.solvers.eviction_replay import UnrolledRuns, replay
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.timeline import Timeline
 

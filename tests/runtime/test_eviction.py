@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from onnx_memopt import InputError, Session
-from onnx_memopt.runtime.budget import BudgetError
 from onnx_memopt.runtime.evicting.policy import (
     Evictor,
     Machine,
@@ -13,6 +12,7 @@ from onnx_memopt.runtime.evicting.policy import (
     Task,
     cost_over_size_and_staleness,
 )
+from onnx_memopt.runtime.executor import BudgetError
 from tests.helpers import parse, signal
 from tests.plan_helpers import random_model
 from tests.runtime.session_helpers import assert_agrees, one_thread, open_session

@@ -14,7 +14,7 @@ from onnx_memopt.ops import aliasing
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.facts import Fact
 from onnx_memopt.runtime import executor
-from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
+from onnx_memopt.runtime.executor import BudgetError, budget_for, usable_bytes
 from tests.helpers import parse, run, session, signal
 from tests.plan_helpers import annotate, random_model
 from tests.runtime.session_helpers import MLP, assert_agrees, mlp, one_thread, open_session

@@ -3,9 +3,8 @@ import math
 import pytest
 
 from onnx_memopt.solvers.dataflow import FlowStep, peak_bytes
-from onnx_memopt.solvers.eviction import plan_evictions
+from onnx_memopt.solvers.eviction import plan_evictions, replay
 from onnx_memopt.solvers.eviction_costs import Uses
-from onnx_memopt.solvers.eviction_replay import replay
 from tests.solvers.dataflows import flow_of, random_flow, training_chain
 
 

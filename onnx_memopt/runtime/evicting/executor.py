@@ -10,7 +10,6 @@ import onnxruntime as ort
 
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import BLOCKED_LAYOUT
-from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
 from onnx_memopt.runtime.evicting.policy import (
     Evictor,
     Heuristic,
@@ -19,7 +18,14 @@ from onnx_memopt.runtime.evicting.policy import (
     Storage,
     Task,
 )
-from onnx_memopt.runtime.executor import Executor, Stats, fixed_bytes
+from onnx_memopt.runtime.executor import (
+    BudgetError,
+    Executor,
+    Stats,
+    budget_for,
+    fixed_bytes,
+    usable_bytes,
+)
 from onnx_memopt.runtime.memory import Device, TensorRef
 from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing, bytes_read

@@ -11,10 +11,9 @@ import onnxruntime as ort
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.goal import Goal, Sizes
-from onnx_memopt.runtime.budget import BudgetError
 from onnx_memopt.runtime.caller import import_from_device
 from onnx_memopt.runtime.dispatch import bind_tensors
-from onnx_memopt.runtime.executor import CACHED_SIZES, CallerMemory, Stats
+from onnx_memopt.runtime.executor import CACHED_SIZES, BudgetError, CallerMemory, Stats
 from onnx_memopt.runtime.memory import Device, Shape, TensorRef
 from onnx_memopt.runtime.source import Source
 from onnx_memopt.runtime.steps import is_wrong_shape

@@ -1,1 +1,0 @@
-"""The way to run a model that cannot be cut into segments."""
