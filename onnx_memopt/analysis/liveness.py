@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads, reads_bytes
+from onnx_memopt.ops.node_kinds import is_constant_node
 from onnx_memopt.plan.records import Owner
 
 
@@ -37,7 +38,7 @@ def analyse_liveness(graph: ir.Graph) -> Liveness:
     for step, node in enumerate(order):
         if reads_bytes(node):
             last_read.update(dict.fromkeys(reads(node), step))
-        if (node.domain, node.op_type) != ("", "Constant"):
+        if not is_constant_node(node):
             born.update((value, step) for value in node.outputs if value.name)
     return Liveness(order, born, last_read, frozenset(graph.outputs))
 
@@ -46,11 +47,12 @@ def scopes(model: ir.Model) -> list[tuple[ir.Graph, Owner | None]]:
     """The main graph and every subgraph, each after the graph that owns it."""
     found: list[tuple[ir.Graph, Owner | None]] = [(model.graph, None)]
     for index, (graph, _) in enumerate(found):
-        found.extend(_bodies(graph, index))
+        found.extend(owned_bodies(graph, index))
     return found
 
 
-def _bodies(graph: ir.Graph, scope: int) -> Iterator[tuple[ir.Graph, Owner]]:
+def owned_bodies(graph: ir.Graph, scope: int) -> Iterator[tuple[ir.Graph, Owner]]:
+    """The subgraphs of the graph's own nodes. `scope` is the graph's index in a plan."""
     for position, node in enumerate(graph):
         for name, attribute in node.attributes.items():
             if attribute.type is ir.AttributeType.GRAPH and attribute.value is not None:

@@ -14,6 +14,8 @@ import onnx_ir as ir
 from onnx_memopt.analysis.interface import (
     Axis,
     Role,
+    Shape,
+    axis_sizes,
     declared_dims,
     dynamic_axes,
     has_cache,
@@ -23,12 +25,12 @@ from onnx_memopt.analysis.interface import (
     position_limit,
     reads_cache_if,
     required_inputs,
+    with_sizes,
 )
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
-from onnx_memopt.limits import MAX_TENSOR_ELEMENTS
-
-Shape = tuple[int, ...]
+from onnx_memopt.limits import MAX_TENSOR_ELEMENTS, SMALL_ELEMENTS
+from onnx_memopt.ops.input_uses import is_trip_count
 
 _TYPICAL = {
     Role.BATCH: 16,
@@ -44,7 +46,6 @@ _PROMPT_TOKENS, _PROMPT_TOKENS_OF_A_HUGE_MODEL = 1024, 256
 _LARGE_ROW_ELEMENTS = 150_000
 _SMALL_ROW_ELEMENTS = 64
 _LARGE_MODEL_BYTES, _HUGE_MODEL_BYTES = 2**29, 2**31
-_MAX_STEERING_ELEMENTS = 65_536
 
 
 def resolve_sizes(
@@ -60,23 +61,17 @@ def resolve_sizes(
     axes = dynamic_axes(model)
     given = dict(_checked_shape(model, name, shape) for name, shape in (shapes or {}).items())
     by_label = _checked_dims(axes, dims or {})
-    for axis in axes:
-        if axis.input_name in given and axis.index < len(given[axis.input_name]):
-            size = given[axis.input_name][axis.index]
-            if axis.label in (dims or {}) and by_label[axis.label] != size:
-                raise InputError(
-                    f"dimension {axis.label!r} is given as {by_label[axis.label]}, but the shape "
-                    f"of {axis.input_name!r} makes it {size}"
-                )
-            by_label.setdefault(axis.label, size)
+    for axis, size in axis_sizes(axes, given).items():
+        if by_label.setdefault(axis.label, size) != size and axis.label in (dims or {}):
+            raise InputError(
+                f"dimension {axis.label!r} is given as {by_label[axis.label]}, but the shape "
+                f"of {axis.input_name!r} makes it {size}"
+            )
 
     arrays = {name: array for name, array in (feed or {}).items() if isinstance(array, np.ndarray)}
-    resolved = {name: array.shape for name, array in arrays.items()} | given
-    for axis in axes:
-        if axis.input_name in arrays.keys() - given.keys() and axis.label in by_label:
-            shape = resolved[axis.input_name]
-            size = by_label[axis.label]
-            resolved[axis.input_name] = (*shape[: axis.index], size, *shape[axis.index + 1 :])
+    fed = {name: array.shape for name, array in arrays.items() if name not in given}
+    changed = {a: by_label[a.label] for a in axis_sizes(axes, fed) if a.label in by_label}
+    resolved = with_sizes(fed, changed) | given
     _fill_defaults(model, axes, resolved, by_label)
 
     ordered = {
@@ -93,8 +88,8 @@ def resolve_sizes(
 
 def step_dims(model: ir.Model, sizes: Sizes) -> dict[str, int]:
     """For a model with a cache: the sizes of one token, with all the others in its past."""
-    axes = [axis for axis in dynamic_axes(model) if _has_size(axis, sizes.shapes)]
-    length = {axis: sizes.shapes[axis.input_name][axis.index] for axis in axes}
+    length = axis_sizes(dynamic_axes(model), sizes.shapes)
+    axes = list(length)
     context = {a: length[a] for a in axes if a.role is Role.SEQUENCE and a.is_context}
     tokens = [a for a in axes if a.role is Role.SEQUENCE and a not in context]
     if not has_cache(axes) or not tokens or (count := length[tokens[0]]) <= 1:
@@ -111,23 +106,13 @@ def with_dims(
     model: ir.Model, sizes: Sizes, dims: Mapping[str, int], feed: Mapping[str, Any]
 ) -> Sizes:
     """`sizes` with some dimensions changed. A total follows the past and the sequence."""
-    axes = [axis for axis in dynamic_axes(model) if _has_size(axis, sizes.shapes)]
-    dims, shapes = _checked_dims(axes, dims), {n: list(s) for n, s in sizes.shapes.items()}
-    growth = {
-        axis.role: dims[axis.label] - shapes[axis.input_name][axis.index]
-        for axis in axes
-        if axis.label in dims and not axis.is_context
-    }
-    for axis in axes:
-        size = shapes[axis.input_name][axis.index]
-        if axis.role is Role.TOTAL:
-            size = max(size + growth.get(Role.PAST, 0) + growth.get(Role.SEQUENCE, 0), 0)
-        shapes[axis.input_name][axis.index] = dims.get(axis.label, size)
-    return resolve_sizes(model, shapes, feed=feed)
-
-
-def _has_size(axis: Axis, shapes: Mapping[str, Shape]) -> bool:
-    return axis.index < len(shapes.get(axis.input_name, ()))
+    old = axis_sizes(dynamic_axes(model), sizes.shapes)
+    dims = _checked_dims(list(old), dims)
+    new = {axis: dims[axis.label] for axis in old if axis.label in dims}
+    growth = {axis.role: new[axis] - old[axis] for axis in new if not axis.is_context}
+    added = growth.get(Role.PAST, 0) + growth.get(Role.SEQUENCE, 0)
+    totals = {axis: max(size + added, 0) for axis, size in old.items() if axis.role is Role.TOTAL}
+    return resolve_sizes(model, with_sizes(sizes.shapes, totals | new), feed=feed)
 
 
 def format_shape(dims: Iterable[int | str | None] | None) -> str:
@@ -175,15 +160,11 @@ def check_shape(value: ir.Value, shape: Shape) -> None:
 
 def length_of_rows(axes: list[Axis], shapes: Mapping[str, Shape], name: str) -> int | None:
     """The padded length that the input `name`, which holds lengths, refers to."""
-    timed = [
-        axis
-        for axis in axes
-        if axis.role in (Role.SEQUENCE, Role.SAMPLES, Role.PIXELS) and _has_size(axis, shapes)
-    ]
+    sizes = axis_sizes(axes, shapes)
+    timed = [axis for axis in sizes if axis.role in (Role.SEQUENCE, Role.SAMPLES, Role.PIXELS)]
     if timed:
         stem = re.sub(r"_?len(s|gths?)?$", "", name.lower())
-        axis = next((a for a in timed if a.input_name.lower().startswith(stem)), timed[0])
-        return shapes[axis.input_name][axis.index]
+        return sizes[next((a for a in timed if a.input_name.lower().startswith(stem)), timed[0])]
     others = [shape for other, shape in shapes.items() if other != name and len(shape) > 1]
     rows = shapes[name][:1]
     return next((shape[0] if shape[:1] != rows else shape[1] for shape in others), None)
@@ -224,9 +205,8 @@ def _fill_defaults(
     model: ir.Model, axes: list[Axis], resolved: dict[str, Shape], by_label: dict[str, int]
 ) -> None:
     """Give a shape to each input that has none, in step with those that have."""
-    known = [axis for axis in axes if _has_size(axis, resolved)]
-    for axis in known:
-        by_label.setdefault(axis.label, resolved[axis.input_name][axis.index])
+    for axis, size in axis_sizes(axes, resolved).items():
+        by_label.setdefault(axis.label, size)
     own_first = sorted(axes, key=lambda axis: axis.is_context)
     by_role = {a.role: by_label[a.label] for a in reversed(own_first) if a.label in by_label}
     missing = {
@@ -295,9 +275,7 @@ def _steering_values(
     """The contents of inputs that hold one whole number, or one for each row."""
     values: dict[str, Shape] = {}
     is_as_given = all(array.shape == shapes.get(name) for name, array in arrays.items())
-    has_past = any(
-        a.is_cache and _has_size(a, shapes) and shapes[a.input_name][a.index] for a in axes
-    )
+    has_past = any(size for axis, size in axis_sizes(axes, shapes).items() if axis.is_cache)
     for value in model.graph.inputs:
         name = value.name or ""
         if name in shapes and (cached := reads_cache_if(value, axes)) is not None:
@@ -306,7 +284,7 @@ def _steering_values(
         if name not in shapes or value.dtype is None or not value.dtype.is_integer():
             continue
         shape, count = shapes[name], math.prod(shapes[name])
-        if count > _MAX_STEERING_ELEMENTS or count != math.prod(shape[:1]):
+        if count > SMALL_ELEMENTS or count != math.prod(shape[:1]):
             continue
         if name in arrays and is_as_given:
             values[name] = tuple(map(int, arrays[name].ravel()))
@@ -316,6 +294,6 @@ def _steering_values(
             values[name] = tuple(map(int, lengths))
         elif name in arrays:
             values[name] = tuple(map(int, np.resize(arrays[name], count)))
-        elif count == 1 and any(n.op_type == "Loop" and i == 0 for n, i in value.uses()):
+        elif count == 1 and is_trip_count(value):
             values[name] = (8,)
     return values

@@ -24,7 +24,7 @@ _PICK = re.compile(rf"{_NUMBER}(:{_NUMBER}(?::{_NUMBER})?)?")
 
 @dataclass(frozen=True)
 class Wanted:
-    """False if every output is wanted whole."""
+    """The outputs to slice or drop. It is false if every output is wanted whole."""
 
     picks: Mapping[str, tuple[Pick, ...]] = field(default_factory=dict)
     """For each sliced output, one for each of its axes."""
@@ -45,7 +45,7 @@ class Wanted:
 def read_wanted(
     model: ir.Model, sizes: Sizes, slices: str | Iterable[str], dropped: str | Iterable[str]
 ) -> Wanted:
-    """From slices such as `logits[:, -1:]`, and names."""
+    """The checked request, from slices such as `logits[:, -1:]` and names to drop."""
     slices, dropped = ([each] if isinstance(each, str) else [*each] for each in (slices, dropped))
     for name in dropped:
         _find_output(model, name)
@@ -77,7 +77,7 @@ def _find_output(model: ir.Model, name: str) -> ir.Value:
 
 
 def _parse(text: str) -> tuple[str, list[Pick | None]]:
-    """None stands for an ellipsis."""
+    """The output's name and the pick for each axis; None stands for an ellipsis."""
     refusal = InputError(
         f"{text!r} is not a slice of an output: write it as in NumPy, such as 'logits[:, -1:]', "
         "with whole numbers and steps from 1 up"

@@ -5,16 +5,10 @@ from __future__ import annotations
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from onnx_memopt import __version__
 from onnx_memopt.cli import arguments
 from onnx_memopt.errors import BudgetMissedError, ValidationError
-
-if TYPE_CHECKING:
-    from onnx_memopt.pipeline.result import Result
-    from onnx_memopt.progress import Progress
-    from onnx_memopt.validate.advice import Advice
 
 _USAGE = """\
 onnx-memopt MODEL -o OUT [options]
@@ -64,7 +58,9 @@ def run(args: argparse.Namespace) -> None:
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
     terminal.check_outputs(args, args.model, output=args.output, report=args.report)
     with terminal.show_progress(args) as progress:
+        from onnx_memopt.pipeline.analyze import advise_on_result, write_page
         from onnx_memopt.pipeline.optimize import optimize
+        from onnx_memopt.report.analysis import render_advice
         from onnx_memopt.report.text import describe_missed_budget, literal, render_summary
 
         try:
@@ -98,35 +94,17 @@ def run(args: argparse.Namespace) -> None:
         progress(f"Writing {args.output}")
         written = result.save(args.output)
         # On a GPU, provider options matter as much as the graph does.
-        wants_advice = args.advise or (result.report.provider != "cpu" and not args.no_measure)
-        advice = _advise(args, result, progress) if wants_advice else None
+        advice = None
+        if args.advise or (result.report.provider != "cpu" and not args.no_measure):
+            advice = advise_on_result(result, written[0], args.inputs, args.custom_ops, progress)
         if args.report:
             progress(f"Writing {args.report}")
-            written.append(_write_page(args, result, advice))
+            write_page(args.report, result, Path(args.model).name, advice)
+            written.append(Path(args.report))
     summary = {**result.report.to_dict(), "advice": advice and dataclasses.asdict(advice)}
     terminal.write_json(args, summary)
     parts = [render_summary(result.report), ""]
-    if advice:
-        from onnx_memopt.report.analysis import render_advice
-
-        parts += [render_advice(advice), ""]
+    parts += [render_advice(advice), ""] if advice else []
     terminal.show(args, *parts, literal(f"Wrote {', '.join(map(str, written))}"))
     if result.report.budget_met is False:
         raise BudgetMissedError(describe_missed_budget(result.report))
-
-
-def _advise(args: argparse.Namespace, result: Result, progress: Progress) -> Advice | None:
-    from onnx_memopt.pipeline.analyze import advise_on_result
-    from onnx_memopt.validate.bench import make_settings
-
-    settings = make_settings(result.report.provider, args.custom_ops)
-    return advise_on_result(result, Path(args.output), args.inputs, settings, progress)
-
-
-def _write_page(args: argparse.Namespace, result: Result, advice: Advice | None) -> Path:
-    from onnx_memopt.modelio.atomic import write_text
-    from onnx_memopt.pipeline.analyze import page_of
-    from onnx_memopt.report import html
-
-    write_text(args.report, html.render(page_of(result, Path(args.model).name, advice)))
-    return Path(args.report)

@@ -67,7 +67,7 @@ def is_stream(target: Path) -> bool:
 
 
 def _own_descriptor(target: Path) -> int | None:
-    """With `>> log`, /dev/stdout is a link to an ordinary file, which must not be replaced."""
+    """1 or 2 if `target` is this process's output, even where that is an ordinary file."""
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             if os.path.samestat(target.stat(), os.fstat(descriptor)):

@@ -1,4 +1,4 @@
-"""Brings through onnx-ir what it cannot hold, in a disguise that is taken off on saving."""
+"""Encodes the parts of a model that onnx-ir cannot hold, and restores them on saving."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
     spells_out_domain = "ai.onnx" in domains and "" not in domains
     if spells_out_domain:
         proto.opset_import[domains.index("ai.onnx")].domain = ""
-    _disguise(proto)
+    _encode_foreign(proto)
     model = ir.serde.deserialize_model(proto)
     values = [*model.graph.inputs, *model.graph.outputs]
     interface = {
@@ -110,7 +110,7 @@ def from_ir(model: ir.Model) -> onnx.ModelProto:
             respelled, written = remainder.interface.get(key, (None, b""))
             if info.SerializeToString() == respelled:
                 info.ParseFromString(written)
-    _undisguise(proto)
+    _decode_foreign(proto)
     if remainder is not None and remainder.undecodable:
         respell_text(proto, remainder.undecodable.get)
     return proto
@@ -150,7 +150,7 @@ def _is_foreign(attribute: onnx.AttributeProto) -> bool:
     return attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS)
 
 
-def _disguise(proto: onnx.ModelProto) -> None:
+def _encode_foreign(proto: onnx.ModelProto) -> None:
     for scope in scopes(proto):
         for info in value_infos(scope):
             if (kind := _innermost(info.type)).HasField("map_type"):
@@ -169,7 +169,7 @@ def _disguise(proto: onnx.ModelProto) -> None:
             scope.initializer.extend(map(sparse_placeholder, scope.sparse_initializer))
 
 
-def _undisguise(proto: onnx.ModelProto) -> None:
+def _decode_foreign(proto: onnx.ModelProto) -> None:
     for scope in scopes(proto):
         for info in value_infos(scope):
             if (kind := _innermost(info.type)).opaque_type.domain == _MARK:

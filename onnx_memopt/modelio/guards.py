@@ -16,8 +16,6 @@ from onnx_memopt.modelio.walk import ProtoScope, attributes, bodies, scopes
 
 _FunctionId = tuple[str, str, str]
 _KNOWN_TYPES = frozenset(ir.DataType)
-_TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data",
-                 "uint64_data")  # fmt: skip
 
 
 def check_model(model: onnx.ModelProto) -> None:
@@ -163,5 +161,5 @@ def _has_data(tensor: onnx.TensorProto, count: int) -> bool:
     bits = ir.DataType(tensor.data_type).bitwidth
     if tensor.HasField("raw_data"):
         return len(tensor.raw_data) == (count * bits + 7) // 8
-    stored = sum(len(getattr(tensor, field)) for field in _TYPED_FIELDS)
+    stored = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
     return stored * 8 >= count * min(bits, 8)  # Narrow types are packed into bytes.

@@ -174,7 +174,7 @@ def _adopt(proto: onnx.ModelProto, path: Path | None) -> ir.Model:
 
 
 def _copy(source: ir.Model) -> ir.Model:
-    """Go through a proto, so that the same guards apply; the weights are shared, not copied."""
+    """A copy that shares the weights. It goes through a proto, so that the guards apply."""
     proto, lent = lend_tensors(source)
 
     def find(tensor: ir.ExternalTensor) -> ir.TensorProtocol:

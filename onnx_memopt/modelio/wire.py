@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-_LENGTH_DELIMITED = 2
+_VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
 def field_header(field_number: int, length: int) -> bytes:
@@ -20,6 +21,31 @@ def field_header(field_number: int, length: int) -> bytes:
             number >>= 7
         encoded.append(number)
     return bytes(encoded)
+
+
+def read_fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, and where it starts, where its content starts, and where it ends."""
+    while position < end:
+        tag, body = _varint(data, position)
+        if tag & 7 == _LENGTH_DELIMITED:
+            length, body = _varint(data, body)
+        elif tag & 7 == _VARINT:
+            length = _varint(data, body)[1] - body
+        else:
+            length = {_FIXED_64: 8, _FIXED_32: 4}[tag & 7]
+        if body + length > end:
+            raise ValueError("a field runs past its message")
+        yield tag >> 3, position, body, body + length
+        position = body + length
+
+
+def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    number = 0
+    for index in range(10):
+        number |= (data[position + index] & 0x7F) << 7 * index
+        if data[position + index] < 0x80:
+            return number, position + index + 1
+    raise ValueError("a number is too long")
 
 
 def respell_text(root: Message, respell: Callable[[str | bytes], bytes | None]) -> None:

@@ -19,7 +19,7 @@ _LOCK, _MARK = "in-use.lock", "delete-once-unlocked"
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
-    """The system frees the lock when its holder dies; a process id means nothing in a container."""
+    """A locked temporary folder. Those of dead runs, whose locks are free, are cleared first."""
     for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
         with contextlib.suppress(OSError):  # It is in use, or another user's.
             if not mark.parent.is_symlink():

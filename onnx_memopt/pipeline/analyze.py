@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
+from onnx_memopt.modelio.atomic import write_text
 from onnx_memopt.pipeline.baseline import Original, observe_sizes, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.collector import rare_collections
@@ -17,13 +19,13 @@ from onnx_memopt.pipeline.result import Result
 from onnx_memopt.progress import Progress
 from onnx_memopt.report.analysis import Analysis
 from onnx_memopt.report.findings import estimate_model
-from onnx_memopt.report.html import Page
+from onnx_memopt.report.html import Page, render
 from onnx_memopt.report.summary import Figures
 from onnx_memopt.report.tables import DimensionFit
 from onnx_memopt.target.remaining import describe_obstacles
 from onnx_memopt.target.scaling import dimensions, growth, largest_fit, resized
 from onnx_memopt.validate.advice import Advice, advise
-from onnx_memopt.validate.bench import Bench, open_bench
+from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource, read_feed
 from onnx_memopt.validate.feeds import make_feed
 from onnx_memopt.validate.job import Measurement, Settings, Trial
@@ -40,7 +42,7 @@ def analyze(
     with_result: bool,
     progress: Progress,
 ) -> Analysis:
-    """The model runs only if there are `settings`. `with_result` also optimises it, in memory."""
+    """Where the memory goes. It runs the model only with `settings`, and optimises on request."""
     measured, advice = None, None
     if settings is not None:
         with open_bench(replace(settings, times_warm_runs=True)) as bench:
@@ -106,14 +108,14 @@ def _optimised(model: ir.Model, goal: Goal, progress: Progress) -> Compiled:
 def advise_on_result(
     result: Result,
     model_file: Path,
-    inputs: FeedSource | None,
-    settings: Settings,
+    inputs: FeedSource,
+    custom_ops: Iterable[str],
     progress: Progress,
 ) -> Advice | None:
     """Measure runtime options on a saved result; None if it does not run at its sizes."""
     model, goal = result.model, result._goal
     feed = make_feed(model, goal.sizes, read_feed(model, inputs) if inputs else {})
-    with open_bench(settings) as bench:
+    with open_bench(make_settings(goal.provider, custom_ops)) as bench:
         progress("Measuring the default options")
         default = bench.measure(model_file, trial := bench.stage_feed(feed))
         if default is None:
@@ -121,11 +123,10 @@ def advise_on_result(
         return _advise_on(model, model_file, bench, trial, default, goal, progress)
 
 
-def page_of(result: Result, model_name: str, advice: Advice | None) -> Page:
+def write_page(path: str, result: Result, model_name: str, advice: Advice | None) -> None:
     before = estimate_model(result._original, replace(result._goal, external_data=False))
-    return Page(
-        model_name, before, estimate_model(result.model, result._goal), result.report, (), advice
-    )
+    after = estimate_model(result.model, result._goal)
+    write_text(path, render(Page(model_name, before, after, result.report, (), advice)))
 
 
 def _advise_on(

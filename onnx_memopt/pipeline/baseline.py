@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.interface import dynamic_axes
+from onnx_memopt.analysis.interface import axis_sizes, dynamic_axes
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.analysis.sizes import resolve_sizes, step_dims, with_dims
 from onnx_memopt.analysis.wanted import Wanted
@@ -64,14 +64,11 @@ class Original:
         axes = dynamic_axes(self.model)
         told = {*self.shapes, *self.given}
         labels = {a.label for a in axes if a.input_name in told or "" in told} | set(self.dims)
-        return {
-            axis.label: self.sizes.shapes[axis.input_name][axis.index]
-            for axis in axes
-            if axis.label not in labels
-        }
+        sizes = axis_sizes(axes, self.sizes.shapes)
+        return {axis.label: size for axis, size in sizes.items() if axis.label not in labels}
 
     def further_sizes(self) -> dict[str, Sizes]:
-        """Those at which the time is held as well, by their descriptions."""
+        """The other sizes at which the limit on time holds, by their descriptions."""
         asked = {", ".join(f"{k}={n}" for k, n in dims.items()): dims for dims in self.also_at}
         found: dict[str, Sizes] = {}
         for label, dims in {_STEP: step_dims(self.model, self.sizes), **asked}.items():
@@ -122,7 +119,7 @@ def run_original(
     measure: bool,
     progress: Progress,
 ) -> Reference:
-    """The reference. Assumed sizes that the model refuses give way to others in `original`."""
+    """Run the original. If it refuses assumed sizes, others take their place in `original`."""
     model = original.model
     is_reusable = original.path is not None and not random_nodes(model)
     model_file = original.path if original.path and is_reusable else bench.stage_model(model)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.compiler import Choose, Compiled, Compiler
 from onnx_memopt.progress import Progress
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, Cost, Miss
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss
 from onnx_memopt.search.recipe import Recipe
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import Bench

@@ -8,6 +8,7 @@ from dataclasses import replace
 from onnx_memopt.errors import describe_fault
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.pipeline import trade
@@ -17,7 +18,7 @@ from onnx_memopt.pipeline.compiler import Compiler
 from onnx_memopt.report.remedies import describe_large_output
 from onnx_memopt.report.summary import Figures, FrontierRow, Report
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, cost_of
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, cost_of
 from onnx_memopt.search.recipe import Recipe
 from onnx_memopt.search.search import Candidate
 from onnx_memopt.target.remaining import describe_obstacles

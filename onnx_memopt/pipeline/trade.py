@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnx_memopt.goal import DEFAULT_TIME_EXPONENT, Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.pipeline.catalogue import PASSES, Entry
 from onnx_memopt.pipeline.check import Checked
 from onnx_memopt.report.summary import AN_OUTPUT, Figures, FrontierRow, PeakParts, Remaining
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.search import Candidate, Search
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.remaining import Alive, largest_alive

@@ -108,7 +108,8 @@ class Plan:
         return self.fingerprint == fingerprint(model)
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **encode(self)}, separators=(",", ":"))
+        stored = {"version": FORMAT_VERSION, **encode(self)}
+        return json.dumps(stored, separators=(",", ":"), default=encode)
 
     @classmethod
     def from_json(cls, text: str) -> Plan:

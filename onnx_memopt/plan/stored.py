@@ -16,15 +16,11 @@ _MAX_BITS = 256
 
 
 def encode(item: Any) -> Any:
-    if isinstance(item, str | int | None):
-        return item
-    if isinstance(item, tuple | list):
-        return [encode(part) for part in item]
-    if isinstance(item, Mapping):
-        return {key: encode(item[key]) for key in sorted(item)}
-    if dataclasses.is_dataclass(item):
-        return {name: encode(getattr(item, name)) for name in item.__dataclass_fields__}
-    return operator.index(item)  # A NumPy integer.
+    """A record or a NumPy integer in JSON's types, as the `default` of `json.dumps`."""
+    if not dataclasses.is_dataclass(item):
+        return operator.index(item)
+    fields = ((name, getattr(item, name)) for name in item.__dataclass_fields__)
+    return {name: dict(sorted(x.items())) if isinstance(x, Mapping) else x for name, x in fields}
 
 
 def decode(record: type[_Record], stored: Any) -> _Record:

@@ -36,7 +36,7 @@ def profile_chart(profile: Profile) -> Json:
 
 
 def arena_charts(model: ir.Model, plan: Plan) -> list[Json]:
-    """One for each scope of the plan that has anything in its arena."""
+    """A chart for each scope of the plan that has anything in its arena."""
     graphs: list[list[ir.Node]] = []
     charts = []
     for scope in plan.scopes:

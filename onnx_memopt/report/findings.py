@@ -62,7 +62,7 @@ class PeakBreakdown:
 
 @dataclass(frozen=True)
 class EstimatedModel:
-    """One model at the sizes of a goal."""
+    """A model with its estimated peak at the sizes of a goal."""
 
     model: ir.Model
     goal: Goal
@@ -97,7 +97,7 @@ def _summarise(estimate: Estimate) -> PeakBreakdown:
 
 
 def name_node(node: ir.Node) -> NodeName:
-    """The layer is the module that PyTorch's exporter noted, or else the node's own name."""
+    """The node's names. Its layer is the module that PyTorch noted, or else its own name."""
     name = node.name or next((value.name for value in node.outputs if value.name), "")
     modules = re.findall(r"'([^']*)'", node.metadata_props.get(_TORCH_SCOPES, ""))[:-1]
     return NodeName(name, node.op_type, "".join(modules[-1:]) or own_name(name))

@@ -77,7 +77,7 @@ def render(page: Page) -> str:
 
 
 def _element(tag: str, text: str, css_class: str = "") -> str:
-    """The only way in which text enters the page."""
+    """An element with escaped text. All text enters the page this way."""
     opening = f'{tag} class="{css_class}"' if css_class else tag
     return f"<{opening}>{escape(text)}</{tag}>"
 

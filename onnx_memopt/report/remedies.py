@@ -39,7 +39,7 @@ def describe_large_output(estimate: Estimate, peak_bytes: int, wanted: Wanted) -
 
 
 def remedies(optimised: EstimatedModel) -> list[Remedy]:
-    """For each part that is at least a tenth of the peak, largest first. Sizes are estimates."""
+    """A remedy for each part that is an estimated tenth of the peak or more, largest first."""
     estimate, goal, findings = optimised.estimate, optimised.goal, optimised.findings
     mapped = estimate_peak(optimised.model, replace(goal, external_data=True))
     node = findings.peak_node

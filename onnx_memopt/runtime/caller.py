@@ -25,7 +25,7 @@ def is_plain(argument: Argument) -> bool:
 
 
 def call_for_feed(interface: Interface, feed: Mapping[str, Any], device: Device) -> CallerMemory:
-    """For a plain run, which copies what it cannot use as it is."""
+    """The memory of a plain run. What cannot be used as it is, is copied."""
     inputs = {}
     for argument in _fed_arguments(interface, feed):
         content = feed[argument.name]
@@ -46,7 +46,7 @@ def call_for_binding(
     device: Device,
     host_inputs: Collection[str],
 ) -> CallerMemory:
-    """For zero-copy runs: whatever would take a copy is an error."""
+    """The memory of a zero-copy run. Whatever would take a copy is an error."""
     donated = frozenset([donate] if isinstance(donate, str) else donate)
     if stray := donated - inputs.keys():
         raise InputError(f"cannot donate {min(stray)!r}: it is not among the bound inputs")
@@ -95,7 +95,7 @@ def _fed_arguments(interface: Interface, feed: Mapping[str, Any]) -> list[Argume
 
 
 def _converted(argument: Argument, content: Any) -> Any:
-    """Lists and scalars take the input's type, as they do in the runtime."""
+    """A list or scalar as an array of the input's type, as the runtime converts it."""
     try:
         return np.array(content, _TYPES[argument.type].numpy(), order="C")
     except (TypeError, ValueError, OverflowError) as error:
@@ -157,7 +157,7 @@ def _adopt(
 
 
 def import_from_device(name: str, content: Any) -> ort.OrtValue:
-    """The producer orders its pending work before the stream named; each run then waits for it."""
+    """A DLPack tensor as an OrtValue, whose pending work is ordered before the default stream."""
     try:
         return ort.OrtValue.from_dlpack(content.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
     except Exception as error:  # The runtime refuses strides, and its errors share no base class.

@@ -25,14 +25,13 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import RESERVED
 from onnx_memopt.runtime.memory import Device, TensorRef
-from onnx_memopt.runtime.segments import GraphSegment, is_weight
+from onnx_memopt.runtime.segments import LEAST_LARGE_BYTES, GraphSegment, is_weight
 from onnx_memopt.runtime.weights import LentWeights, is_packed
 
 Slot = tuple[ir.DataType, int]
 _TRUE = TensorRef.of_array(np.array(True))
 _FIRST_IR_WITH_DEFAULTS = 4
 _FIRST_OPSET_WITH_FREE_BRANCHES = 11
-_MAX_REPEATED_BYTES = 65_536
 
 
 def _slots(values: Iterable[ir.Value], dtypes: Mapping[ir.Value, ir.DataType]) -> list[Slot]:
@@ -72,7 +71,7 @@ class Dispatcher:
         """Of the weights that are packed for more than one segment."""
         self._lent = LentWeights(model.graph if launcher.device.is_host else None)
         with self._lent.letting_pages_go():
-            self._session = launcher.open_as_is(folder / "dispatch.onnx", lent=self._lent.values)
+            self.session = launcher.open_as_is(folder / "dispatch.onnx", lent=self._lent.values)
         self._idle_output = _name("out", tree.output_slots[0])
         self._names = {
             segment: (
@@ -92,22 +91,19 @@ class Dispatcher:
         inputs: Sequence[TensorRef],
         outputs: Sequence[TensorRef | Device],
     ) -> ort.IOBinding:
-        """An output that is only a device is allocated there by the runtime."""
+        """The binding that runs one segment. The runtime allocates outputs given as a device."""
         bits, input_names, output_names = self._names[segment]
-        binding = self._session.io_binding()
+        binding = self.session.io_binding()
         fed = dict.fromkeys(bits, _TRUE) | dict(zip(input_names, inputs, strict=True))
         bind_tensors(binding, fed, dict(zip(output_names, outputs, strict=True)))
         return binding
-
-    def run(self, binding: ort.IOBinding, run_options: ort.RunOptions | None) -> None:
-        self._session.run_with_iobinding(binding, run_options)
 
     def shrink_pool(self) -> None:
         """Give back the scratch of earlier sizes, by running the leaf that does nothing."""
         if self._pools:
             options = ort.RunOptions()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", *self._pools)
-            self._session.run([self._idle_output], {}, options)
+            self.session.run([self._idle_output], {}, options)
 
 
 def bind_tensors(
@@ -159,7 +155,7 @@ class _Tree:
             value.name
             for value, nbytes in repeated.items()
             if value.name not in self._weights
-            or (nbytes > _MAX_REPEATED_BYTES and not (device.is_host and is_packed(value)))
+            or (nbytes > LEAST_LARGE_BYTES and not (device.is_host and is_packed(value)))
         }
         # An old If needs one shape from both branches, so there the runtime must infer none: it
         # gets no ranks, and shape constants pose as inputs with defaults.

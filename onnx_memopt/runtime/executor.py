@@ -85,13 +85,13 @@ class CallerMemory:
 
 
 def fixed_bytes(program: CutModel, sizing: Sizing) -> int:
-    """What the device holds whatever is done with the tensors between segments."""
+    """The bytes on the device besides the tensors between segments."""
     beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
     return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
 
 
 class Executor(abc.ABC, Generic[_Prepared]):
-    """Runs take turns, since they share its memory."""
+    """Runs a model in segments. Runs take turns, since they share its memory."""
 
     def __init__(self, program: CutModel, budget_bytes: int | None) -> None:
         self.program, self.budget_bytes = program, budget_bytes
@@ -105,7 +105,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
 
     @abc.abstractmethod
     def prepare(self, sizing: Sizing) -> _Prepared:
-        """All that holds for one set of input sizes."""
+        """The executor's plan for one set of input sizes, which is cached."""
 
     @abc.abstractmethod
     def execute(
@@ -151,7 +151,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
         return prepared
 
     def _distrust(self, error: WrongShapeError, call: CallerMemory) -> None:
-        """From now on the runtime sizes that segment's outputs, and all that follows from them."""
+        """Leave the sizes of that segment's outputs, and of later values, to the runtime."""
         if error.segment in self._distrusted and not call.outputs:
             raise error
         if error.segment in self._distrusted:

@@ -56,7 +56,7 @@ class Launcher:
         return self.options is None or bool(self.options.enable_cpu_mem_arena)
 
     def identity(self) -> Hashable:
-        """Options can hold weights and operators that cannot be read back: it is the object."""
+        """A cache key. It has the options' id, since not all that they hold can be read back."""
         fields = (
             (name, repr(getattr(self.options, name)))
             for name, member in vars(ort.SessionOptions).items()
@@ -122,7 +122,7 @@ class Launcher:
             return ort.InferenceSession(model, options, self.providers or None, enable_fallback=0)
 
     def _copy_options(self) -> ort.SessionOptions:
-        """Options have no copy method, but a session hands out a copy of those it was made with."""
+        """A copy of the caller's options. They have no copy method, but a session returns one."""
         if self.options is None:
             return ort.SessionOptions()
         text = '<ir_version: 8, opset_import: ["": 13]> g (bool x) => (bool y) { y = Not(x) }'

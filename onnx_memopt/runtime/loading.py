@@ -30,7 +30,7 @@ _MAX_PLANNED_NODES = 20_000
 
 
 class Loaded:
-    """Either `program` is set, or `session` and the `reason` why it runs whole."""
+    """A loaded model: a `program` of segments, or a `session` and the `reason` to run whole."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Loaded:
         return Interface.of(self.session)
 
     def output_shapes(self, sizes: Sizes) -> list[Shape | None]:
-        """Those that can be inferred, in the model's order; none if there is no graph."""
+        """The outputs' shapes where they can be inferred; an empty list if there is no graph."""
         model = self.program.model if self.program else self.source.model
         if model is None:
             return []
@@ -136,7 +136,7 @@ def _obstacle(source: Source) -> str | None:
 
 
 def _reason_not_to_cut(source: Source) -> str | None:
-    """A body takes its memory from the runtime's pool, so an arena would only add to that."""
+    """Why segments would not pay. A subgraph allocates from the runtime's pool, not the arena."""
     if source.model is None:
         return None
     graph = source.model.graph

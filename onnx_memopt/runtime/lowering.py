@@ -16,12 +16,12 @@ from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.modelio import load_model, save_model
+from onnx_memopt.ops.node_kinds import is_device_copy
 from onnx_memopt.ops.nodes import is_used, operator_name
 from onnx_memopt.runtime.interface import Interface
 from onnx_memopt.runtime.launcher import ERRORS_ONLY, Launcher
 from onnx_memopt.runtime.memory import PLAIN_TYPES
-from onnx_memopt.runtime.operators import PythonOperator
-from onnx_memopt.runtime.shape_rules import runtime_rules
+from onnx_memopt.runtime.operators import PythonOperator, runtime_rules
 from onnx_memopt.runtime.source import Source
 
 RESERVED = "\x01"
@@ -69,13 +69,13 @@ def lower(
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what the runtime freed, where the arena, which is mapped, cannot reuse it."""
+    """Return freed heap to the system. glibc keeps it, and the mapped arena cannot reuse it."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
 
 
 def _lift_out(model: ir.Model, operators: Mapping[str, PythonOperator]) -> _Lifted:
-    """The runtime cannot load a Python operator: its inputs leave the graph, its outputs enter."""
+    """Replace Python operators, which the runtime cannot load, by graph outputs and inputs."""
     graph, shapes = model.graph, planning_shapes(model, Sizes(), runtime_rules(operators))
     lifted = {}
     for node in [node for node in graph if operator_name(node) in operators]:
@@ -126,7 +126,7 @@ def _tidy(graph: ir.Graph, fed: set[str]) -> None:
     for value in [value for value in graph.inputs if value.name not in fed]:
         graph.inputs.remove(value)  # Old files list every weight as an input.
     for node in list(graph):
-        if node.op_type in ("MemcpyFromHost", "MemcpyToHost"):
+        if is_device_copy(node):
             node.op_type = "Identity"  # The runtime puts copies back where a segment needs them.
         elif not reads_bytes(node) and not is_used(node.outputs[0]):
             graph.remove(node, safe=True)  # It only served to force the order.

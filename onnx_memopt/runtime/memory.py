@@ -23,7 +23,7 @@ _NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float
 PLAIN_TYPES = frozenset(ir.DataType.from_numpy(np.dtype(name)) for name in _NUMBERS.split())
 """The element types that NumPy and the runtime lay out alike, so that an address is enough."""
 
-# From this size on memory comes straight from the system, and goes back to it when dropped.
+# From this size on, glibc's default too, memory is mapped and goes back to the system when dropped.
 _LEAST_MAPPED_BYTES = 128 * KIB
 
 
@@ -40,7 +40,7 @@ class Device:
         return self.kind == "cpu"
 
     def allocate(self, nbytes: int) -> TensorRef:
-        """Aligned bytes. Even none have an address, since the runtime refuses a null one."""
+        """A block of aligned bytes. An empty one has an address too: the runtime refuses null."""
         if not self.is_host:
             return self.empty((max(nbytes, 1),), ir.DataType.UINT8)._replace(shape=(nbytes,))
         if nbytes < _LEAST_MAPPED_BYTES:

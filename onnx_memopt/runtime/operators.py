@@ -11,9 +11,10 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnx_memopt.errors import InputError
+from onnx_memopt.ops.blocked_shapes import BLOCKED_RULES
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.record import KernelCall
+from onnx_memopt.ops.record import KernelCall, ShapeRule
 from onnx_memopt.ops.scratch import kernel_call
 from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape, TensorRef
 
@@ -51,7 +52,7 @@ class PythonOperator:
         return list(_one_each(shapes, call.node, "shapes"))
 
     def infer(self, node: ir.Node, shapes: Shapes) -> list[Fact]:
-        """Its shape rule."""
+        """The types and shapes of the node's outputs."""
         first = shapes.fact(node.inputs[0] if node.inputs else None)
         types = self.types_of(node, first.dtype)
         if self.output_shapes is None:
@@ -116,6 +117,11 @@ def _plain_type(name: npt.DTypeLike) -> ir.DataType:
     raise InputError(f"an output holds booleans, integers or floats, not {np.dtype(name)}")
 
 
+def runtime_rules(operators: Mapping[str, PythonOperator]) -> dict[str, ShapeRule]:
+    """The shape rules, by operator name, that a graph needs once the runtime has optimised it."""
+    return BLOCKED_RULES | {name: operator.infer for name, operator in operators.items()}
+
+
 def registered_operators() -> dict[str, PythonOperator]:
-    """By operator name."""
+    """The registered operators, by name."""
     return dict(_OPERATORS)

@@ -11,15 +11,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper
 
+from onnx_memopt.limits import SMALL_ELEMENTS
 from onnx_memopt.ops.aliasing import declared_pairs, is_runtime_overwrite
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.plan.records import Pair
 from onnx_memopt.runtime.dispatch import bind_tensors
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.memory import Array, Shape, TensorRef
-
-# Enough for a kernel to split its work over blocks and threads.
-_PROBE_ELEMENTS = 2**16
 
 
 class Prober:
@@ -120,10 +118,10 @@ def _probe_lengths(shape: Shape) -> dict[int, int]:
         return math.prod(resized[length] for length in shape)
 
     for length in shape:
-        while elements() > 2 * _PROBE_ELEMENTS and resized[length] > 3:
+        while elements() > 2 * SMALL_ELEMENTS and resized[length] > 3:
             resized[length] = resized[length] // 2 | 1
     # A probe of few elements would vouch for larger sizes too.
     first = next((length for length in shape if length != 1), None)
-    while first is not None and elements() < _PROBE_ELEMENTS // 2:
+    while first is not None and elements() < SMALL_ELEMENTS // 2:
         resized[first] = resized[first] * 2 + 1
     return resized

@@ -18,7 +18,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.runtime.dispatch import Dispatcher
 from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.memory import HOST, PLAIN_TYPES, Device, TensorRef
-from onnx_memopt.runtime.operators import PythonOperator
+from onnx_memopt.runtime.operators import PythonOperator, runtime_rules
 from onnx_memopt.runtime.probe import Prober
 from onnx_memopt.runtime.segments import (
     LEAST_LARGE_BYTES,
@@ -28,14 +28,13 @@ from onnx_memopt.runtime.segments import (
     largeness_on_gpu,
     largeness_on_host,
 )
-from onnx_memopt.runtime.shape_rules import runtime_rules
 
 # Each leaf of the dispatch tree gives every output slot a value, so loading grows with the product.
 _MAX_LEAF_OUTPUTS = 200_000
 
 
 class CutModel:
-    """Raises `InputError` for a graph that cannot be run in segments."""
+    """A model that is cut into segments. Raises `InputError` for a graph that cannot be."""
 
     def __init__(
         self,
@@ -84,7 +83,7 @@ class CutModel:
         return planning_shapes(self.model, sizes, self._rules)
 
     def device_of(self, value: ir.Value) -> Device:
-        """Small integers are shapes, which the runtime reads on the host whatever the provider."""
+        """The device that holds a value. Small integers are shapes, which stay on the host."""
         return HOST if value in self._on_host else self.device
 
 

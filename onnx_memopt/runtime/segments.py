@@ -22,6 +22,7 @@ Largeness = Callable[[ir.Value], float]
 """A tensor's size, where 1 is large enough to be worth a cut."""
 
 LEAST_LARGE_BYTES = 16_384
+"""A cut costs 22 us, which is already ten times what an elementwise kernel of this size takes."""
 # A GPU waits for the host at each cut, so there only this share of the largest tensor is worth one.
 _LARGE_SHARE_ON_GPU = 1 / 8
 # Many small tensors add up, so a segment also ends once it has made this much.
@@ -45,7 +46,7 @@ def fixed_bytes_of(value: ir.Value, shapes: Shapes) -> int | None:
 
 
 def largeness_on_host(shapes: Shapes) -> Largeness:
-    """A tensor whose size varies is large, since it will be for some input."""
+    """The measure of size on the CPU. A tensor whose size varies counts as large."""
 
     def largeness(value: ir.Value) -> float:
         nbytes = fixed_bytes_of(value, shapes)
@@ -55,7 +56,7 @@ def largeness_on_host(shapes: Shapes) -> Largeness:
 
 
 def largeness_on_gpu(graph: ir.Graph, shapes: Shapes) -> Largeness:
-    """At the typical sizes of `shapes`. One whose size is unknown could not be placed anyway."""
+    """The measure of size on a GPU, at `shapes`. A tensor of unknown size counts as empty."""
     sizes = (shapes.nbytes(value) or 0 for node in graph for value in node.outputs)
     large_bytes = max(LEAST_LARGE_BYTES, max(sizes, default=0) * _LARGE_SHARE_ON_GPU)
     return lambda value: (shapes.nbytes(value) or 0) / large_bytes
@@ -65,7 +66,7 @@ def cut(
     order: Sequence[ir.Node],
     shapes: Shapes,
     largeness: Largeness,
-    python_operators: Collection[str] = (),
+    python_operators: Collection[str],
 ) -> list[GraphSegment]:
     """The segments of a graph's nodes."""
     last_use = {value: step for step, node in enumerate(order) for value in reads(node)}

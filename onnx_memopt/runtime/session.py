@@ -26,7 +26,9 @@ from onnx_memopt.units import parse_bytes
 
 
 class Session:
-    """Runs any model on ONNX Runtime's kernels, with its tensors in one planned arena.
+    """Runs a model that has not been rewritten, with its tensors in one planned arena.
+
+    It is not for files that `onnx-memopt` has tiled: it runs those whole, as the runtime would.
 
     Args:
         model: A path, the bytes of a file, a `ModelProto` or an `onnx_ir.Model`.
@@ -64,18 +66,12 @@ class Session:
         self._interface, self._device = loaded.interface, loaded.launcher.device
         self._executor: Executor[Any] | WholeExecutor
         if loaded.program is None:
-            self._executor = self._whole_executor()
+            self._executor = WholeExecutor(loaded, budget_bytes)
         elif evict and budget_bytes is not None:
             heuristic = heuristic or cost_over_size_and_staleness
             self._executor = EvictingExecutor(loaded.program, budget_bytes, heuristic)
         else:
             self._executor = StaticExecutor(loaded.program, budget_bytes)
-
-    def _whole_executor(self) -> WholeExecutor:
-        loaded = self._loaded
-        return WholeExecutor(
-            loaded.session, loaded.source, self._device, loaded.reason, self._budget_bytes
-        )
 
     def run(
         self,
@@ -93,7 +89,7 @@ class Session:
         except WrongShapeError as error:
             # Even with nothing bound, the runtime expects a wrong shape of this segment.
             self._loaded = self._loaded.as_whole(str(error))
-            self._executor = self._whole_executor()
+            self._executor = WholeExecutor(self._loaded, self._budget_bytes)
             return self.run(output_names, input_feed, run_options)
         return [results[position].to_numpy() for position in wanted or range(len(results))]
 

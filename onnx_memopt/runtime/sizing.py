@@ -40,10 +40,10 @@ class Sizing:
 def size_program(
     program: CutModel,
     input_shapes: Mapping[str, Shape],
-    donated: Collection[ir.Value] = (),
-    distrusted: Collection[int] = (),
+    donated: Collection[ir.Value],
+    distrusted: Collection[int],
 ) -> Sizing:
-    """`distrusted` are the segments whose outputs were seen not to have their inferred shapes."""
+    """The program at these shapes. The `distrusted` segments' inferred shapes proved wrong."""
     shapes = program.shapes_at(Sizes(input_shapes))
     _forget_shapes(program, shapes, distrusted)
     pairs = _usable_pairs(program, shapes, donated)
@@ -116,7 +116,7 @@ def _is_sole_reader(
     contents: ir.Value,
     root: Mapping[ir.Value, ir.Value],
 ) -> bool:
-    """The runtime orders a segment as it likes, so no other node there may touch the bytes."""
+    """Whether no other node of the segment, which runs in any order, touches `contents`."""
     if node is not together[-1] or contents.producer() in together:
         return False
     read = (value for other in together[:-1] for value in bytes_read(other, root))
@@ -124,7 +124,7 @@ def _is_sole_reader(
 
 
 def bytes_read(node: ir.Node, views: Collection[ir.Value]) -> list[ir.Value]:
-    """What the node's kernel looks into. A view at its source's address reads only its target."""
+    """The inputs whose bytes the kernel reads. A view in place does not read its source."""
     if not reads_bytes(node):
         return []
     return reads(node)[1:] if node.outputs and node.outputs[0] in views else reads(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import mmap
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,12 @@ from onnx_memopt.modelio import ModelSource, carry, load_model, save_model
 from onnx_memopt.modelio.guards import check_model
 from onnx_memopt.modelio.load import origin_of
 from onnx_memopt.modelio.walk import tensors
-from onnx_memopt.modelio.wire import field_header
+from onnx_memopt.modelio.wire import field_header, read_fields
 from onnx_memopt.modelio.workspace import workspace_of
-from onnx_memopt.units import KIB
-
-_LEAST_SKIPPED_BYTES = 4 * KIB
-_VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
 class Source:
-    """A model that is in memory is written to a temporary folder, which lives as long as this."""
+    """A model's file and graph. A model in memory is written to a temporary folder first."""
 
     def __init__(self, model: ModelSource) -> None:
         self._is_temporary = False
@@ -69,7 +65,7 @@ def _digest(path: Path) -> bytes:
 
 
 def _read_without_weights(path: Path) -> ir.Model:
-    """Embedded weights become references into the model's own file, and are never read."""
+    """The model, with embedded weights as references into its own file, unread."""
     if not path.is_file():
         return load_model(path)
     try:
@@ -89,10 +85,8 @@ def _read_without_weights(path: Path) -> ir.Model:
 def _strip(data: mmap.mmap, start: int, end: int, message: Any, location: str) -> bytes:
     """The message of a descriptor, with each large `raw_data` replaced by where it lies."""
     parts, reference = [], onnx.TensorProto()
-    for number, head, body, stop in _fields(data, start, end):
-        field = (
-            message.fields_by_number.get(number) if stop - body >= _LEAST_SKIPPED_BYTES else None
-        )
+    for number, head, body, stop in read_fields(data, start, end):
+        field = message.fields_by_number.get(number) if stop - body >= mmap.PAGESIZE else None
         inner = field and field.message_type
         if field and field.full_name == "onnx.TensorProto.raw_data":
             reference.data_location = onnx.TensorProto.EXTERNAL
@@ -104,28 +98,3 @@ def _strip(data: mmap.mmap, start: int, end: int, message: Any, location: str) -
         else:
             parts.append(data[head:stop])
     return b"".join(parts) + reference.SerializeToString()  # Last, since the last field wins.
-
-
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where it starts, where its content starts, and where it ends."""
-    while position < end:
-        tag, body = _varint(data, position)
-        if tag & 7 == _LENGTH_DELIMITED:
-            length, body = _varint(data, body)
-        elif tag & 7 == _VARINT:
-            length = _varint(data, body)[1] - body
-        else:
-            length = {_FIXED_64: 8, _FIXED_32: 4}[tag & 7]
-        if body + length > end:
-            raise ValueError("a field runs past its message")
-        yield tag >> 3, position, body, body + length
-        position = body + length
-
-
-def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
-    number = 0
-    for index in range(10):
-        number |= (data[position + index] & 0x7F) << 7 * index
-        if data[position + index] < 0x80:
-            return number, position + index + 1
-    raise ValueError("a number is too long")

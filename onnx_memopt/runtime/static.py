@@ -27,7 +27,7 @@ from onnx_memopt.solvers.placement import Block, place
 
 @dataclass(frozen=True)
 class ArenaLayout:
-    """A value with neither an offset nor a host is allocated when it is made."""
+    """Where each tensor lives. One with neither offset nor host is allocated when it is made."""
 
     shapes: Mapping[ir.Value, Shape]
     offsets: Mapping[ir.Value, int]

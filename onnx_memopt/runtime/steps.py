@@ -66,7 +66,7 @@ class Stepper:
         if not self._program.device.is_host:
             binding.synchronize_inputs()  # The caller, or a Python operator, may use other streams.
         try:
-            self._program.dispatcher.run(binding, run_options)
+            self._program.dispatcher.session.run_with_iobinding(binding, run_options)
         except Exception as error:  # The runtime's errors share no base class.
             if is_wrong_shape(error):
                 raise WrongShapeError(index, error) from error

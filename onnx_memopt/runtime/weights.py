@@ -17,19 +17,14 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.ops.families import RECURRENT
+from onnx_memopt.limits import POLL_SECONDS
+from onnx_memopt.ops.node_kinds import may_pack_weights
 from onnx_memopt.runtime.memory import PLAIN_TYPES
 from onnx_memopt.runtime.segments import is_weight
 
-_PACKING_WORDS = ("MatMul", "Gemm", "Attention", *RECURRENT)
-_SWEEP_SECONDS = 0.01
-
 
 def is_packed(value: ir.Value) -> bool:
-    return any(
-        index > 0 and any(word in node.op_type for word in _PACKING_WORDS)
-        for node, index in value.uses()
-    )
+    return any(index > 0 and may_pack_weights(node) for node, index in value.uses())
 
 
 class LentWeights:
@@ -68,7 +63,7 @@ class LentWeights:
         def sweep() -> None:
             is_last = False
             while not is_last and hasattr(mmap, "MADV_DONTNEED"):
-                is_last = is_done.wait(_SWEEP_SECONDS)
+                is_last = is_done.wait(POLL_SECONDS)
                 for pages in self._files.values():
                     pages.madvise(mmap.MADV_DONTNEED)
 

@@ -14,6 +14,7 @@ from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.runtime.caller import import_from_device
 from onnx_memopt.runtime.dispatch import bind_tensors
 from onnx_memopt.runtime.executor import CACHED_SIZES, BudgetError, CallerMemory, Stats
+from onnx_memopt.runtime.loading import Loaded
 from onnx_memopt.runtime.memory import Device, Shape, TensorRef
 from onnx_memopt.runtime.source import Source
 from onnx_memopt.runtime.steps import is_wrong_shape
@@ -21,26 +22,20 @@ from onnx_memopt.target.estimate import estimate_peak
 
 
 class WholeExecutor:
-    """It has no memory of its own, so runs may overlap."""
+    """Runs a model in the runtime's own session. It holds no memory, so runs may overlap."""
 
-    def __init__(
-        self,
-        session: ort.InferenceSession,
-        source: Source,
-        device: Device,
-        reason: str,
-        budget_bytes: int | None,
-    ) -> None:
-        self.stats = Stats(unplanned=reason)
-        self._session, self._device, self._budget_bytes = session, device, budget_bytes
-        self._peak_bytes = functools.lru_cache(CACHED_SIZES)(
-            functools.partial(_estimate_bytes, source, device)
-        )
+    def __init__(self, loaded: Loaded, budget_bytes: int | None) -> None:
+        assert loaded.session is not None
+        self.stats = Stats(unplanned=loaded.reason)
+        self._session, self._device = loaded.session, loaded.launcher.device
+        self._budget_bytes = budget_bytes
+        estimate = functools.partial(_estimate_bytes, loaded.source, self._device)
+        self._peak_bytes = functools.lru_cache(CACHED_SIZES)(estimate)
 
     def run_feed(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], options: ort.RunOptions | None
     ) -> list[Any]:
-        """Any kind of input and output that the runtime knows."""
+        """The outputs of a plain run, which takes every kind of input that the runtime does."""
         feed = {name: _for_the_runtime(name, content) for name, content in feed.items()}
         if not self._device.is_host:
             self._wait_for_producers(feed)
@@ -69,7 +64,7 @@ class WholeExecutor:
         ]
 
     def _wait_for_producers(self, feed: Mapping[str, Any]) -> None:
-        """The runtime's own stream is not ordered after the one that fills a tensor."""
+        """Wait until device inputs are filled, which the runtime's own stream would not."""
         binding = self._session.io_binding()
         for name, content in feed.items():
             if isinstance(content, ort.OrtValue) and content.device_name() != "cpu":

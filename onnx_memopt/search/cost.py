@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.target.estimate import Wrap
 from onnx_memopt.units import MIB
 
-RESOLUTION = 0.03
-"""Peaks closer than this share count as equal: one file's peak varies so much between processes."""
 LEAST_GAIN_BYTES = 4 * MIB
 """What control flow must save. It is the most by which the estimate misses on a tiny model."""
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel, Further
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.solvers.planner import Offer, Shared
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.timeline import Timeline

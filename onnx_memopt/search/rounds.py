@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.search.recipe import Recipe, Rewrite
 from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier

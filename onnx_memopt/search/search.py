@@ -19,8 +19,9 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, Cost, Miss, Objective, cost_of
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss, Objective, cost_of
 from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
 from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
 from onnx_memopt.search.recipes import Recipes, Watch

@@ -133,7 +133,7 @@ def peak_bytes(flow: Dataflow, order: Iterable[int]) -> int:
 
 
 def unavoidable_bytes(flow: Dataflow) -> int:
-    """What the hungriest step needs by itself: no order or recomputation has a lower peak."""
+    """The most bytes that one step needs by itself: a lower bound for any order."""
     sizes = flow.tensor_bytes
     return max(
         (

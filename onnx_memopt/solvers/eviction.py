@@ -12,10 +12,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from onnx_memopt.limits import MOST_REPEATS
 from onnx_memopt.solvers.dataflow import Dataflow, FlowStep
 from onnx_memopt.solvers.eviction_costs import DroppedCosts, Recomputation, Uses
-
-_MOST_RUNS_PER_BLOCK = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +64,7 @@ class _Simulation:
             runs.append(Run(block))
             for buffer in self._expiring.pop(self._now, ()):
                 self._settle(buffer)
-            if seconds > most_seconds or len(runs) > _MOST_RUNS_PER_BLOCK * len(uses.order):
+            if seconds > most_seconds or len(runs) > MOST_REPEATS * len(uses.order):
                 return None
         return runs
 
@@ -139,7 +138,7 @@ class _Simulation:
         self._idle_since.pop(buffer, None)
 
     def _revive(self, buffer: int) -> None:
-        """Decide in hindsight that a buffer was never freed."""
+        """Undo the freeing of a buffer, as if it had been kept."""
         if buffer not in self._resident:
             self._resident[buffer] = self._released[buffer]
             self._live_bytes += self._flow.tensor_bytes[buffer]
@@ -194,7 +193,7 @@ class UnrolledRuns:
 
 
 def replay(flow: Dataflow, runs: Sequence[Run], can_trigger: Collection[int] = ()) -> UnrolledRuns:
-    """Spell the runs out. Repeats wait for the furthest tensor so far in `can_trigger`."""
+    """The runs as a dataflow. Repeats wait for the furthest tensor so far in `can_trigger`."""
     steps: list[FlowStep] = []
     blocks: list[range] = []
     buffer_of: list[int] = []

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnx_memopt.limits import MOST_TRIALS
 from onnx_memopt.solvers.dataflow import Dataflow
-
-_LONGEST_RECIPE = 128  # blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +76,7 @@ class Uses:
         seen: set[int] = set()
         sources, held, held_bytes = [], [], 0
         for block in blocks:
-            if not self.repeatable[block] or len(blocks) > _LONGEST_RECIPE:
+            if not self.repeatable[block] or len(blocks) ** 2 > MOST_TRIALS:
                 return None
             for source in self.input_buffers[block] - seen:
                 seen.add(source)

@@ -6,13 +6,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from onnx_memopt.limits import MOST_TRIALS
 from onnx_memopt.solvers.dataflow import Dataflow, Memory, block_peaks, depth_first
-
-# The exact search gives a part up after this many trial runs of a block: enough for any part of
-# a dozen blocks, and for far larger ones that have few branches.
-_TRIALS_PER_PART = 30_000
-_TRIALS_PER_BLOCK = 20
-_LARGEST_EXACT_PART = 300  # The search recurses once for each block.
 
 
 def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> list[int]:
@@ -41,7 +36,7 @@ def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> li
 def separable_parts(flow: Dataflow) -> list[range]:
     """Runs of blocks that fill the same positions in every valid order."""
     count = len(flow.blocks)
-    # A block is a waist if each earlier block leads to it and each later block follows from it.
+    # A block is a cut point if each earlier block leads to it and each later block follows from it.
     first_consumer = (min(consumers, default=count) for consumers in flow.consumers)
     last_producer = (max(producers, default=-1) for producers in reversed(flow.producers))
     reach_ahead = [0, *accumulate(first_consumer, max)]
@@ -57,13 +52,14 @@ def _improve_exactly(
     flow: Dataflow, order: list[int], parts: list[range], peaks: list[int]
 ) -> None:
     """Replace the parts of `order` that set its peak with their best orders."""
-    searchable = [1 < len(part) <= _LARGEST_EXACT_PART for part in parts]
+    # One way through a part can take the square of its length in trials.
+    searchable = [1 < len(part) ** 2 <= MOST_TRIALS for part in parts]
     floor_bytes = max((p for p, ok in zip(peaks, searchable, strict=True) if not ok), default=0)
-    trials = 10 * _TRIALS_PER_PART + _TRIALS_PER_BLOCK * len(order)
-    memory = Memory(flow)
+    memory, trials = Memory(flow), MOST_TRIALS
     for part, peak in zip(parts, peaks, strict=True):
-        if peak > floor_bytes and trials > 0:
-            search = _BranchAndBound(flow, memory, part, min(trials, _TRIALS_PER_PART))
+        if peak > floor_bytes:
+            trials = max(trials, len(part) ** 2)
+            search = _BranchAndBound(flow, memory, part, trials)
             for found, found_peak in search.better_orders(peak):
                 order[part.start : part.stop], peak = found, found_peak
                 if peak <= floor_bytes:
@@ -88,7 +84,7 @@ class _BranchAndBound:
         self.trials = 0
 
     def better_orders(self, peak_bytes: int) -> Iterator[tuple[list[int], int]]:
-        """Ever better orders of the part, with their peaks; the last is the best if trials last."""
+        """Ever better orders, with their peaks. The last is optimal unless trials run out."""
         ready = [block for block in self._part if not self._needs[block - self._part.start]]
         while found := self._rest_below(peak_bytes, 0, ready):
             peak_bytes = found[1]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from itertools import pairwise
 
+from onnx_memopt.limits import MOST_TRIALS
 from onnx_memopt.solvers.dataflow import Dataflow, depth_first, peak_bytes
-
-_SIMULATED_BLOCKS = 50_000  # The effort spent on doing with fewer anchors.
 
 
 class Anchoring:
@@ -39,12 +38,12 @@ class Anchoring:
         return self._holds(self._ends + self._breaks)
 
     def few_anchors(self) -> list[int]:
-        """In order. They are tried away in ever smaller batches, the least important first."""
+        """A small set of anchors, in order. Ever smaller batches are removed, smallest first."""
         if len(self._leaves) == 1 and self._holds([]):
             return []
         kept = set(self._breaks)
         batches = [sorted(self._breaks, key=self._bytes_touched)]
-        for _ in range(max(2, _SIMULATED_BLOCKS // len(self._flow.blocks))):
+        for _ in range(max(2, MOST_TRIALS // len(self._flow.blocks))):
             if not batches:
                 break
             batch = batches.pop(0)

@@ -9,15 +9,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.analysis.interface import Axis, Role, dynamic_axes, holds_lengths, position_limit
+from onnx_memopt.analysis.interface import (
+    Axis,
+    Role,
+    axis_sizes,
+    dynamic_axes,
+    holds_lengths,
+    position_limit,
+    with_sizes,
+)
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.limits import RESOLUTION, SMALL_ELEMENTS
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 
-_FAR_FACTOR = 16
-_FAR_SIZE = 4096
-"""Growth is read off far out, where the tensors that grow fastest have overtaken the others."""
+_FAR_FACTOR, _FAR_SIZE = 16, 4096
 _LARGEST_SIZE = 2**31
-_PRECISION = 0.02
 _PIXEL_STEP = 32
 
 
@@ -85,27 +91,27 @@ def resized(model: ir.Model, sizes: Sizes, dimension: Dimension, size: int) -> S
     def scaled(length: int) -> int:
         return -(-length * size // dimension.size)
 
-    shapes = {name: list(shape) for name, shape in sizes.shapes.items()}
-    for axis in dimension.axes:
-        shapes[axis.input_name][axis.index] = scaled(shapes[axis.input_name][axis.index])
-    for axis in dimension.totals:
-        shapes[axis.input_name][axis.index] += size - dimension.size
+    old = axis_sizes((*dimension.axes, *dimension.totals), sizes.shapes)
+    new = {axis: scaled(old[axis]) for axis in dimension.axes}
+    new |= {axis: old[axis] + size - dimension.size for axis in dimension.totals}
+    shapes = with_sizes(sizes.shapes, new)
 
     is_length = dimension.role is not Role.BATCH
     lengths = {value.name for value in model.graph.inputs if is_length and holds_lengths(value)}
     values = {}
     for name, contents in sizes.values.items():
-        if (count := math.prod(shapes[name])) <= max(len(contents), _FAR_SIZE):
+        if (count := math.prod(shapes[name])) <= max(len(contents), SMALL_ELEMENTS):
             rows = map(int, np.resize(contents, count))
             values[name] = tuple(map(scaled, rows) if name in lengths else rows)
     observed = {
         name: tuple(scaled(n) if is_length and n == max(shape) else n for n in shape)
         for name, shape in sizes.observed.items()
     }
-    return Sizes({name: tuple(shape) for name, shape in shapes.items()}, values, observed)
+    return Sizes(shapes, values, observed)
 
 
 def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> GrowthRate:
+    """The degree of growth, read off far out, where the fastest-growing tensors dominate."""
     far = dimension.size * max(_FAR_FACTOR, _FAR_SIZE // dimension.size)
     near_bytes, far_bytes = (
         max(1, estimate.activation_bytes + estimate.scratch_bytes)
@@ -117,7 +123,7 @@ def growth(model: ir.Model, goal: Goal, dimension: Dimension) -> GrowthRate:
 
 
 def largest_fit(model: ir.Model, goal: Goal, dimension: Dimension, budget_bytes: int) -> Fit:
-    """The largest size of one dimension, to within 2%, while the others stay as they are."""
+    """The largest size of one dimension, to within 3%, while the others stay as they are."""
     step = math.gcd(dimension.size, _PIXEL_STEP) if dimension.role is Role.PIXELS else 1
     most = max(dimension.limit or _LARGEST_SIZE, dimension.size) // step
 
@@ -129,7 +135,7 @@ def largest_fit(model: ir.Model, goal: Goal, dimension: Dimension, budget_bytes:
         if too_large == most:
             return Fit(most, is_limit=True) if dimension.limit else Fit(None)
         fitting, too_large = too_large, min(most, 4 * too_large)
-    while too_large - fitting > max(1, fitting * _PRECISION):
+    while too_large - fitting > max(1, fitting * RESOLUTION):
         trial = max(fitting + 1, math.isqrt(fitting * too_large) or too_large // 4)
         fitting, too_large = (trial, too_large) if fits(trial) else (fitting, trial)
     return Fit(fitting * step)

@@ -8,12 +8,10 @@ from typing import Any, Literal
 
 import onnxruntime as ort
 
-from onnx_memopt.units import MIB
+from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.ops.node_kinds import CONTROL_FLOW, CONVOLUTIONS, PACKED_PRODUCTS
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 from onnx_memopt.validate.job import Measurement, Settings
-
-_LEAST_SAVED_SHARE = 0.03
-_LEAST_SAVED_BYTES = 2 * MIB
-_TIMING_NOISE = 1.1
 
 
 @dataclass(frozen=True)
@@ -48,18 +46,18 @@ _OPTIONS = {
         _REUSE,
         _ORDER,
         _Tweak({"enable_cpu_mem_arena": False}),
-        _Tweak(config={"session.disable_prepacking": "1"}, needs=("MatMul", "Gemm", "LSTM", "GRU")),
+        _Tweak(config={"session.disable_prepacking": "1"}, needs=PACKED_PRODUCTS),
         _Tweak(
             {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED},
-            needs=("Conv",),
+            needs=CONVOLUTIONS,
         ),
     ),
     "cuda": (
         _PATTERN,
         _Tweak(provider_options={"arena_extend_strategy": "kSameAsRequested"}, may_slow=False),
         _REUSE,
-        _Tweak(provider_options={"use_ep_level_unified_stream": "1"}, needs=("Scan", "Loop", "If")),
-        _Tweak(provider_options={"cudnn_conv_use_max_workspace": "0"}, needs=("Conv",)),
+        _Tweak(provider_options={"use_ep_level_unified_stream": "1"}, needs=CONTROL_FLOW),
+        _Tweak(provider_options={"cudnn_conv_use_max_workspace": "0"}, needs=CONVOLUTIONS),
     ),
 }
 
@@ -95,7 +93,7 @@ def advise(
     max_slowdown: float,
     model_file: str,
 ) -> Advice:
-    """`default` was measured with `settings`. `measure` is called once for each option."""
+    """The options that lower the peak below `default`, which was measured with `settings`."""
     best, attempts = default, []
     for option in _OPTIONS[settings.provider.partition(":")[0]]:
         if option.needs and not any(op_type in operators for op_type in option.needs):
@@ -104,11 +102,11 @@ def advise(
         if measured is None:
             attempts.append(OptionResult(str(option), "failed"))
             continue
-        least_saved = max(_LEAST_SAVED_BYTES, best.peak_bytes * _LEAST_SAVED_SHARE)
+        least_saved = max(LEAST_GAIN_BYTES, best.peak_bytes * RESOLUTION)
         verdict: Literal["kept", "too slow", "no gain"]
         if best.peak_bytes - measured.peak_bytes < least_saved:
             verdict = "no gain"
-        elif option.may_slow and measured.seconds > default.seconds * max_slowdown * _TIMING_NOISE:
+        elif option.may_slow and measured.seconds > default.seconds * max_slowdown:
             verdict = "too slow"
         else:
             verdict, best, settings = "kept", measured, option.added_to(settings)

@@ -20,6 +20,7 @@ import proclimits
 import psutil
 
 from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.limits import POLL_SECONDS
 from onnx_memopt.units import MIB, format_bytes
 from onnx_memopt.validate.job import (
     REPLY_MARK,
@@ -35,7 +36,6 @@ from onnx_memopt.validate.meters import private_bytes
 from onnx_memopt.validate.race import WARM_UP_RUNS
 
 _RESERVE_BYTES = 256 * MIB
-_WATCH_SECONDS = 0.05
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from onnx_memopt.validate.worker import main; main()"
 )
@@ -156,7 +156,7 @@ class _Process:
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty, psutil.Error):
-                match self._messages.get(timeout=_WATCH_SECONDS):
+                match self._messages.get(timeout=POLL_SECONDS):
                     case int(pid):  # On Windows, the process that was started is only a launcher.
                         self._worker = psutil.Process(pid)
                     case None:

@@ -92,10 +92,10 @@ class Comparer:
             if (
                 trial.group == LARGE
                 and floats
-                and all(_is_chaos(found[n], noise[n]) for n in floats)
+                and all(_is_within_noise(found[n], noise[n]) for n in floats)
             ):
                 return TrialResult()
-            for name in self._nearer_the_truth(trial, wanted, got, floats):
+            for name in self._nearer_to_float64(trial, wanted, got, floats):
                 failing.remove(name)
                 notes.append(
                     f"output {name!r} differs beyond the tolerance, but is no further than the "
@@ -127,10 +127,10 @@ class Comparer:
         found = differences(outputs, wanted.of(moved)) if moved else {}
         return {name: each.bands for name, each in found.items()}
 
-    def _nearer_the_truth(
+    def _nearer_to_float64(
         self, trial: Trial, wanted: Outputs, got: Outputs, names: set[str]
     ) -> list[str]:
-        """Those of `names` in which `got` is nowhere further from the truth than `wanted` is."""
+        """The outputs in which `got` is nowhere further from a float64 run than `wanted` is."""
         if not names or not (true := self._true_outputs(trial)):
             return []
         true = {name: true[name] for name in sorted(names)}
@@ -205,8 +205,8 @@ class Comparer:
             outputs_file.unlink(missing_ok=True)
 
 
-def _is_chaos(difference: Difference, noise: tuple[Band, ...]) -> bool:
-    """Large values saturate a model, until one rounding moves it as far as the other did."""
+def _is_within_noise(difference: Difference, noise: tuple[Band, ...]) -> bool:
+    """Whether one rounding moves the output as far as this difference, as large inputs can."""
     moved = max((band.error for band in noise), default=0)
     return all(band.error <= NOISE_FACTOR * moved for band in difference.bands)
 

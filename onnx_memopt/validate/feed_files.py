@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from onnx_memopt.analysis.interface import is_tensor, required_inputs
 from onnx_memopt.analysis.sizes import check_shape, find_input
@@ -24,8 +20,6 @@ Feed = dict[str, Any]
 FeedSource = Mapping[str, Any] | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _FORMS = "give a .npz file, name:file.npy, name:file.pb or an ONNX test-data folder"
-_UNREADABLE = (ValueError, TypeError, EOFError, KeyError, MemoryError, OverflowError, RuntimeError,
-               SyntaxError, TokenError, DecodeError, zipfile.BadZipFile, zlib.error)  # fmt: skip
 
 
 def read_feed(model: ir.Model, source: FeedSource) -> Feed:
@@ -104,7 +98,7 @@ def _read(model: ir.Model, text: str) -> list[tuple[str, Any]]:
         raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}; {_FORMS}") from error
-    except _UNREADABLE as error:
+    except Exception as error:  # NumPy, zipfile, zlib and protobuf share no base class.
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{path} holds Python objects, which are never unpickled; "

@@ -14,26 +14,25 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_memopt.analysis.interface import (
+    Shape,
     dynamic_axes,
     holds_lengths,
-    index_limit,
-    indexed_axes,
     is_picture,
     is_tensor,
     likely_dims,
     required_inputs,
 )
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.sizes import Shape, length_of_rows
+from onnx_memopt.analysis.sizes import length_of_rows
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
+from onnx_memopt.limits import LEAST_DATA_ELEMENTS
+from onnx_memopt.ops.input_uses import index_limit, indexed_axes
 from onnx_memopt.validate.feed_files import Feed
 
 Array = NDArray[Any]
 
 _WORDS = ("the", "a", "model", "memory", "", "größe", "two words")
-_MOST_SETTINGS = 8
-"""A float input of so few elements holds settings, such as scales, which must be positive."""
 
 
 def make_feed(model: ir.Model, sizes: Sizes, given: Feed) -> Feed:
@@ -144,7 +143,12 @@ def _is_signal(name: str, content: Any) -> bool:
     """Whether an input holds measured floats, and not settings or a mask."""
     if not isinstance(content, np.ndarray) or content.dtype.kind != "f" or "mask" in name.lower():
         return False
-    return content.size > (_MOST_SETTINGS if content.ndim <= 1 else 0)
+    return content.size > 0 and not _holds_settings(content.shape)
+
+
+def _holds_settings(shape: Shape) -> bool:
+    """Whether an input is a few numbers such as scales, which must be positive."""
+    return len(shape) <= 1 and math.prod(shape) < LEAST_DATA_ELEMENTS
 
 
 def _fit(array: Array, shape: Shape) -> Array:
@@ -177,7 +181,6 @@ def _generate(value: ir.Value, shape: Shape | None, limit: int | None) -> Any:
 def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape, limit: int | None = None) -> Array:
     name = (value.name or "").lower()
     rng = np.random.default_rng(zlib.crc32(name.encode()))
-    count = math.prod(shape)
     made: Any
     if dtype == ir.DataType.STRING:
         made = rng.choice(_WORDS, shape)
@@ -189,10 +192,10 @@ def _sample(value: ir.Value, dtype: ir.DataType, shape: Shape, limit: int | None
             ~is_real if "padding" in name and dtype == ir.DataType.BOOL else is_real, shape
         )
     elif dtype == ir.DataType.BOOL:
-        made = rng.random(shape) < 0.75 if count > 1 else np.ones(shape)
+        made = rng.random(shape) < 0.75 if math.prod(shape) > 1 else np.ones(shape)
     elif dtype.is_integer():
         made = _sample_integers(value, dtype, shape, limit, rng)
-    elif count <= _MOST_SETTINGS and len(shape) <= 1:
+    elif _holds_settings(shape):
         made = rng.uniform(0.5, 1, shape)
     elif is_picture(value, shape):
         made = rng.random(shape, np.float32)
@@ -213,7 +216,7 @@ def _sample_integers(
         return np.sort(indices) if len(shape) == 1 and re.search("segment|batch", name) else indices
     if re.fullmatch(r"sr|sampl\w*_rate", name):
         return np.full(shape, 16_000)
-    if math.prod(shape) <= _MOST_SETTINGS and len(shape) <= 1:
+    if _holds_settings(shape):
         return np.ones(shape)
     if dtype.bitwidth <= 8:
         return rng.integers(int(dtype.min), int(dtype.max) + 1, shape, np.int16)

@@ -10,22 +10,13 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 
 from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.limits import POLL_SECONDS
 from onnx_memopt.runtime.cuda import unavailable
-
-_SAMPLE_SECONDS = 0.001
-
-
-class Meter(Protocol):
-    is_own: bool
-
-    def peak_bytes(self) -> int: ...
-
-    def stop(self) -> None: ...
 
 
 class KernelMeter:
@@ -51,19 +42,17 @@ class KernelMeter:
 
 
 class SampledMeter:
-    """The most that a thread sees. The runtime's arenas only grow, so little slips between."""
+    """The highest of a thread's samples. The runtime's arenas only grow, so it misses little."""
 
-    def __init__(
-        self, read: Callable[[], int], seconds: float = _SAMPLE_SECONDS, *, is_own: bool = True
-    ) -> None:
+    def __init__(self, read: Callable[[], int], *, is_own: bool = True) -> None:
         self.is_own = is_own
         self._read = read
         self._start = self._most = read()
         self._stopped = threading.Event()
-        threading.Thread(target=self._sample, args=(seconds,), daemon=True).start()
+        threading.Thread(target=self._sample, daemon=True).start()
 
-    def _sample(self, seconds: float) -> None:
-        while not self._stopped.wait(seconds):
+    def _sample(self) -> None:
+        while not self._stopped.wait(POLL_SECONDS):
             self._most = max(self._most, self._read())
 
     def peak_bytes(self) -> int:
@@ -103,7 +92,7 @@ class PrivateMeter(SampledMeter):
     def __init__(self) -> None:
         self._process, self._whole = psutil.Process(), host_meter()
         self._start_mapped = self._mapped_now()
-        super().__init__(lambda: private_bytes(self._process), 10 * _SAMPLE_SECONDS)
+        super().__init__(lambda: private_bytes(self._process))
 
     def _mapped_now(self) -> int:
         return int(self._process.memory_info().rss) - private_bytes(self._process)
@@ -120,6 +109,9 @@ class PrivateMeter(SampledMeter):
     def stop(self) -> None:
         self._whole.stop()
         super().stop()
+
+
+Meter = KernelMeter | SampledMeter
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -178,10 +170,8 @@ def device_meter(nvml: Any, open_context: Callable[[], str]) -> Meter:
     own = {os.getpid()} & newcomers or newcomers
     if len(own) == 1:
         (pid,) = own
-        return SampledMeter(lambda: usage(handle).get(pid, 0), 10 * _SAMPLE_SECONDS)
-    return SampledMeter(
-        lambda: int(nvml.nvmlDeviceGetMemoryInfo(handle).used), 10 * _SAMPLE_SECONDS, is_own=False
-    )
+        return SampledMeter(lambda: usage(handle).get(pid, 0))
+    return SampledMeter(lambda: int(nvml.nvmlDeviceGetMemoryInfo(handle).used), is_own=False)
 
 
 def open_context(device_id: int) -> str:

@@ -13,18 +13,18 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_memopt.errors import InputError
+from onnx_memopt.limits import SMALL_ELEMENTS
 from onnx_memopt.validate.job import RawTensor
 
 Array = NDArray[Any]
 
 NOISE_FACTOR = 4
-"""How many times its own rounding noise a model's result may differ by. On MiniLM, a VAE and
+"""The allowed error, as a multiple of the original's own rounding noise. On MiniLM, a VAE and
 PP-OCR, that noise came to 0.9 to 1.5 times the original's error against float64."""
 MOST_NOISE = 0.05
-"""The share of a value's scale beyond which noise is no excuse."""
+"""The largest error that noise can explain, as a share of a value's scale."""
 
 _RTOL_BY_TYPE = {"float64": 1e-9, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
-_CHUNK_ELEMENTS = 2**18
 _BAND_OCTAVES = 4
 """A value 16 times the others is an outlier. The largest of 10^9 normal draws is not."""
 _BULK_SHARE = 0.9
@@ -35,7 +35,7 @@ _OCTAVES = np.finfo(np.float64).maxexp
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An error may reach `atol` plus `rtol` times the scale of its band."""
+    """The allowed error: `atol` plus `rtol` times the scale of a value's band."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -199,8 +199,8 @@ def _compare_floats(wanted: Array, got: Array) -> Difference:
     counts = np.zeros(_OCTAVES, np.int64)
     tops, errors = np.zeros((2, _OCTAVES), np.finfo(wide).dtype)
     zero_count = 0
-    for start in range(0, wanted.size, _CHUNK_ELEMENTS):
-        a, b = (np.asarray(side[start : start + _CHUNK_ELEMENTS], wide) for side in (wanted, got))
+    for start in range(0, wanted.size, SMALL_ELEMENTS):
+        a, b = (np.asarray(side[start : start + SMALL_ELEMENTS], wide) for side in (wanted, got))
         finite = np.isfinite(a)
         if not (finite.all() and np.isfinite(b).all()):
             same = np.array_equal(a[~finite], b[~finite], equal_nan=True)

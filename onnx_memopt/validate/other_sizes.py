@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.interface import Axis, Role, dynamic_axes
-from onnx_memopt.analysis.sizes import Shape
+from onnx_memopt.analysis.interface import Axis, Role, Shape, axis_sizes, dynamic_axes, with_sizes
 
 InputShapes = dict[str, Shape]
 Rule = Callable[[Axis, int], int]
@@ -32,11 +31,11 @@ def other_shapes(
     model: ir.Model, target: Mapping[str, Shape], *, is_costly: bool = False
 ) -> Iterator[tuple[str, InputShapes]]:
     """Named groups of shapes; within a group, each is a fall-back for the one before."""
-    axes = _free_axes(model, target)
-    sizes = {axis: target[axis.input_name][axis.index] for axis in axes}
+    axes = _free_axes(model)
+    sizes = axis_sizes(axes, target)
     ragged, small = _RAGGED_SHARE, _SMALL_SHARE
     if is_costly:
-        long = [axis for axis in axes if sizes[axis] > 3]
+        long = [axis for axis, size in sizes.items() if size > 3]
         ragged = _RAGGED_VOLUME ** (1 / _rank(long))
         small = min(small, _SMALL_VOLUME ** (1 / _rank(a for a in long if a.role != Role.BATCH)))
 
@@ -61,7 +60,7 @@ def other_shapes(
 
 def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> InputShapes | None:
     """About half the input: half the rows while there are several, then shorter axes."""
-    axes = _free_axes(model, shapes)
+    axes = list(axis_sizes(_free_axes(model), shapes))
     factor = 0.5 ** (1 / _rank(axis for axis in axes if axis.role is not Role.BATCH))
 
     def fewer_rows(axis: Axis, size: int) -> int:
@@ -81,7 +80,7 @@ def smaller_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> InputShapes 
 
 def plainer_shapes(model: ir.Model, target: Mapping[str, Shape]) -> Iterator[InputShapes]:
     """Usual sizes to try when a model refuses the assumed ones although it declares them free."""
-    axes = _free_axes(model, target)
+    axes = _free_axes(model)
     seen = [dict(target)]
     usual: list[dict[Role, int]] = [
         {},
@@ -107,30 +106,24 @@ def _by_role(sizes: Mapping[Role, int]) -> Rule:
     return lambda axis, size: sizes.get(axis.role, size)
 
 
-def _free_axes(model: ir.Model, shapes: Mapping[str, Shape]) -> list[Axis]:
-    return [
-        axis
-        for axis in dynamic_axes(model)
-        if axis.index < len(shapes.get(axis.input_name, ())) and axis.role is not Role.CHANNELS
-    ]
+def _free_axes(model: ir.Model) -> list[Axis]:
+    return [axis for axis in dynamic_axes(model) if axis.role is not Role.CHANNELS]
 
 
 def _apply(rule: Rule, axes: list[Axis], shapes: Mapping[str, Shape]) -> InputShapes:
-    """An axis that is named a total stays the sum of the past and the sequence."""
-    old = {axis: shapes[axis.input_name][axis.index] for axis in axes}
+    """`shapes` resized by `rule`. A total stays the sum of the past and the sequence."""
+    old = axis_sizes(axes, shapes)
     new = {axis: rule(axis, size) for axis, size in old.items()}
-    change = {axis.role: new[axis] - old[axis] for axis in axes}
-    changed = {name: list(shape) for name, shape in shapes.items()}
-    for axis in axes:
+    change = {axis.role: new[axis] - old[axis] for axis in old}
+    for axis in old:
         if axis.role is Role.TOTAL and change.keys() & {Role.PAST, Role.SEQUENCE}:
             new[axis] = max(1, old[axis] + change.get(Role.PAST, 0) + change.get(Role.SEQUENCE, 0))
-        changed[axis.input_name][axis.index] = new[axis]
-    return {name: tuple(shape) for name, shape in changed.items()}
+    return with_sizes(shapes, new)
 
 
 def _sums_restored(old: Mapping[Axis, int], shapes: InputShapes) -> Iterator[InputShapes]:
     """Guesses, whatever the names say, that an axis is the sum of two others, or of one and 1."""
-    new = {axis: shapes[axis.input_name][axis.index] for axis in old}
+    new = axis_sizes(old, shapes)
     terms = sorted({(1, 1, False), *((old[a], new[a], a.role is Role.BATCH) for a in old)})
     guesses: dict[tuple[Axis, int], tuple[int, bool, bool]] = {}
     for total, (a, b) in itertools.product(old, itertools.combinations_with_replacement(terms, 2)):
@@ -141,21 +134,13 @@ def _sums_restored(old: Mapping[Axis, int], shapes: InputShapes) -> Iterator[Inp
                 guesses[total, size] = min(doubt, guesses.get((total, size), doubt))
     for total, size in sorted(guesses, key=guesses.__getitem__):
         namesakes = [axis for axis in old if axis.label == total.label]
-        yield _with_size(shapes, [total], size)
+        yield with_sizes(shapes, {total: size})
         if len(namesakes) > 1:
-            yield _with_size(shapes, namesakes, size)
-
-
-def _with_size(shapes: InputShapes, axes: Iterable[Axis], size: int) -> InputShapes:
-    changed = dict(shapes)
-    for axis in axes:
-        shape = changed[axis.input_name]
-        changed[axis.input_name] = (*shape[: axis.index], size, *shape[axis.index + 1 :])
-    return changed
+            yield with_sizes(shapes, dict.fromkeys(namesakes, size))
 
 
 def _prime_at_most(most: float) -> int:
-    """No tile longer than one divides a prime, so the last tile is ragged."""
+    """The largest prime up to `most`, or 1. No tile divides it, so the last tile is ragged."""
     for number in range(int(most), 1, -1):
         if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
             return number
@@ -197,7 +182,7 @@ def _short(axis: Axis, size: int, stride: int) -> int:
 
 
 def _grown(sizes: Mapping[Axis, int]) -> Iterator[Rule]:
-    """An axis of 0 or 1 hides every fault along it. A lone batch of 1 grows in the small group."""
+    """Rules that grow axes of 0 or 1, which hide faults. A lone batch of 1 is left to others."""
 
     def rule(growing: set[int], stride: int, *, rows_too: bool) -> Rule:
         def resize(axis: Axis, size: int) -> int:
@@ -214,7 +199,7 @@ def _grown(sizes: Mapping[Axis, int]) -> Iterator[Rule]:
 
 
 def _unequal(sizes: Mapping[Axis, int]) -> Iterator[Rule]:
-    """Axes that are equal at the target size come apart: all, by name, by place, or one name."""
+    """Rules that make equal axes unequal: all of them, by name, by place, or one name."""
 
     def rule(steps: Mapping[Axis, int], stride: int) -> Rule:
         return lambda axis, size: (

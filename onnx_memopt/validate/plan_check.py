@@ -12,11 +12,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.liveness import owned_bodies
 from onnx_memopt.analysis.planning_shapes import planning_shapes
 from onnx_memopt.errors import ValidationError
-from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
+from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.node_kinds import is_constant_node
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.plan.records import BODIES, ArenaBuffer, ArenaScratch, Pair, Plan, ScopePlan
 
@@ -25,36 +27,22 @@ def check_plan(model: ir.Model, plan: Plan) -> None:
     """Raise `ValidationError` if carrying out the plan on this model could go wrong."""
     _require(plan.matches(model), "it was made for another graph")
     shapes = planning_shapes(model, plan.sizes)
-    owned: dict[tuple[int, int], dict[tuple[str, int], int]] = defaultdict(dict)
-    for index, scope in enumerate(plan.scopes):
-        if owner := scope.owner:
-            owned[owner.scope, owner.node][owner.attribute, owner.index] = index
-    pending = [(0, model.graph)]
-    while pending:
-        index, graph = pending.pop()
-        body_bytes: dict[int, int] = {}
-        for position, node in enumerate(graph):
-            planned = owned.get((index, position), {})
-            _require(len(planned) == len(list(subgraphs(node))), "a subgraph has no plan")
-            for (name, which), body_index in planned.items():
-                pending.append((body_index, _subgraph(node, name, which)))
-                needed = plan.scopes[body_index].arena_bytes
-                body_bytes[position] = max(body_bytes.get(position, needed), needed)
+    planned = {scope.owner: index for index, scope in enumerate(plan.scopes)}
+    graphs = [(0, model.graph)]
+    for index, graph in graphs:
+        body_bytes: dict[int, int] = defaultdict(int)
+        for body, owner in owned_bodies(graph, index):
+            _require(owner in planned, "a subgraph has no plan")
+            graphs.append((planned[owner], body))
+            needed = plan.scopes[planned[owner]].arena_bytes
+            body_bytes[owner.node] = max(body_bytes[owner.node], needed)
         _PlanReplay(graph, plan.scopes[index], plan, shapes).run(body_bytes)
+    _require(len(graphs) == len(plan.scopes), "a scope belongs to no subgraph")
 
 
 def _require(condition: object, fault: str) -> None:
     if not condition:
         raise ValidationError(f"the memory plan is wrong: {fault}")
-
-
-def _subgraph(node: ir.Node, name: str, which: int) -> ir.Graph:
-    held = node.attributes[name].value if name in node.attributes else None
-    graphs = held if isinstance(held, list | tuple) else [held]
-    body = graphs[which] if which < len(graphs) else None
-    _require(isinstance(body, ir.Graph), f"{node.op_type} has no subgraph {name!r}")
-    assert isinstance(body, ir.Graph)
-    return body
 
 
 @dataclass(eq=False)
@@ -119,7 +107,7 @@ class _PlanReplay:
         for pair in pairs:
             self._check_pair(node, pair)
         for index, value in enumerate(node.outputs):
-            if not value.name or node.op_type == "Constant":
+            if not value.name or is_constant_node(node):
                 continue
             nbytes, buffer = self.shapes.nbytes(value), self.buffer_of.get(value.name)
             if nbytes is None:

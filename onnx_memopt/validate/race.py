@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from onnx_memopt.validate.job import Timing
 
 WARM_UP_RUNS = 2
-"""The first two runs of a size touch fresh pages, which flatters the leaner model."""
+"""Runs that are not timed: they touch fresh pages, which favours the leaner model."""
 CONFIRMING_PAIRS = 3
-"""Of two equal models, one is the slower in all of three runs each only once in 20 races."""
+"""Pairs that confirm a breach. Equal models rank so clearly only once in 20 races."""
 
 _SIGN_TEST_PAIRS = 5
 """The fewest whose extremes bound their median at 95%."""

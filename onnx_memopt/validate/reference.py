@@ -152,9 +152,15 @@ class Reference:
             if _has_float16(self._model):
                 self._try_large_values()
             self._comparer = Comparer(
-                self._bench, self._model, self._tolerance, self.wanted, self.outputs, seconds,
-                self._make_room, self._progress,
-            )  # fmt: skip
+                self._bench,
+                self._model,
+                self._tolerance,
+                self.wanted,
+                self.outputs,
+                seconds,
+                self._make_room,
+                self._progress,
+            )
         if not (self.measurement and self._child.leaves_room_for_another()):
             self._make_room()
         return None

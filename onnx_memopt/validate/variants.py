@@ -16,15 +16,17 @@ from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import copy_node, replace_value, working_copy
+from onnx_memopt.limits import LEAST_DATA_ELEMENTS, SMALL_ELEMENTS
 from onnx_memopt.modelio.walk import all_nodes, replace_tensors
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.node_kinds import seed_attribute, sums_whole_pictures
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait
 
 _DRAW = "onnx_memopt.draw"
 _NARROW = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-_NUDGED_ELEMENTS = range(16, 2**16 + 1)
+_NUDGED_ELEMENTS = range(LEAST_DATA_ELEMENTS, SMALL_ELEMENTS + 1)
 """Smaller tensors hold settings. Biases and gains reach every layer, so large ones can stay."""
 
 
@@ -49,9 +51,9 @@ def part_of(
 
 
 def nudged(content: Any) -> Any:
-    """Floats, half of them moved by their last bit. Whole numbers are masks, ids or switches."""
+    """`content` with half its floats moved by a last bit. Whole numbers, such as masks, stay."""
     is_float = isinstance(content, np.ndarray) and content.dtype.kind == "f"
-    if not is_float or content.size < _NUDGED_ELEMENTS.start:
+    if not is_float or content.size < LEAST_DATA_ELEMENTS:
         return content
     is_moved = np.random.default_rng(0).integers(2, size=content.shape, dtype=bool)
     is_moved &= content != np.round(content)
@@ -102,7 +104,7 @@ def in_float64(model: ir.Model, sizes: Sizes) -> ir.Model | None:
                 for index, value in enumerate(node.inputs)
             ]
             precise = copy_node(builder, node, inputs).outputs[0]
-        elif operator_name(node) in _LONG_SUMS and shapes.concrete(result):
+        elif sums_whole_pictures(node) and shapes.concrete(result):
             precise = _long_sum(builder, node, [*map(widen, node.inputs)], shapes)
         else:
             continue
@@ -132,10 +134,6 @@ def _float64_operands(operator: str, opset: int) -> list[bool]:
     )
     operands = [each.type_str == type_name for each in schema.inputs]
     return operands if has_kernel and any(operands) else []
-
-
-_LONG_SUMS = ("GlobalAveragePool", "InstanceNormalization")
-"""They add up whole pictures, where float32 errs most, and have no float64 kernel."""
 
 
 def _long_sum(builder: Builder, node: ir.Node, inputs: list[ir.Value], shapes: Shapes) -> ir.Value:
@@ -182,9 +180,5 @@ def seeded(model: ir.Model) -> ir.Model:
         if "seed" not in node.attributes:
             # Far apart, because the runtime's generator starts alike from near seeds.
             seed = node.meta.get(_DRAW, position) * 1_000_003 % 2**24
-            node.attributes["seed"] = (
-                ir.AttrInt64("seed", seed)
-                if node.op_type == "Dropout"
-                else ir.AttrFloat32("seed", seed)
-            )
+            node.attributes["seed"] = seed_attribute(node, seed)
     return copy

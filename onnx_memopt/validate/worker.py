@@ -47,7 +47,8 @@ _SOURCE_LOCATION = re.compile(
 _ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
 _LEAST_TIMED_SECONDS = 0.02
-"""A process that has just woken finds cold caches, so a shorter run is repeated for this long."""
+"""How long a short run is repeated, as a process that has just woken finds cold caches. A run of
+0.21 ms takes 0.54 alone, 0.34 at best within 2 ms, and 0.21 within this time."""
 
 
 def main() -> None:

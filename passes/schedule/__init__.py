@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.schedule.anchors import (
     anchor_value,
@@ -18,7 +19,6 @@ from onnx_memopt.passes.schedule.anchors import (
 )
 from onnx_memopt.passes.schedule.scope import read_scope
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.offers import Option
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
 from onnx_memopt.target.control import is_flat

@@ -2,9 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt.analysis.interface import index_limit, position_limit
+from onnx_memopt.analysis.interface import position_limit
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.errors import InputError
+from onnx_memopt.ops.input_uses import index_limit
 from tests.files import EXAMPLE, MLP
 from tests.helpers import parse
 

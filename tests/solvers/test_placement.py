@@ -55,7 +55,8 @@ def test_further_attempts_come_near_the_bound_and_give_the_same_offsets_each_tim
     found = place(blocks)
     assert_valid(blocks, found)
     assert found.height < 1.1 * lower_bound(blocks) and place(blocks) == found
-    monkeypatch.setattr(placement, "_MOST_ATTEMPTS", 1)
+    attempts = placement._attempts
+    monkeypatch.setattr(placement, "_attempts", lambda *args: [next(attempts(*args))])
     assert place(blocks).height > found.height
 
 

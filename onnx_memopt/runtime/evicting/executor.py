@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 import onnxruntime as ort
 
+from onnx_memopt.limits import MAX_RANK
 from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import BLOCKED_LAYOUT
 from onnx_memopt.runtime.evicting.policy import (
@@ -32,8 +33,8 @@ from onnx_memopt.runtime.sizing import Sizing, bytes_read
 from onnx_memopt.runtime.steps import Stepper
 from onnx_memopt.solvers.placement import align
 
-# Dropping less gains nothing, and these are the shapes that many recomputations need.
-_LEAST_EVICTED_BYTES = 256
+_LARGEST_SHAPE_BYTES = 8 * MAX_RANK
+"""Shapes are never dropped: that gains nothing, and many recomputations need them."""
 
 
 @dataclass
@@ -73,7 +74,7 @@ class EvictingExecutor(Executor[_EvictionProblem]):
         evictor = Evictor(prepared.tasks, prepared.storages, room_bytes, self._heuristic, machine)
         try:
             evictor.run()
-        except OverBudgetError:  # The rehearsal could not know the sizes that depend on the data.
+        except OverBudgetError:  # The dry run could not know the sizes that depend on the data.
             raise self._refusal(prepared, "; sizes that depend on the data may raise it") from None
         tensors.update((value, machine.tensor_of(value)) for value in self.program.liveness.outputs)
         self.stats = Stats(
@@ -95,7 +96,7 @@ class EvictingExecutor(Executor[_EvictionProblem]):
         return True
 
     def _refusal(self, problem: _EvictionProblem, advice: str = "") -> BudgetError:
-        """Rehearse at other budgets, to name one that works while 1% less does not."""
+        """The error that names a budget which works while 1% less does not, found by bisection."""
         unlimited = Evictor(problem.tasks, problem.storages, math.inf, self._heuristic, Machine())
         unlimited.run()
         failing, working = max(self._room_bytes(problem), -1), unlimited.peak_bytes
@@ -127,7 +128,7 @@ def _describe(program: CutModel, sizing: Sizing) -> _EvictionProblem:
             if root not in storage_of:
                 is_counted = program.device_of(value) == program.device
                 nbytes = align(sizing.nbytes.get(value, 0)) if is_counted else 0
-                is_tiny = value in sizing.nbytes and nbytes < _LEAST_EVICTED_BYTES
+                is_tiny = value in sizing.nbytes and nbytes <= _LARGEST_SHAPE_BYTES
                 storage_of[root], problem.values[len(storages)] = len(storages), value
                 task.makes.append(len(storages))
                 storages.append(Storage(value.name or "", nbytes, index))
@@ -232,7 +233,7 @@ class _Kernels(Machine):
         self._memory[target] = self._memory[source]  # The source's entry goes after the kernel ran.
 
     def tensor_of(self, value: ir.Value) -> TensorRef:
-        """One whose storage is absent has only its shape read, and gets an address of no bytes."""
+        """The value's memory. An evicted one, of which only the shape is read, has no bytes."""
         storage = self._problem.storage_of.get(value)
         if storage is None:
             home = self._given[self._problem.sizing.viewed.get(value, value)]

@@ -1,7 +1,7 @@
 """Dynamic tensor rematerialization, on plain integers: what to drop, and how to get it back.
 
 A *storage* is the memory of a tensor and of all its views, and a *task* makes storages from others.
-Nothing here touches memory, so the same code rehearses a run and carries it out.
+Nothing here touches memory, so the same code simulates a run and carries it out.
 """
 
 from __future__ import annotations
@@ -11,9 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-# Past this many runs of each task, on average, a budget counts as not met.
-_MAX_REPEATS = 16
-_SPARE_RUNS = 2000
+from onnx_memopt.limits import MOST_REPEATS
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class OverBudgetError(Exception):
 
 
 class Machine:
-    """What carries out the decisions. This one does nothing, which is a rehearsal."""
+    """Carries out the evictor's decisions. This base class does nothing, for a dry run."""
 
     def allocate(self, storage: int) -> None:
         pass
@@ -132,7 +130,7 @@ class Evictor:
                     yield self._storages[storage].maker
         if index != self._now:
             self.recomputations += 1
-            if self.recomputations > _MAX_REPEATS * len(self._tasks) + _SPARE_RUNS:
+            if self.recomputations > MOST_REPEATS * len(self._tasks):
                 raise OverBudgetError
 
         self._lock(task.makes, 1)

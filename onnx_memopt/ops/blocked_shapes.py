@@ -1,10 +1,9 @@
-"""Shapes of the operators that only appear once the runtime has optimised a graph."""
+"""Shape rules of the blocked layout's operators, which the runtime's optimiser puts in a graph."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -17,8 +16,6 @@ from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.record import BLOCKED_LAYOUT, ShapeRule
 from onnx_memopt.ops.shaping import dims_of, like_input
-from onnx_memopt.runtime.launcher import CPU
-from onnx_memopt.runtime.operators import PythonOperator
 
 
 @functools.cache
@@ -31,7 +28,7 @@ def _channel_block() -> int:
     )
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(model.SerializeToString(), options, [CPU])
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
 
 
@@ -63,18 +60,10 @@ def _upsample(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, [size * scale for size, scale in scaled])
 
 
-_BLOCKED_RULES: dict[str, ShapeRule] = {
-    **dict.fromkeys(
-        ("Conv", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), _as_standard
-    ),
-    "ReorderInput": _reorder_input,
-    "ReorderOutput": _reorder_output,
-    "Upsample": _upsample,
+_SAME_AS_STANDARD = ("Conv", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
+BLOCKED_RULES: dict[str, ShapeRule] = {
+    **{f"{BLOCKED_LAYOUT}.{op_type}": _as_standard for op_type in _SAME_AS_STANDARD},
+    f"{BLOCKED_LAYOUT}.ReorderInput": _reorder_input,
+    f"{BLOCKED_LAYOUT}.ReorderOutput": _reorder_output,
+    f"{BLOCKED_LAYOUT}.Upsample": _upsample,
 }
-
-
-def runtime_rules(operators: Mapping[str, PythonOperator]) -> dict[str, ShapeRule]:
-    return {
-        **{f"{BLOCKED_LAYOUT}.{op_type}": rule for op_type, rule in _BLOCKED_RULES.items()},
-        **{name: operator.infer for name, operator in operators.items()},
-    }
