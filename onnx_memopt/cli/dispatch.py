@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -18,6 +20,7 @@ from onnx_memopt.errors import (
     describe_fault,
     printable,
 )
+from onnx_memopt.limits import MAX_NODES
 
 DONE, VALIDATION_FAILED, BAD_INPUT, BUDGET_MISSED, INTERNAL_ERROR = 0, 1, 2, 3, 70
 _INTERRUPTED = 128 + signal.SIGINT
@@ -27,6 +30,9 @@ _MODULES = {"analyze": "analyze", "verify": "verify", "passes": "list_passes"}
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
+    if argv is None:  # The process ends with the command, so its graphs need not be collected.
+        gc.set_threshold(MAX_NODES)
+        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv)
     module = _MODULES[words.pop(0)] if words and words[0] in _MODULES else "optimize"
     if isinstance(sys.stdout, io.TextIOWrapper):
