@@ -19,6 +19,8 @@ class Entry:
     summary: str
     option: Literal["runtime_ops", "map_weights"] | None = None
     """The field of the goal without which it does not run."""
+    follows_data: bool = False
+    """What it saves depends on the data, so it reads the limit on time itself, and is not priced."""
 
     @property
     def flag(self) -> str | None:
@@ -30,7 +32,13 @@ class Entry:
 
 PASSES = (
     Entry("weights", "WeightsPass", "search", "hold each weight once, also while loading"),
-    Entry("shrink-memory", "ShrinkMemoryPass", "rewrite", "drop finished rows from a recurrence"),
+    Entry(
+        "shrink-memory",
+        "ShrinkMemoryPass",
+        "rewrite",
+        "drop finished rows from a recurrence",
+        follows_data=True,
+    ),
     Entry(
         "flash-attention",
         "FlashAttentionPass",

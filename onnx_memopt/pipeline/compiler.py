@@ -95,12 +95,14 @@ class Compiler:
         if not (searching := [entry for entry in self._entries if entry.kind == "search"]):
             return self._finished(canonical.model.clone(), canonical.passes, None)
         self._progress("Searching for a recipe")
-        is_original = not canonical.changed and self._start is self._original
+        changed = [e for e, p in zip(self._entries, canonical.passes, strict=True) if p.changed]
+        is_baseline = not changed and self._start is self._original
+        is_baseline |= any(entry.follows_data for entry in changed)
         search = self.search = self.search or Search(
             canonical.model,
             self._goal,
             [each for each in map(self._made, searching) if isinstance(each, SearchPass)],
-            original=None if is_original else self._analysed,
+            original=None if is_baseline else self._analysed,
             restates=self._restates,
             watch=self._watch,
         )

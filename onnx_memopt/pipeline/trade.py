@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.pipeline.catalogue import PASSES, Entry
 from onnx_memopt.pipeline.check import Checked
 from onnx_memopt.report.summary import (
@@ -16,7 +17,6 @@ from onnx_memopt.report.summary import (
     PeakParts,
     Remaining,
 )
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.search import Candidate, Search
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.remaining import Alive, largest_alive
@@ -40,7 +40,8 @@ def search_flags(
     """Those that decide which recipes there are."""
     flags = ["--external-data"] * (goal.external_data and not goal.map_weights)
     flags += ["--flat"] * goal.flat
-    if any(each.name == "shrink-memory" and each.notes for each in reports):  # It reads the limit.
+    noted = {each.name for each in reports if each.notes}
+    if any(entry.follows_data and entry.name in noted for entry in entries):
         flags += goal_flags(replace(goal, budget_bytes=None))
     flags += [entry.flag for entry in PASSES if entry.flag and entry.runs_for(goal)]
     skipped = [entry.name for entry in PASSES if entry.runs_for(goal) and entry not in entries]

@@ -1,17 +1,21 @@
-"""The data behind the HTML report's charts, as page.js reads it."""
+"""The HTML report's charts: the data that page.js draws, and the frontier as SVG."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.sizes import format_shape
-from onnx_memopt.plan.records import BODIES, Buffer, Plan, Scope, Scratch
+from onnx_memopt.plan.records import BODIES, ArenaBuffer, ArenaScratch, Plan, ScopePlan
 from onnx_memopt.report.findings import name_node
+from onnx_memopt.report.summary import Report
 from onnx_memopt.target.profile import Profile
+from onnx_memopt.units import format_bytes
 
 Json = dict[str, Any]
+_WIDTH, _HEIGHT, _MARGIN, _LABEL_WIDTH = 720, 240, 30, 190
 
 
 def profile_chart(profile: Profile) -> Json:
@@ -32,7 +36,7 @@ def profile_chart(profile: Profile) -> Json:
 
 
 def arena_charts(model: ir.Model, plan: Plan) -> list[Json]:
-    """One for each scope of the plan that has anything in its arena."""
+    """A chart for each scope of the plan that has anything in its arena."""
     graphs: list[list[ir.Node]] = []
     charts = []
     for scope in plan.scopes:
@@ -48,10 +52,10 @@ def arena_charts(model: ir.Model, plan: Plan) -> list[Json]:
     return charts
 
 
-def _arena_chart(scope: Scope, nodes: list[ir.Node]) -> Json:
+def _arena_chart(scope: ScopePlan, nodes: list[ir.Node]) -> Json:
     steps = {value.name: step for step, i in enumerate(scope.order) for value in nodes[i].outputs}
     kinds = {nodes[pair.node].outputs[pair.output].name: pair.kind for pair in scope.pairs}
-    blocks: list[tuple[Buffer | Scratch, str, list[tuple[int, str, str]]]] = []
+    blocks: list[tuple[ArenaBuffer | ArenaScratch, str, list[tuple[int, str, str]]]] = []
     for buffer in scope.buffers:
         values = sorted(
             (steps.get(n, buffer.first_step), n, kinds.get(n, "")) for n in buffer.values
@@ -82,3 +86,32 @@ def _arena_chart(scope: Scope, nodes: list[ir.Node]) -> Json:
 
 def _label(node: ir.Node) -> str:
     return str(name_node(node))
+
+
+def frontier_plot(report: Report) -> str:
+    """The frontier as an SVG picture: time across, and the peak up a logarithmic scale."""
+    rows = report.frontier
+    xs = _spread([row.time_ratio for row in rows], 2 * _MARGIN, _WIDTH - _LABEL_WIDTH)
+    ys = _spread([math.log(row.peak_bytes or 1) for row in rows], _HEIGHT - 1.5 * _MARGIN, _MARGIN)
+    line = " ".join(f"{x:.0f},{y:.0f}" for x, y in zip(xs, ys, strict=True))
+    marks = (
+        f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5" class="{"chosen" * is_chosen}"/>'
+        f'<text x="{x + 10:.0f}" y="{y + 4:.0f}">{format_bytes(row.peak_bytes)}, '
+        f"{row.time_ratio:.2f}x{', written' * is_chosen}</text>"
+        for index, (row, x, y) in enumerate(zip(rows, xs, ys, strict=True))
+        for is_chosen in [index == report.chosen_row]
+    )
+    floor = _HEIGHT - _MARGIN + 5
+    return (
+        f'<svg id="frontier" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        'aria-label="Peak memory against time">'
+        f'<polyline class="axes" points="{_MARGIN},10 {_MARGIN},{floor} {_WIDTH},{floor}"/>'
+        f'<text x="{_WIDTH / 2:.0f}" y="{_HEIGHT - 6}">time</text>'
+        f'<text transform="translate(20,{_HEIGHT * 0.7:.0f}) rotate(-90)">peak (logarithmic)</text>'
+        f'<polyline points="{line}"/>{"".join(marks)}</svg>'
+    )
+
+
+def _spread(numbers: list[float], first: float, last: float) -> list[float]:
+    low, extent = min(numbers), max(numbers) - min(numbers)
+    return [first + (last - first) * (number - low) / (extent or 1) for number in numbers]

@@ -49,7 +49,7 @@ class AliveTensor:
 
 
 @dataclass(frozen=True)
-class Findings:
+class PeakBreakdown:
     peak_bytes: int
     load_peak_bytes: int
     parts: dict[str, int]
@@ -61,27 +61,27 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Study:
-    """One model at the sizes of a goal."""
+class EstimatedModel:
+    """A model with its estimated peak at the sizes of a goal."""
 
     model: ir.Model
     goal: Goal
     estimate: Estimate
-    findings: Findings
+    findings: PeakBreakdown
 
 
-def study(model: ir.Model, goal: Goal) -> Study:
+def estimate_model(model: ir.Model, goal: Goal) -> EstimatedModel:
     estimate = estimate_peak(model, goal)
-    return Study(model, goal, estimate, _summarise(estimate))
+    return EstimatedModel(model, goal, estimate, _summarise(estimate))
 
 
-def _summarise(estimate: Estimate) -> Findings:
+def _summarise(estimate: Estimate) -> PeakBreakdown:
     parts = {part: getattr(estimate, part, 0) for part in PARTS}
     parts["loading_bytes"] = estimate.peak_bytes - sum(parts.values())
     profile = estimate.profile
     step = profile.peak_step
     alive = [] if step is None else profile.alive_at(step)
-    return Findings(
+    return PeakBreakdown(
         estimate.peak_bytes,
         estimate.load_peak_bytes,
         parts,
@@ -97,7 +97,7 @@ def _summarise(estimate: Estimate) -> Findings:
 
 
 def name_node(node: ir.Node) -> NodeName:
-    """The layer is the module that PyTorch's exporter noted, or else the node's own name."""
+    """The node's names. Its layer is the module that PyTorch noted, or else its own name."""
     name = node.name or next((value.name for value in node.outputs if value.name), "")
     modules = re.findall(r"'([^']*)'", node.metadata_props.get(_TORCH_SCOPES, ""))[:-1]
     return NodeName(name, node.op_type, "".join(modules[-1:]) or own_name(name))

@@ -1,4 +1,4 @@
-"""What the executors of a program have in common: a bounded cache by input sizes, and retrying."""
+"""What the executors share: the budget, a bounded cache by input sizes, and retrying."""
 
 from __future__ import annotations
 
@@ -11,18 +11,50 @@ from typing import Generic, TypeVar
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.errors import InputError
+from onnx_memopt.errors import InputError, MemoptError
 from onnx_memopt.runtime.lowering import return_freed_memory
-from onnx_memopt.runtime.memory import Shape, Tensor
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.memory import Shape, TensorRef
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.sizing import Sizing, size_program
 from onnx_memopt.runtime.steps import Stepper, WrongShapeError
+from onnx_memopt.units import MIB, format_bytes
 
 CACHED_SIZES = 16
 # The runtime's records of a segment, on the host. A budget's reserve covers the first few.
 _SEGMENT_BYTES = 150_000
 _SEGMENTS_IN_RESERVE = 64
 _Prepared = TypeVar("_Prepared")
+
+
+# Held back for what no plan shows: the runtime's own records, its threads, and gaps in its pool.
+_RESERVE_PARTS = 16
+_MAX_RESERVE_BYTES = 64 * MIB
+
+
+class BudgetError(MemoptError, MemoryError):
+    """These inputs cannot be run within the budget."""
+
+    def __init__(self, budget_bytes: int, least_bytes: int, advice: str = "") -> None:
+        super().__init__(budget_bytes, least_bytes, advice)
+        self.least_bytes = least_bytes
+        """The least budget that would do."""
+
+    def __str__(self) -> str:
+        budget_bytes, least_bytes, advice = self.args
+        return (
+            f"a budget of {format_bytes(budget_bytes)} cannot be met at these input sizes: the "
+            f"least that would do is {least_bytes} bytes ({format_bytes(least_bytes)}){advice}"
+        )
+
+
+def usable_bytes(budget_bytes: int) -> int:
+    return budget_bytes - min(budget_bytes // _RESERVE_PARTS, _MAX_RESERVE_BYTES)
+
+
+def budget_for(needed_bytes: int) -> int:
+    """The least budget of which `needed_bytes` are usable."""
+    reserve = max(needed_bytes - 1, 0) // (_RESERVE_PARTS - 1)
+    return needed_bytes + min(reserve, _MAX_RESERVE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -43,25 +75,25 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallerMemory:
     """The caller's memory for one run, already checked."""
 
-    inputs: Mapping[str, Tensor]
-    outputs: Mapping[int, Tensor] = field(default_factory=dict)
+    inputs: Mapping[str, TensorRef]
+    outputs: Mapping[int, TensorRef] = field(default_factory=dict)
     """By position; the others are allocated."""
     donated: frozenset[str] = frozenset()
 
 
-def fixed_bytes(program: Program, sizing: Sizing) -> int:
-    """What the device holds whatever is done with the tensors between segments."""
+def fixed_bytes(program: CutModel, sizing: Sizing) -> int:
+    """The bytes on the device besides the tensors between segments."""
     beyond_reserve = max(len(program.segments) - _SEGMENTS_IN_RESERVE, 0) * program.device.is_host
     return program.weight_bytes + sizing.pool_bytes + beyond_reserve * _SEGMENT_BYTES
 
 
 class Executor(abc.ABC, Generic[_Prepared]):
-    """Runs take turns, since they share its memory."""
+    """Runs a model in segments. Runs take turns, since they share its memory."""
 
-    def __init__(self, program: Program, budget_bytes: int | None) -> None:
+    def __init__(self, program: CutModel, budget_bytes: int | None) -> None:
         self.program, self.budget_bytes = program, budget_bytes
         self.stats = Stats(len(program.segments))
         self.stepper = Stepper(program)
@@ -73,18 +105,18 @@ class Executor(abc.ABC, Generic[_Prepared]):
 
     @abc.abstractmethod
     def prepare(self, sizing: Sizing) -> _Prepared:
-        """All that holds for one set of input sizes."""
+        """The executor's plan for one set of input sizes, which is cached."""
 
     @abc.abstractmethod
     def execute(
         self,
         prepared: _Prepared,
-        tensors: dict[ir.Value, Tensor],
+        tensors: dict[ir.Value, TensorRef],
         run_options: ort.RunOptions | None,
     ) -> None:
         """Add the graph's outputs to `tensors`, which has the inputs and the bound outputs."""
 
-    def run(self, call: Call, run_options: ort.RunOptions | None) -> list[Tensor]:
+    def run(self, call: CallerMemory, run_options: ort.RunOptions | None) -> list[TensorRef]:
         program, outputs = self.program, self.program.model.graph.outputs
         given = dict(program.constants)
         for name, tensor in call.inputs.items():
@@ -102,7 +134,7 @@ class Executor(abc.ABC, Generic[_Prepared]):
                 finally:
                     self.stepper.kept_scratch.clear()
 
-    def _prepared(self, call: Call) -> _Prepared:
+    def _prepared(self, call: CallerMemory) -> _Prepared:
         shapes: dict[str, Shape] = {name: tensor.shape for name, tensor in call.inputs.items()}
         key = tuple(sorted(shapes.items())), call.donated
         if key != self._last_key:
@@ -118,8 +150,8 @@ class Executor(abc.ABC, Generic[_Prepared]):
             del self._cache[next(iter(self._cache))]
         return prepared
 
-    def _distrust(self, error: WrongShapeError, call: Call) -> None:
-        """From now on the runtime sizes that segment's outputs, and all that follows from them."""
+    def _distrust(self, error: WrongShapeError, call: CallerMemory) -> None:
+        """Leave the sizes of that segment's outputs, and of later values, to the runtime."""
         if error.segment in self._distrusted and not call.outputs:
             raise error
         if error.segment in self._distrusted:

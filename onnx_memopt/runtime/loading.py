@@ -23,14 +23,14 @@ from onnx_memopt.runtime.launcher import Launcher
 from onnx_memopt.runtime.lowering import lower, return_freed_memory
 from onnx_memopt.runtime.memory import PLAIN_TYPES, Shape
 from onnx_memopt.runtime.operators import PythonOperator, registered_operators
-from onnx_memopt.runtime.program import Program
+from onnx_memopt.runtime.program import CutModel
 from onnx_memopt.runtime.source import Source
 
 _MAX_PLANNED_NODES = 20_000
 
 
 class Loaded:
-    """Either `program` is set, or `session` and the `reason` why it runs whole."""
+    """A loaded model: a `program` of segments, or a `session` and the `reason` to run whole."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Loaded:
         reason: str = "",
     ) -> None:
         self.source, self.launcher, self._operators = source, launcher, operators
-        self.program: Program | None = None
+        self.program: CutModel | None = None
         self.session: ort.InferenceSession | None = None
         self.reason = reason or launcher.obstacle or _obstacle(source) or ""
         if not self.reason and not needs_segments:
@@ -63,7 +63,7 @@ class Loaded:
     def _load_in_segments(self, operators: Mapping[str, PythonOperator]) -> Interface:
         folder = workspace_of(self)
         model, interface = lower(self.source, self.launcher, operators, folder)
-        self.program = Program(model, self.launcher, operators, folder)
+        self.program = CutModel(model, self.launcher, operators, folder)
         return interface
 
     def _load_whole(self) -> Interface:
@@ -77,7 +77,7 @@ class Loaded:
         return Interface.of(self.session)
 
     def output_shapes(self, sizes: Sizes) -> list[Shape | None]:
-        """Those that can be inferred, in the model's order; none if there is no graph."""
+        """The outputs' shapes where they can be inferred; an empty list if there is no graph."""
         model = self.program.model if self.program else self.source.model
         if model is None:
             return []
@@ -136,7 +136,7 @@ def _obstacle(source: Source) -> str | None:
 
 
 def _reason_not_to_cut(source: Source) -> str | None:
-    """A body takes its memory from the runtime's pool, so an arena would only add to that."""
+    """Why segments would not pay. A subgraph allocates from the runtime's pool, not the arena."""
     if source.model is None:
         return None
     graph = source.model.graph

@@ -14,19 +14,21 @@ from onnx_memopt.modelio import ModelSource
 from onnx_memopt.runtime.caller import call_for_binding, call_for_feed, is_plain, positions
 from onnx_memopt.runtime.evicting.executor import EvictingExecutor
 from onnx_memopt.runtime.evicting.policy import Heuristic, cost_over_size_and_staleness
-from onnx_memopt.runtime.executor import Call, Executor, Stats
+from onnx_memopt.runtime.executor import CallerMemory, Executor, Stats
 from onnx_memopt.runtime.interface import Argument, ModelMeta
 from onnx_memopt.runtime.launcher import Launcher, Providers
 from onnx_memopt.runtime.loading import load
 from onnx_memopt.runtime.source import Source
-from onnx_memopt.runtime.static.executor import StaticExecutor
+from onnx_memopt.runtime.static import StaticExecutor
 from onnx_memopt.runtime.steps import WrongShapeError
-from onnx_memopt.runtime.whole.executor import WholeExecutor
+from onnx_memopt.runtime.whole import WholeExecutor
 from onnx_memopt.units import parse_bytes
 
 
 class Session:
-    """Runs any model on ONNX Runtime's kernels, with its tensors in one planned arena.
+    """Runs a model that has not been rewritten, with its tensors in one planned arena.
+
+    It is not for files that `onnx-memopt` has tiled: it runs those whole, as the runtime would.
 
     Args:
         model: A path, the bytes of a file, a `ModelProto` or an `onnx_ir.Model`.
@@ -64,18 +66,12 @@ class Session:
         self._interface, self._device = loaded.interface, loaded.launcher.device
         self._executor: Executor[Any] | WholeExecutor
         if loaded.program is None:
-            self._executor = self._whole_executor()
+            self._executor = WholeExecutor(loaded, budget_bytes)
         elif evict and budget_bytes is not None:
             heuristic = heuristic or cost_over_size_and_staleness
             self._executor = EvictingExecutor(loaded.program, budget_bytes, heuristic)
         else:
             self._executor = StaticExecutor(loaded.program, budget_bytes)
-
-    def _whole_executor(self) -> WholeExecutor:
-        loaded = self._loaded
-        return WholeExecutor(
-            loaded.session, loaded.source, self._device, loaded.reason, self._budget_bytes
-        )
 
     def run(
         self,
@@ -93,7 +89,7 @@ class Session:
         except WrongShapeError as error:
             # Even with nothing bound, the runtime expects a wrong shape of this segment.
             self._loaded = self._loaded.as_whole(str(error))
-            self._executor = self._whole_executor()
+            self._executor = WholeExecutor(self._loaded, self._budget_bytes)
             return self.run(output_names, input_feed, run_options)
         return [results[position].to_numpy() for position in wanted or range(len(results))]
 
@@ -123,7 +119,7 @@ class Session:
         bound = dict(zip(call.outputs, outputs.values(), strict=True))
         return Binding(self, call, bound)
 
-    def _check_output_shapes(self, call: Call) -> None:
+    def _check_output_shapes(self, call: CallerMemory) -> None:
         sizes = Sizes({name: tensor.shape for name, tensor in call.inputs.items()})
         for position, shape in enumerate(self._loaded.output_shapes(sizes) if call.outputs else ()):
             tensor = call.outputs.get(position)
@@ -157,7 +153,7 @@ class Session:
 class Binding:
     """A Session and the caller's memory, which it keeps alive. `Session.bind` makes one."""
 
-    def __init__(self, session: Session, call: Call, outputs: Mapping[int, Any]) -> None:
+    def __init__(self, session: Session, call: CallerMemory, outputs: Mapping[int, Any]) -> None:
         self._session, self._call, self._outputs = session, call, outputs
 
     def run(self, run_options: ort.RunOptions | None = None) -> list[Any]:

@@ -19,8 +19,9 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, RESOLUTION, Cost, Miss, Objective, cost_of
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss, Objective, cost_of
 from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
 from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
 from onnx_memopt.search.recipes import Recipes, Watch
@@ -63,10 +64,7 @@ class Search:
         self._goal, self._watch = goal, watch
         self.start = AnalysedModel(working_copy(model, inlined=True), goal)
         self.recipes = Recipes(self.start, self._proposers, watch)
-        # Where only a run can tell how much work is left, it is taken to be all that there was.
-        if original is None or len(original.estimate.unsized) < len(self.start.estimate.unsized):
-            original = self.start
-        self._original_seconds = [each.seconds for each in original.estimates]
+        self._original_seconds = [each.seconds for each in (original or self.start).estimates]
         nodes = sum(1 for _ in self.start.model.graph.all_nodes()) * (1 + len(goal.also_at))
         self._tries = min(max(_EFFORT_NODES // (nodes + 1), 1), _MOST_TRIES)
         self._candidates: dict[Recipe, Candidate] = {}

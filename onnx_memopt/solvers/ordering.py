@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from onnx_memopt.solvers.dataflow import Dataflow, Memory, block_peaks
-from onnx_memopt.solvers.ordering_heuristics import costliest_first, least_growth, when_needed
-
-# The exact search gives a part up after this many trial runs of a block: enough for any part of
-# a dozen blocks, and for far larger ones that have few branches.
-_TRIALS_PER_PART = 30_000
-_TRIALS_PER_BLOCK = 20
-_LARGEST_EXACT_PART = 300  # The search recurses once for each block.
+from onnx_memopt.limits import MOST_TRIALS
+from onnx_memopt.solvers.dataflow import Dataflow, Memory, block_peaks, depth_first
 
 
 def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> list[int]:
@@ -41,7 +36,7 @@ def best_order(flow: Dataflow, known_orders: Sequence[Sequence[int]] = ()) -> li
 def separable_parts(flow: Dataflow) -> list[range]:
     """Runs of blocks that fill the same positions in every valid order."""
     count = len(flow.blocks)
-    # A block is a waist if each earlier block leads to it and each later block follows from it.
+    # A block is a cut point if each earlier block leads to it and each later block follows from it.
     first_consumer = (min(consumers, default=count) for consumers in flow.consumers)
     last_producer = (max(producers, default=-1) for producers in reversed(flow.producers))
     reach_ahead = [0, *accumulate(first_consumer, max)]
@@ -57,13 +52,14 @@ def _improve_exactly(
     flow: Dataflow, order: list[int], parts: list[range], peaks: list[int]
 ) -> None:
     """Replace the parts of `order` that set its peak with their best orders."""
-    searchable = [1 < len(part) <= _LARGEST_EXACT_PART for part in parts]
+    # One way through a part can take the square of its length in trials.
+    searchable = [1 < len(part) ** 2 <= MOST_TRIALS for part in parts]
     floor_bytes = max((p for p, ok in zip(peaks, searchable, strict=True) if not ok), default=0)
-    trials = 10 * _TRIALS_PER_PART + _TRIALS_PER_BLOCK * len(order)
-    memory = Memory(flow)
+    memory, trials = Memory(flow), MOST_TRIALS
     for part, peak in zip(parts, peaks, strict=True):
-        if peak > floor_bytes and trials > 0:
-            search = _Search(flow, memory, part, min(trials, _TRIALS_PER_PART))
+        if peak > floor_bytes:
+            trials = max(trials, len(part) ** 2)
+            search = _BranchAndBound(flow, memory, part, trials)
             for found, found_peak in search.better_orders(peak):
                 order[part.start : part.stop], peak = found, found_peak
                 if peak <= floor_bytes:
@@ -74,7 +70,7 @@ def _improve_exactly(
             memory.run(block)
 
 
-class _Search:
+class _BranchAndBound:
     """Branch and bound over the sets of blocks already run, which fix the bytes alive."""
 
     def __init__(self, flow: Dataflow, memory: Memory, part: range, most_trials: int) -> None:
@@ -88,7 +84,7 @@ class _Search:
         self.trials = 0
 
     def better_orders(self, peak_bytes: int) -> Iterator[tuple[list[int], int]]:
-        """Ever better orders of the part, with their peaks; the last is the best if trials last."""
+        """Ever better orders, with their peaks. The last is optimal unless trials run out."""
         ready = [block for block in self._part if not self._needs[block - self._part.start]]
         while found := self._rest_below(peak_bytes, 0, ready):
             peak_bytes = found[1]
@@ -129,3 +125,76 @@ class _Search:
                     return [block]  # It fits and leaves no more alive: waiting cannot help.
                 moves.append((after, block))
         return [block for _, block in sorted(moves)]
+
+
+def least_growth(flow: Dataflow) -> list[int]:
+    """Run a block that frees memory as soon as there is one; otherwise keep to the flow's order."""
+    memory = Memory(flow)
+    waiting = [len(producers) for producers in flow.producers]
+    readers = _reading_blocks(flow)
+    done = [False] * len(flow.blocks)
+    order: list[int] = []
+    for first in range(len(flow.blocks)):
+        worth_a_look = [first]
+        while worth_a_look:
+            block = heapq.heappop(worth_a_look)
+            if done[block] or waiting[block]:
+                continue
+            if block != first and memory.preview(block)[1] > memory.live_bytes:
+                continue
+            memory.run(block)
+            done[block] = True
+            order.append(block)
+            for consumer in flow.consumers[block]:
+                waiting[consumer] -= 1
+                heapq.heappush(worth_a_look, consumer)
+            for buffer in {b for step in flow.blocks[block] for b in flow.buffers_read[step]}:
+                readers[buffer].discard(block)
+                if len(readers[buffer]) == 1:  # Its last reader would now free it.
+                    heapq.heappush(worth_a_look, next(iter(readers[buffer])))
+    return order
+
+
+def when_needed(flow: Dataflow, order: Sequence[int]) -> list[int]:
+    """`order`, with each block that leaves more alive put off until its result is needed."""
+    memory = Memory(flow)
+    position = {block: index for index, block in enumerate(order)}
+    roots = []
+    for block in order:
+        before = memory.live_bytes
+        memory.run(block)
+        if memory.live_bytes < before or not flow.consumers[block]:
+            roots.append(block)
+    return depth_first(roots, [sorted(p, key=position.__getitem__) for p in flow.producers])
+
+
+def costliest_first(flow: Dataflow) -> list[int]:
+    """Finish one branch at a time, first the one that needs most and leaves least.
+
+    This is Sethi and Ullman's rule, with bytes for registers.
+    """
+    result_bytes: list[int] = []
+    released_bytes: list[int] = []  # What a block's ancestors need at most, less its result.
+    producers = []
+    for block, unsorted in zip(flow.blocks, flow.producers, strict=True):
+        producers.append(sorted(unsorted, key=lambda producer: -released_bytes[producer]))
+        need = held = 0
+        for producer in producers[-1]:
+            held += result_bytes[producer]
+            need = max(need, held + released_bytes[producer])
+        steps = [flow.steps[index] for index in block]
+        sizes = [sum(flow.tensor_bytes[flow.buffer_of[t]] for t in s.writes) for s in steps]
+        need = max(need, held + max(sizes) + max(step.scratch_bytes for step in steps))
+        result_bytes.append(sizes[-1])
+        released_bytes.append(need - sizes[-1])
+    leaves = [block for block, consumers in enumerate(flow.consumers) if not consumers]
+    return depth_first(sorted(leaves, key=lambda leaf: -released_bytes[leaf]), producers)
+
+
+def _reading_blocks(flow: Dataflow) -> list[set[int]]:
+    readers: list[set[int]] = [set() for _ in flow.buffer_of]
+    for index, block in enumerate(flow.blocks):
+        for step in block:
+            for buffer in flow.buffers_read[step]:
+                readers[buffer].add(index)
+    return readers

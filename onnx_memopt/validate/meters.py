@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import psutil
 
-_SAMPLE_SECONDS = 0.001
-
-
-class Meter(Protocol):
-    is_own: bool
-
-    def peak_bytes(self) -> int: ...
-
-    def stop(self) -> None: ...
+from onnx_memopt.errors import InputError, first_line
+from onnx_memopt.limits import POLL_SECONDS
+from onnx_memopt.runtime.cuda import unavailable
 
 
 class KernelMeter:
@@ -46,19 +42,17 @@ class KernelMeter:
 
 
 class SampledMeter:
-    """The most that a thread sees. The runtime's arenas only grow, so little slips between."""
+    """The highest of a thread's samples. The runtime's arenas only grow, so it misses little."""
 
-    def __init__(
-        self, read: Callable[[], int], seconds: float = _SAMPLE_SECONDS, *, is_own: bool = True
-    ) -> None:
+    def __init__(self, read: Callable[[], int], *, is_own: bool = True) -> None:
         self.is_own = is_own
         self._read = read
         self._start = self._most = read()
         self._stopped = threading.Event()
-        threading.Thread(target=self._sample, args=(seconds,), daemon=True).start()
+        threading.Thread(target=self._sample, daemon=True).start()
 
-    def _sample(self, seconds: float) -> None:
-        while not self._stopped.wait(seconds):
+    def _sample(self) -> None:
+        while not self._stopped.wait(POLL_SECONDS):
             self._most = max(self._most, self._read())
 
     def peak_bytes(self) -> int:
@@ -98,7 +92,7 @@ class PrivateMeter(SampledMeter):
     def __init__(self) -> None:
         self._process, self._whole = psutil.Process(), host_meter()
         self._start_mapped = self._mapped_now()
-        super().__init__(lambda: private_bytes(self._process), 10 * _SAMPLE_SECONDS)
+        super().__init__(lambda: private_bytes(self._process))
 
     def _mapped_now(self) -> int:
         return int(self._process.memory_info().rss) - private_bytes(self._process)
@@ -115,6 +109,9 @@ class PrivateMeter(SampledMeter):
     def stop(self) -> None:
         self._whole.stop()
         super().stop()
+
+
+Meter = KernelMeter | SampledMeter
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -173,7 +170,41 @@ def device_meter(nvml: Any, open_context: Callable[[], str]) -> Meter:
     own = {os.getpid()} & newcomers or newcomers
     if len(own) == 1:
         (pid,) = own
-        return SampledMeter(lambda: usage(handle).get(pid, 0), 10 * _SAMPLE_SECONDS)
-    return SampledMeter(
-        lambda: int(nvml.nvmlDeviceGetMemoryInfo(handle).used), 10 * _SAMPLE_SECONDS, is_own=False
-    )
+        return SampledMeter(lambda: usage(handle).get(pid, 0))
+    return SampledMeter(lambda: int(nvml.nvmlDeviceGetMemoryInfo(handle).used), is_own=False)
+
+
+def open_context(device_id: int) -> str:
+    """Make the context that the runtime will share, and return the device's PCI address."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise unavailable("there is no NVIDIA driver") from error
+
+    def call(name: str, *arguments: object) -> None:
+        if status := getattr(driver, name)(*arguments):
+            raise unavailable(f"device {device_id} does not open ({name} gave error {status})")
+
+    device, context, address = ctypes.c_int(), ctypes.c_void_p(), ctypes.create_string_buffer(32)
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(device), device_id)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    # NVML numbers devices in another order, and ignores CUDA_VISIBLE_DEVICES.
+    call("cuDeviceGetPCIBusId", address, len(address), device)
+    return address.value.decode()
+
+
+def cuda_meter(device_id: int) -> Meter:
+    try:
+        nvml = importlib.import_module("pynvml")
+    except ImportError as error:
+        raise InputError(
+            "measuring device memory needs `pip install nvidia-ml-py`; or give --no-measure"
+        ) from error
+    try:
+        return device_meter(nvml, lambda: open_context(device_id))
+    except nvml.NVMLError as error:
+        open_context(device_id)  # Names the cause if there is no driver or no such device.
+        raise InputError(
+            f"device memory cannot be read ({first_line(error)}); give --no-measure"
+        ) from error

@@ -34,7 +34,7 @@ from onnx_memopt.validate.job import Failure, Measurement, Timing, Trial, fetch,
 from onnx_memopt.validate.numerics import Comparison, Tolerance
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
 from onnx_memopt.validate.race import Race, run_race
-from onnx_memopt.validate.seeding import random_nodes
+from onnx_memopt.validate.variants import random_nodes
 
 _LARGE_PEAKS = (4096, 512, 64)
 """Tried in turn on a float16 model, in which a square overflows from 256 up."""
@@ -152,9 +152,15 @@ class Reference:
             if _has_float16(self._model):
                 self._try_large_values()
             self._comparer = Comparer(
-                self._bench, self._model, self._tolerance, self.wanted, self.outputs, seconds,
-                self._make_room, self._progress,
-            )  # fmt: skip
+                self._bench,
+                self._model,
+                self._tolerance,
+                self.wanted,
+                self.outputs,
+                seconds,
+                self._make_room,
+                self._progress,
+            )
         if not (self.measurement and self._child.leaves_room_for_another()):
             self._make_room()
         return None

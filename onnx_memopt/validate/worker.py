@@ -23,7 +23,6 @@ import psutil
 
 from onnx_memopt.errors import InputError, first_line
 from onnx_memopt.runtime.cuda import CUDA, prepare_cuda, unavailable
-from onnx_memopt.validate.cuda import cuda_meter
 from onnx_memopt.validate.job import (
     REPLY_MARK,
     Failure,
@@ -36,7 +35,7 @@ from onnx_memopt.validate.job import (
     fetch,
     store,
 )
-from onnx_memopt.validate.meters import Meter, PrivateMeter, host_meter, waited_seconds
+from onnx_memopt.validate.meters import Meter, PrivateMeter, cuda_meter, host_meter, waited_seconds
 
 _OUT_OF_MEMORY = re.compile(
     r"bad.alloc|failed to allocate|out of memory|cannot allocate|alloc(ation)?_failed", re.I
@@ -48,7 +47,8 @@ _SOURCE_LOCATION = re.compile(
 _ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
 _LEAST_TIMED_SECONDS = 0.02
-"""A process that has just woken finds cold caches, so a shorter run is repeated for this long."""
+"""How long a short run is repeated, as a process that has just woken finds cold caches. A run of
+0.21 ms takes 0.54 alone, 0.34 at best within 2 ms, and 0.21 within this time."""
 
 
 def main() -> None:
