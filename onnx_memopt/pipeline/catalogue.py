@@ -20,7 +20,7 @@ class Entry:
     option: Literal["runtime_ops", "map_weights"] | None = None
     """The field of the goal without which it does not run."""
     follows_data: bool = False
-    """What it saves depends on the data, so it reads the limit on time itself, and is not priced."""
+    """What it saves depends on the data, so it is not priced, and reads the limit itself."""
 
     @property
     def flag(self) -> str | None:
