@@ -14,6 +14,12 @@ MAX_PROTO_BYTES = 2**31 - 1
 
 RESOLUTION = 0.03
 """Peaks closer than this share count as equal: one file's peak varies so much between processes."""
+CLEAR_TIME_SHARE = 0.1
+"""The least difference in time that a race tells: repeated races of one pair vary by so much."""
+CLEAR_FACTOR = (1 + CLEAR_TIME_SHARE) ** 3
+"""The saving that the default trade asks for that time. Smaller ones get no effort of their own."""
+LAYER_NODES = 128
+"""The most nodes that one layer takes. An exported transformer has about a hundred in each."""
 MOST_TRIALS = 50_000
 """The steps that a solver simulates for one problem. On random graphs of 40 steps, ordering
 takes up to 0.1 s; a tenth of it leaves peaks 3% higher, and ten times as much gains 1%."""

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import LAYER_NODES, RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.search.recipe import Recipe, Rewrite
-from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
+from onnx_memopt.solvers.planner import Offer, OfferProblem, Shared, frontier
 from onnx_memopt.target.control import trip_count
 from onnx_memopt.target.timeline import Timeline
 
@@ -139,7 +139,7 @@ class Round:
                 for offer in proposal.offers
             ]
 
-    def _problem(self) -> Problem:
+    def _problem(self) -> OfferProblem:
         steps = range(len(self._step_bytes))
         shared: Sequence[Shared] = [
             dataclasses.replace(each, step_bytes=[spread.get(step, 0) for step in steps])
@@ -154,17 +154,17 @@ class Round:
             for step in steps
         ]
         # Of equal ways, the one with fewer loops: each must gain half the time of a mean step.
-        toll = self.analysed.estimate.seconds / (2 * max(len(steps), 100))
+        margin = self.analysed.estimate.seconds / (2 * max(len(steps), LAYER_NODES))
         offers = [
             Offer(
                 offer.steps,
                 offer.peak_bytes + later[offer.steps[-1]],
-                offer.added_seconds + toll,
+                offer.added_seconds + margin,
                 offer.replaces,
             )
             for offer in self._offers
         ]
-        return Problem(own, offers, shared)
+        return OfferProblem(own, offers, shared)
 
 
 def _bytes_around(timeline: Timeline, step: int) -> int:

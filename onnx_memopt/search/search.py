@@ -19,7 +19,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import CLEAR_FACTOR, CLEAR_TIME_SHARE, RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss, Objective, cost_of
 from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
@@ -30,9 +30,6 @@ from onnx_memopt.target.estimate import Estimate
 
 _EFFORT_NODES, _MOST_TRIES = 6000, 8
 """Selections are built until so many nodes are analysed, which takes about three seconds."""
-_NEARLY_FREE = 1.05
-"""The time of the loops that a later round looks inside. Dearer ones leave a limit no room."""
-_CLEARLY_LOWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -110,14 +107,15 @@ class Search:
         while True:
             found = [each for one in rounds for each in one.selections(proposers, floor_bytes)]
             self.recipes.selections += found
-            most_seconds = _NEARLY_FREE * self.start.estimate.seconds
+            # Dearer loops would leave a tight limit no room for those inside them.
+            most_seconds = (1 + CLEAR_TIME_SHARE / 2) * self.start.estimate.seconds
             cheap = [each for each in found if each.seconds <= most_seconds] or found[:1]
             if (base := min(cheap, key=self._product, default=None)) is None:
                 return
             self._try(base, Objective(self._goal))
             peak_bytes = self._wrapped(base.recipe)[-1].cost.peak_bytes
-            has_room = self.least_bytes < _CLEARLY_LOWER * peak_bytes or self._tries == _MOST_TRIES
-            if not has_room or self._product(base) > _CLEARLY_LOWER * earlier:
+            has_room = self.least_bytes < peak_bytes / CLEAR_FACTOR or self._tries == _MOST_TRIES
+            if not has_room or self._product(base) > earlier / CLEAR_FACTOR:
                 return
             recipe, analysed = self.recipes.built(base.recipe)
             rounds, earlier = [self.recipes.add_round(analysed, recipe)], self._product(base)
@@ -145,7 +143,7 @@ class Search:
             if objective.is_met(best.cost):
                 return best
         # Once the effort is spent, only a great promise or a missed goal is worth another try.
-        for share in [1 - RESOLUTION] * (self._tries - 1) + [_CLEARLY_LOWER] * (_MOST_TRIES // 2):
+        for share in [1 - RESOLUTION] * (self._tries - 1) + [1 / CLEAR_FACTOR] * (_MOST_TRIES // 2):
             if not self._try_likeliest(objective, self._best(objective), share):
                 break
         for each in self._proposers:
@@ -252,7 +250,9 @@ class Search:
             goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, is_limit_given=True)
             objective = Objective(goal)
             best = replace(self._best(objective), recipe=chosen.recipe)
-            spare_tries -= spare_tries > 0 and self._try_likeliest(objective, best, _CLEARLY_LOWER)
+            spare_tries -= spare_tries > 0 and self._try_likeliest(
+                objective, best, 1 / CLEAR_FACTOR
+            )
             yield self._best(objective)
         yield self._wrapped(Recipe())[-1]
 

@@ -35,7 +35,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Problem:
+class OfferProblem:
     step_bytes: Sequence[int]
     """Alive at each step, shared bytes apart."""
     offers: Sequence[Offer]
@@ -43,13 +43,13 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Solution:
     peak_bytes: int
     added_seconds: float
     offers: tuple[int, ...]
 
 
-def frontier(problem: Problem, resolution: float = 0.0) -> list[Choice]:
+def frontier(problem: OfferProblem, resolution: float = 0.0) -> list[Solution]:
     """From the fastest choice to the leanest, skipping gains of less than `resolution`."""
     found = []
     for paths in _variants(problem):
@@ -69,7 +69,7 @@ def undominated(items: Iterable[_T], costs: Callable[[_T], tuple[float, float]])
     return kept
 
 
-def _variants(problem: Problem) -> Iterator[_Paths]:
+def _variants(problem: OfferProblem) -> Iterator[_Paths]:
     indices = range(len(problem.shared))
     for count in range(len(indices) + 1):
         for gone in itertools.combinations(indices, count):
@@ -79,7 +79,7 @@ def _variants(problem: Problem) -> Iterator[_Paths]:
 class _Paths:
     """The ways along the steps, once it is settled which shared tensors go."""
 
-    def __init__(self, problem: Problem, gone: frozenset[int]) -> None:
+    def __init__(self, problem: OfferProblem, gone: frozenset[int]) -> None:
         staying = [s.step_bytes for index, s in enumerate(problem.shared) if index not in gone]
         extra = list(map(sum, zip([0] * len(problem.step_bytes), *staying, strict=True)))
         live: list[float] = [a + b for a, b in zip(problem.step_bytes, extra, strict=True)]
@@ -106,7 +106,7 @@ class _Paths:
                 way = offer.peak_bytes + more, was, place[offer.steps.start]
                 self._ending[place[offer.steps.stop] - 1].append((*way, offer.added_seconds, index))
 
-    def shortest(self, level_bytes: int) -> Choice | None:
+    def shortest(self, level_bytes: int) -> Solution | None:
         """An offer that saves time is taken only where a step is at least near the level."""
         seconds, arrivals = [0.0], []
         for edge, (plain, ways) in enumerate(zip(self._plain, self._ending, strict=True)):
@@ -123,4 +123,4 @@ class _Paths:
             edge, nbytes, index = arrivals[edge - 1]
             highest = max(highest, int(nbytes))
             taken += [index] * (index >= 0)
-        return Choice(highest, seconds[-1] - self._saved_seconds, tuple(reversed(taken)))
+        return Solution(highest, seconds[-1] - self._saved_seconds, tuple(reversed(taken)))

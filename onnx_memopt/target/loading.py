@@ -41,7 +41,7 @@ class Loading:
 
 
 @dataclass
-class _Weight:
+class _LoadedWeight:
     nbytes: int
     is_mapped: bool = False
     depth: int = 0
@@ -113,7 +113,9 @@ def copied_weights(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal
     return [v for v in stored if (w := weights[v]).copied_bytes or w.is_folded_from or w.is_widened]
 
 
-def _load(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes, device: str) -> int:
+def _load(
+    weights: dict[ir.Value, _LoadedWeight], lowered: Lowered, shapes: Shapes, device: str
+) -> int:
     """Note what becomes of each weight, and give the bytes that folding holds meanwhile."""
     folding = _add_folded(weights, lowered, shapes) + _add_widened(weights, lowered, shapes, device)
     for value, operation in lowered.weight_reads:
@@ -122,7 +124,7 @@ def _load(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes, de
     return folding
 
 
-def _stranded_bytes(weights: Iterable[_Weight]) -> int:
+def _stranded_bytes(weights: Iterable[_LoadedWeight]) -> int:
     """What loading frees but leaves in the heap, as holes that later requests do not fit."""
     total, follows_hole = 0.0, False
     for weight in weights:
@@ -139,7 +141,7 @@ def _stranded_bytes(weights: Iterable[_Weight]) -> int:
     return int(total)
 
 
-def _passing_bytes(weights: Iterable[_Weight]) -> int:
+def _passing_bytes(weights: Iterable[_LoadedWeight]) -> int:
     """The most that is held of weights that are on their way into a kernel's own layout."""
     one_by_one, together = 0, 0
     for weight in weights:
@@ -152,21 +154,23 @@ def _passing_bytes(weights: Iterable[_Weight]) -> int:
 
 def _stored_weights(
     graph: ir.Graph, shapes: Shapes, goal: Goal, depth: int
-) -> dict[ir.Value, _Weight]:
+) -> dict[ir.Value, _LoadedWeight]:
     weights = {}
     for value in graph.initializers.values():
         if (tensor := value.const_value) is not None:
             is_mapped = goal.external_data or isinstance(tensor, ir.ExternalTensor)
-            weights[value] = _Weight(shapes.nbytes(value) or 0, is_mapped, depth)
+            weights[value] = _LoadedWeight(shapes.nbytes(value) or 0, is_mapped, depth)
     for node in graph:
         if node.op_type == "Constant":
-            weights[node.outputs[0]] = _Weight(shapes.nbytes(node.outputs[0]) or 0, False, depth)
+            weights[node.outputs[0]] = _LoadedWeight(
+                shapes.nbytes(node.outputs[0]) or 0, False, depth
+            )
         for body in subgraphs(node):
             weights |= _stored_weights(body, shapes, goal, depth + 1)
     return weights
 
 
-def _add_folded(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes) -> int:
+def _add_folded(weights: dict[ir.Value, _LoadedWeight], lowered: Lowered, shapes: Shapes) -> int:
     """Add the results of constant folding, and give what it holds beyond the embedded weights."""
     held = 0
     for node in lowered.folded:
@@ -177,26 +181,26 @@ def _add_folded(weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shap
                 weights[value].is_folded_from = True
                 held += weights[value].nbytes
         for value in node.outputs:
-            weights[value] = _Weight(shapes.nbytes(value) or 0, depth=lowered.depths[node])
+            weights[value] = _LoadedWeight(shapes.nbytes(value) or 0, depth=lowered.depths[node])
             held += weights[value].nbytes
     return held
 
 
 def _add_widened(
-    weights: dict[ir.Value, _Weight], lowered: Lowered, shapes: Shapes, device: str
+    weights: dict[ir.Value, _LoadedWeight], lowered: Lowered, shapes: Shapes, device: str
 ) -> int:
     """Replace the weights that are cast for their kernels, and give the bytes of the casts."""
     computed = {value for value, op in lowered.weight_reads if op.kind != "Gather"}
     widened = [v for v in computed if v in weights and widening(shapes.dtype(v), device) > 1]
     for value in widened:
-        weights[value] = _Weight(
+        weights[value] = _LoadedWeight(
             2 * weights[value].nbytes, depth=weights[value].depth, is_widened=True
         )
     return sum(weights[value].nbytes for value in widened)
 
 
 def _note_read(
-    weight: _Weight,
+    weight: _LoadedWeight,
     value: ir.Value,
     operation: Operation,
     lowered: Lowered,

@@ -16,7 +16,7 @@ from onnx_memopt.target.program import Kernel, Program, Tensor
 
 
 @dataclass(frozen=True)
-class Step:
+class ProfileStep:
     node: ir.Node
     scratch_bytes: int
     repeated: bool
@@ -26,7 +26,7 @@ class Step:
 @dataclass
 class Profile:
     shapes: Shapes
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ProfileStep] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
 
     @cached_property
@@ -77,7 +77,7 @@ def _add_program(
             made_at |= _add_body(profile, kernel, body, repeated, held)
             scratch += sum(stacked_bytes(kernel.node, profile.shapes))
         ends.append(len(profile.steps))
-        profile.steps.append(Step(kernel.node, scratch, repeated))
+        profile.steps.append(ProfileStep(kernel.node, scratch, repeated))
     results = {}
     for life in lifetimes(program):
         first = made_at.get(life.tensor, starts[life.first_step])

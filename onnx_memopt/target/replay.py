@@ -16,7 +16,7 @@ _MOST_PIECES = 64
 """A Loop's results from each trip are played as this many pieces at most."""
 
 
-class _Schedule:
+class _BufferSteps:
     """A program's buffers by the steps at which they come and go, and its pattern once known."""
 
     def __init__(self, program: Program) -> None:
@@ -43,7 +43,7 @@ def _take(arena: Arena, nbytes: int) -> _Release:
 class _Frame:
     """The tensors of one run of a graph. The first records a pattern, and later ones follow it."""
 
-    def __init__(self, arena: Arena, schedule: _Schedule, has_pattern: bool) -> None:
+    def __init__(self, arena: Arena, schedule: _BufferSteps, has_pattern: bool) -> None:
         self._arena, self._schedule, self._offsets = arena, schedule, iter(schedule.offsets)
         self._block = arena.allocate(schedule.block_bytes) if schedule.block_bytes else None
         self._recorder = PatternRecorder() if has_pattern and schedule.block_bytes is None else None
@@ -76,7 +76,7 @@ class Replay:
     def __init__(self, shapes: Shapes) -> None:
         self.arena = Arena()
         self._shapes = shapes
-        self._schedules: dict[Program, _Schedule] = {}
+        self._schedules: dict[Program, _BufferSteps] = {}
 
     def run(self, program: Program, reserved_bytes: int = 0) -> None:
         """One call of `run`, whose results the caller then drops."""
@@ -95,7 +95,7 @@ class Replay:
         An output in `lent` is written to the memory of the node that holds the graph, which the
         function allocates.
         """
-        schedule = self._schedules.get(program) or _Schedule(program)
+        schedule = self._schedules.get(program) or _BufferSteps(program)
         self._schedules[program] = schedule
         frame = outer or _Frame(self.arena, schedule, program.has_pattern)
         held: dict[Lifetime, _Release] = {}

@@ -20,7 +20,7 @@ from onnx_memopt.passes.canonicalise.rolls import gather_roll, rolled_source
 from onnx_memopt.passes.canonicalise.slopes import finite_slopes, multiply_out
 from onnx_memopt.passes.tile.bodies import has_own_bodies
 from onnx_memopt.passes.tile.growth import Grower
-from onnx_memopt.passes.tile.offers import Surveyor
+from onnx_memopt.passes.tile.offers import OfferFinder
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Option, Proposal, Refusal, Site
 from onnx_memopt.search.small import small_inputs
@@ -86,7 +86,7 @@ class TilePass(SearchPass):
         ]
 
     def propose(self, site: Site) -> Proposal:
-        return Surveyor(site).proposal()
+        return OfferFinder(site).proposal()
 
     def options(self, analysed: AnalysedModel) -> list[Option]:
         """Tiles of attention may skip the keys that their mask hides."""

@@ -38,8 +38,11 @@ class Bypass:
     """The region's, those that the runtime fuses with them, and those that repeat its inputs."""
 
 
-class Tolls:
-    """For one region. Seconds are counted as the same share of a run at the target size."""
+class SmallInputCosts:
+    """What one region's loops add at the further sizes.
+
+    Seconds are counted as the same share of a run at the target size.
+    """
 
     def __init__(self, site: Site, region: Region) -> None:
         self._site, self._region, self._prices = site, region, PRICES[site.goal.device]

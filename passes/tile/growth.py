@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.dependencies import captured, reads_bytes
+from onnx_memopt.limits import LAYER_NODES
 from onnx_memopt.ops.dims import dim
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import SEED_STEP, Cut, Placement, factors_of, place
@@ -24,8 +25,6 @@ from onnx_memopt.target.timeline import Timeline
 
 _LEAST_SHARE_OF_UNITS = 0.7  # a crop to less is a selection, which tiles cannot share
 _SMALL_SHARE = 1 / 256
-_STEPS_PAST_A_BREAK = 100
-_MOST_GENERATOR_NODES = 128
 _LEAST_GENERATOR_GROWTH = 4
 
 Placements = dict[ir.Node, Placement]
@@ -141,7 +140,7 @@ class Grower:
                     stop_step = min(stop_step, step_of[node])
                 else:
                     first_step = max(first_step, min(step_of[node] + 1, step_of[seed]))
-                reach[side] = min(reach[side], 2 * frontier + _STEPS_PAST_A_BREAK)
+                reach[side] = min(reach[side], 2 * frontier + LAYER_NODES)
         growth.stretch = range(first_step, stop_step)
         self._followed.update(
             (node, _axes(placement))
@@ -210,7 +209,7 @@ class Grower:
                 }
                 seen.update(fresh)
                 pending += fresh.items()
-            if room < 0 or len(found) > _MOST_GENERATOR_NODES:
+            if room < 0 or len(found) > LAYER_NODES:
                 return None
         return found or None
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_memopt.limits import CLEAR_TIME_SHARE
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors.cuts import Placement
 from onnx_memopt.passes.tile.bodies import added_seconds
@@ -32,10 +33,8 @@ from onnx_memopt.target.work import Work, copying, kernel_work, reordering
 
 _NODES_PER_WINDOW = 12  # its arithmetic
 _ELEMENTS_THAT_A_ROW_COSTS = 4
-_RUNG = 1.4
+_TILE_RATIO = 1.4
 _LEAST_WINDOWS_TO_STREAM = 4
-_LEAST_REPEATED_SHARE = 0.1
-_SHARE_WORTH_REMAKING = 0.1
 _COPIES_OF_A_STATE = 4  # the first, the last, and the two that a Scan takes turns with
 
 _Trip = list[tuple[Work, bool]]
@@ -54,7 +53,7 @@ class Tiling:
 
 
 class Ladders:
-    """For the loops of one scope."""
+    """Prices each size of tile, for the loops of one scope."""
 
     def __init__(self, site: Site) -> None:
         self._shapes, self._prices = site.shapes, PRICES[site.goal.device]
@@ -83,8 +82,8 @@ class Ladders:
         length = (self._shapes.concrete(value) or ())[cut.axis]
         unit_share = (cut.step.hint or 1) * (cut.runs.hint or 1) / length
         least = 1 if stage.least_units == 1 else 2 * stage.least_units
-        useful = int(self._floor_bytes / _RUNG / (unit_share * inside_bytes + 1))
-        counts = _trip_counts(units, max(least, useful), _RUNG)
+        useful = int(self._floor_bytes / _TILE_RATIO / (unit_share * inside_bytes + 1))
+        counts = _trip_counts(units, max(least, useful), _TILE_RATIO)
         trips = np.array(counts, int)
         cores = -(-units // trips)
         shares = 1 - np.maximum(units - cores - sum(stage.halo), 0) * unit_share
@@ -97,7 +96,7 @@ class Ladders:
             for node in stage.placements
             if node in self._timeline.body_of
         )
-        rungs = zip(
+        sizes = zip(
             cores.tolist(),
             trips.tolist(),
             shares,
@@ -106,12 +105,12 @@ class Ladders:
         )
         tilings = [
             Tiling(max(core, least), count, int(share * inside_bytes), count * once, count * most)
-            for core, count, share, once, most in rungs
+            for core, count, share, once, most in sizes
         ]
         windows = sum(each.factor.window is not None for each in stage.placements.values())
         if streams and windows >= _LEAST_WINDOWS_TO_STREAM and can_stream(stage):
-            counts = _trip_counts(units, max(1, useful), _RUNG**2)
-            wasteful = [n for n in counts if n * sum(stage.halo) > _LEAST_REPEATED_SHARE * units]
+            counts = _trip_counts(units, max(1, useful), _TILE_RATIO**2)
+            wasteful = [n for n in counts if n * sum(stage.halo) > CLEAR_TIME_SHARE * units]
             tilings += self._streamed(stage, wasteful, unit_share, moves_filters)
         return tilings
 
@@ -169,17 +168,17 @@ class Ladders:
             for _, _, segment in partitions.options
         ]
         for trips in trip_counts:
-            rung = Tiling(math.ceil((stage.units.hint or 0) / trips), trips, 0, 0, 0)
-            segments = partitions.cheapest([halo / rung.units + edge for halo, edge in costs])
+            size = Tiling(math.ceil((stage.units.hint or 0) / trips), trips, 0, 0, 0)
+            segments = partitions.cheapest([halo / size.units + edge for halo, edge in costs])
             if len(segments) > 1:
                 for stream in self._with_remakes(stage, stream_of(stage, segments)):
-                    yield self._priced(stage, stream, rung, unit_share, moves_filters)
+                    yield self._priced(stage, stream, size, unit_share, moves_filters)
 
     def _with_remakes(self, stage: Stage, stream: Stream) -> Iterator[Stream]:
         """As it is, and with each value made again that holds a large share of the state."""
         yield stream
         held = {v: n * self._row_bytes(stage, v) for (_, v), n in stream.carried.items()}
-        least_bytes = _SHARE_WORTH_REMAKING * sum(held.values())
+        least_bytes = CLEAR_TIME_SHARE * sum(held.values())
         skips = (value for value, nbytes in held.items() if nbytes >= least_bytes)
         yield from filter(None, (with_skip_remade(stage, stream, value) for value in skips))
 
@@ -196,9 +195,9 @@ class Ladders:
         return self._bytes(value) / (self._shapes.concrete(value) or ())[stage.made[value].axis]
 
     def _priced(
-        self, stage: Stage, stream: Stream, rung: Tiling, unit_share: float, moves_filters: bool
+        self, stage: Stage, stream: Stream, size: Tiling, unit_share: float, moves_filters: bool
     ) -> Tiling:
-        core_share = 1 - ((stage.units.hint or 0) - rung.units) * unit_share
+        core_share = 1 - ((stage.units.hint or 0) - size.units) * unit_share
         state_bytes = sum(n * self._row_bytes(stage, v) for (_, v), n in stream.carried.items())
         state_bytes += core_share * sum(map(self._bytes, results_of(stage)))
         last_reader = {v: index for index, s in enumerate(stream.segments) for v in s.taken}
@@ -220,21 +219,21 @@ class Ladders:
             own = max(sum(self._bytes(value) for value, _ in each) for each in operands)
             most_bytes = max(most_bytes, share * (own + sum(map(self._bytes, waiting))))
         keeping = (
-            (rung.trips + stream.lead_units / rung.units)
+            (size.trips + stream.lead_units / size.units)
             * 2
             * self._prices.copy_seconds(state_bytes)
         )
-        once, most = rung.trips * seconds[:, 0] + keeping
+        once, most = size.trips * seconds[:, 0] + keeping
         nbytes = int(most_bytes + _COPIES_OF_A_STATE * state_bytes)
-        return Tiling(rung.units, rung.trips, nbytes, once, most, stream)
+        return Tiling(size.units, size.trips, nbytes, once, most, stream)
 
 
 @functools.lru_cache
-def _trip_counts(units: int, tile: int, rung: float) -> list[int]:
+def _trip_counts(units: int, tile: int, ratio: float) -> list[int]:
     counts = set()
     while tile < units:
         # Tiles that divide the whole stack to its very size, which the arena reuses best.
-        following = max(tile + 1, int(tile * rung))
+        following = max(tile + 1, int(tile * ratio))
         even = next((size for size in range(tile, following) if units % size == 0), tile)
         counts.add(math.ceil(units / (even if even < units else tile)))
         tile = following

@@ -9,26 +9,26 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.passes.tile.bypass import Tolls
+from onnx_memopt.limits import CLEAR_FACTOR
+from onnx_memopt.passes.tile.bypass import SmallInputCosts
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
 from onnx_memopt.passes.tile.region import Region, build_region, keeping_inputs
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.passes.tile.segments import moved_to
 from onnx_memopt.passes.tile.shared import shared_families
-from onnx_memopt.passes.tile.spans import Terrain
+from onnx_memopt.passes.tile.spans import Boundaries
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.planner import Offer
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Timeline
 
-_WORTH_A_FIXED_AXIS = 1.3
 _BITS_THAT_TELL_LAYERS_APART = 16
 _NODES_TO_STREAM = 2  # times those of the growth
 
 
 @dataclass(frozen=True)
-class _Quote:
+class _RegionPrices:
     """The prices of a region, which hold for the same region of any layer that is alike."""
 
     generates: bool
@@ -37,11 +37,11 @@ class _Quote:
     is_growing: bool
     """Whether its axis grows with the input. Along a fixed one, the tiles grow instead."""
     prices: list[Price]
-    tolls: Tolls
+    small_costs: SmallInputCosts
 
 
-class Surveyor:
-    """Follows each axis of each large tensor, the highest steps first."""
+class OfferFinder:
+    """Makes the offers for one graph. It follows each axis of each large tensor, largest first."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._timeline = site, site.timeline
@@ -49,8 +49,8 @@ class Surveyor:
         self._families = shared_families(self._grower, PRICES[site.goal.device], site.floor_bytes)
         self._pricer = Pricer(site, self._families)
         shared = {buffer for family in self._families for buffer in family.buffers}
-        self._terrain = Terrain(site.timeline, site.shapes, shared)
-        self._quotes: dict[Hashable, list[_Quote]] = {}
+        self._boundaries = Boundaries(site.timeline, site.shapes, shared)
+        self._prices_by_layout: dict[Hashable, list[_RegionPrices]] = {}
         self._has_region: dict[Hashable, bool] = {}
         self._offered: set[tuple[int, Hashable]] = set()
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
@@ -75,12 +75,12 @@ class Surveyor:
             if timeline.live_bytes[step] == timeline.carried_bytes[step]:
                 continue
             found = [
-                (growth, span, quote)
+                (growth, span, priced)
                 for _, growth in self._grower.growths(self._main_node(step, seed))
-                for span, quote in self._quoted(growth, floor_bytes)
+                for span, priced in self._priced_spans(growth, floor_bytes)
             ]
-            for growth, span, quote in sorted(found, key=lambda each: not each[2].is_growing):
-                self._offer(proposal, growth, span, quote)
+            for growth, span, priced in sorted(found, key=lambda each: not each[2].is_growing):
+                self._offer(proposal, growth, span, priced)
             # There is no use in going far below a step that stays high.
             floor_bytes = max(
                 floor_bytes, (self._lowest_bytes[step] - timeline.carried_bytes[-1]) // 3
@@ -94,62 +94,71 @@ class Surveyor:
                 return earlier if kernels[-1].step == step else node
         return node
 
-    def _offer(self, proposal: Proposal, growth: Growth, span: range, quote: _Quote) -> None:
+    def _offer(
+        self, proposal: Proposal, growth: Growth, span: range, priced: _RegionPrices
+    ) -> None:
         lowest = self._lowest_bytes[span.start : span.stop]
         most_bytes = max(self._timeline.live_bytes[span.start : span.stop])
-        if not quote.is_growing and not any(
+        if not priced.is_growing and not any(
             step in span for f in self._families for step in f.shared.readers
         ):
-            most_bytes = int(max(lowest) / _WORTH_A_FIXED_AXIS)
-        for price in quote.prices:
+            most_bytes = int(max(lowest) / CLEAR_FACTOR)
+        for price in priced.prices:
             if price.peak_bytes < most_bytes:
                 offer = Offer(
                     span,
                     price.peak_bytes,
                     price.added_seconds
-                    + quote.tolls.seconds(price.tilings[0].trips, price.is_flat),
-                    quote.replaces,
+                    + priced.small_costs.seconds(price.tilings[0].trips, price.is_flat),
+                    priced.replaces,
                 )
-                edit = functools.partial(self._edit, growth, span, quote, price)
+                edit = functools.partial(self._edit, growth, span, priced, price)
                 proposal.add(offer, edit)
-        if quote.is_growing:
-            reached = quote.prices[-1].peak_bytes
+        if priced.is_growing:
+            reached = priced.prices[-1].peak_bytes
             self._lowest_bytes[span.start : span.stop] = [min(n, reached) for n in lowest]
 
-    def _quoted(self, growth: Growth, floor_bytes: int) -> Iterator[tuple[range, _Quote]]:
+    def _priced_spans(
+        self, growth: Growth, floor_bytes: int
+    ) -> Iterator[tuple[range, _RegionPrices]]:
         refused: list[range] = []
-        looks: dict[range, Hashable] = {}
-        for span in self._terrain.spans(growth, floor_bytes):
+        layouts: dict[range, Hashable] = {}
+        for span in self._boundaries.spans(growth, floor_bytes):
             # More nodes never make for fewer loops.
             if any(span.start <= other.start and other.stop <= span.stop for other in refused):
                 continue
-            look = self._look(growth, span)
-            if (span.start, look) in self._offered:
+            layout = self._layout(growth, span)
+            if (span.start, layout) in self._offered:
                 continue
-            self._offered.add((span.start, look))
-            if look not in self._has_region:
+            self._offered.add((span.start, layout))
+            if layout not in self._has_region:
                 regions = (self._region(growth, span, generates) for generates in (True, False))
-                self._has_region[look] = any(regions)
-            if self._has_region[look]:
-                looks[span] = look
+                self._has_region[layout] = any(regions)
+            if self._has_region[layout]:
+                layouts[span] = layout
             else:
                 refused.append(span)
-        # Carried rows take long to price, and serve long regions between low valleys.
+        # Carried rows take long to price, and serve long regions between low minima.
         carried, room = self._timeline.carried_bytes, _NODES_TO_STREAM * len(growth.placements)
-        for span in sorted(looks, key=lambda s: (carried[s.start] + carried[s.stop]) / len(s) ** 2):
-            if (look := looks[span]) not in self._quotes:
-                self._quotes[look] = list(self._quote(growth, span, streams=room > 0))
+        for span in sorted(
+            layouts, key=lambda s: (carried[s.start] + carried[s.stop]) / len(s) ** 2
+        ):
+            if (layout := layouts[span]) not in self._prices_by_layout:
+                self._prices_by_layout[layout] = list(self._price(growth, span, streams=room > 0))
                 room -= sum(
                     node in growth.placements
                     for node in self._timeline.order[span.start : span.stop]
                 )
-            yield from ((span, quote) for quote in self._quotes[look] if quote.prices)
+            yield from (
+                (span, priced) for priced in self._prices_by_layout[layout] if priced.prices
+            )
 
-    def _look(self, growth: Growth, span: range) -> Hashable:
+    def _layout(self, growth: Growth, span: range) -> Hashable:
+        """A key that is equal for the same region of layers that are alike."""
         placements = map(growth.placements.get, self._timeline.order[span.start : span.stop])
         return (*self._marks[span.start : span.stop], *(p and p.factor.outputs for p in placements))
 
-    def _quote(self, growth: Growth, span: range, streams: bool) -> Iterator[_Quote]:
+    def _price(self, growth: Growth, span: range, streams: bool) -> Iterator[_RegionPrices]:
         for generates in (True, False):
             if (region := self._region(growth, span, generates)) is None:
                 continue
@@ -157,12 +166,14 @@ class Surveyor:
                 index for index, each in enumerate(self._families) if each.is_replaced_by(region)
             )
             is_growing = any(stage.units.value is None for stage in region.stages)
-            tolls = Tolls(self._site, region)
+            small_costs = SmallInputCosts(self._site, region)
             for keeps, each in enumerate(
                 filter(None, [region, keeping_inputs(self._grower, region)])
             ):
                 prices = self._pricer.prices(each, growth, streams and not keeps)
-                yield _Quote(generates, bool(keeps), replaces, is_growing, prices, tolls)
+                yield _RegionPrices(
+                    generates, bool(keeps), replaces, is_growing, prices, small_costs
+                )
             if not region.generated:
                 return
 
@@ -182,9 +193,11 @@ class Surveyor:
             self._regions[growth, span, generates] = region if is_exact else None
         return self._regions[growth, span, generates]
 
-    def _edit(self, growth: Growth, span: range, quote: _Quote, price: Price) -> Edit | None:
-        site, region = self._site, self._region(growth, span, quote.generates)
-        region = keeping_inputs(self._grower, region) if region and quote.keeps else region
+    def _edit(
+        self, growth: Growth, span: range, priced: _RegionPrices, price: Price
+    ) -> Edit | None:
+        site, region = self._site, self._region(growth, span, priced.generates)
+        region = keeping_inputs(self._grower, region) if region and priced.keeps else region
         if region is None or len(region.stages) != len(price.tilings):
             return None
         loops = "a loop" if len(region.stages) == 1 else f"{len(region.stages)} loops"
@@ -208,7 +221,7 @@ class Surveyor:
             moves_filters=price.moves_filters,
             device=site.goal.device,
             least_hidden_bytes=site.floor_bytes,
-            bypass=Tolls(site, region).bypass(trips),
+            bypass=SmallInputCosts(site, region).bypass(trips),
             is_flat=price.is_flat,
         )
         nodes = "1 node" if len(region.placements) == 1 else f"{len(region.placements)} nodes"

@@ -95,7 +95,7 @@ def build_region(
         placements.setdefault(node, placement)
     placements = dict(sorted(placements.items(), key=lambda item: step_of[item[0]]))
     exports = _exports(placements, generated, lambda node: step_of[node] in span)
-    stages = _Staging(grower, placements, exports, span).stages()
+    stages = _StagePlanner(grower, placements, exports, span).stages()
     return Region(span, placements, generated, stages) if stages else None
 
 
@@ -111,7 +111,7 @@ def keeping_inputs(grower: Grower, region: Region) -> Region | None:
         if value.producer() not in region.generated
     }
     exports = kept.union(*(stage.exports for stage in stages))
-    found = _Staging(grower, region.placements, exports, region.span).stages() if kept else []
+    found = _StagePlanner(grower, region.placements, exports, region.span).stages() if kept else []
     return dataclasses.replace(region, stages=found) if found else None
 
 
@@ -205,7 +205,7 @@ def _exports(
     return exports
 
 
-class _Staging:
+class _StagePlanner:
     """Numbers the loops so that none waits for its own results."""
 
     def __init__(

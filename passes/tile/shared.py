@@ -23,6 +23,8 @@ _LEAST_SHARE_WAITED = 0.25
 
 @dataclass(frozen=True)
 class Family:
+    """Shared tensors that go together, with the nodes that make and read them."""
+
     values: set[ir.Value]
     """Those that a loop can make again, from each other and in the end from small ones."""
     makers: Collection[ir.Node]
@@ -50,7 +52,7 @@ class Family:
 
 
 def shared_families(grower: Grower, prices: Prices, least_bytes: int) -> list[Family]:
-    """The largest few."""
+    """The few largest groups of tensors that several readers share."""
     skips = list(_longest_skip(grower, prices, least_bytes))
     grower.skips = {value for family in skips for value in family.values}
     makers = {

@@ -1,4 +1,4 @@
-"""Where a region may begin and end: at the steps across which little is alive."""
+"""Chooses the first and last step of a tiled region. A good boundary has few live bytes."""
 
 from __future__ import annotations
 
@@ -9,23 +9,21 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.limits import CLEAR_FACTOR
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.timeline import Buffer, Timeline
 
-_ALIKE = 1.25
-"""Amounts of bytes within this factor of each other are not told apart."""
-
 
 class _Edge(NamedTuple):
-    """The end of the cut nodes before it and the start of those after. Others may lie between."""
+    """A boundary between cut nodes: where the earlier ones stop, and the later ones start."""
 
     stop: int
     start: int
 
 
-class Terrain:
-    """The bytes alive along one scope, with its summits and the valleys between them."""
+class Boundaries:
+    """Live bytes at each step of one graph, with its local maxima and minima."""
 
     def __init__(self, timeline: Timeline, shapes: Shapes, shared: Iterable[Buffer]) -> None:
         self._step_of = step_of = timeline.step_of
@@ -42,9 +40,9 @@ class Terrain:
         }
 
     def spans(self, growth: Growth, floor_bytes: int) -> Iterator[range]:
-        """For each summit, the ranges from a valley before it to one after, short ones first.
+        """For each maximum, the ranges from a minimum before it to one after, short ones first.
 
-        A range stops short of any higher summit, which has ranges of its own.
+        A range stops short of any higher maximum, which has ranges of its own.
         """
         edges = self._edges(growth)
         heights = [max(self._live[a.start : b.stop]) for a, b in itertools.pairwise(edges)]
@@ -52,26 +50,26 @@ class Terrain:
         halves = not all(each.factor.is_parallel for each in growth.placements.values())
 
         def rank(index: int) -> tuple[int, int]:
-            """Equal summits are taken as in a bisection."""
-            return int(math.log(heights[index] + 1, _ALIKE)), (index + 1) & -(index + 1)
+            """Equal maxima are taken as in a bisection."""
+            return int(math.log(heights[index] + 1, CLEAR_FACTOR)), (index + 1) & -(index + 1)
 
         higher = [-1, len(heights)]
-        for summit in sorted(range(len(heights)), key=rank, reverse=True):
-            place = bisect.bisect(higher, summit)
+        for maximum in sorted(range(len(heights)), key=rank, reverse=True):
+            place = bisect.bisect(higher, maximum)
             before, after = higher[place - 1], higher[place]
-            higher.insert(place, summit)
-            if heights[summit] <= floor_bytes:
+            higher.insert(place, maximum)
+            if heights[maximum] <= floor_bytes:
                 continue
-            starts = (edges[index].start for index in range(summit, before, -1))
-            stops = (edges[index + 1].stop for index in range(summit, after))
+            starts = (edges[index].start for index in range(maximum, before, -1))
+            stops = (edges[index + 1].stop for index in range(maximum, after))
             goes_far = halves or len(higher) == 3
-            valleys = [self._valleys(side, heights[summit], goes_far) for side in (starts, stops)]
-            for start, stop in itertools.product(*valleys):
+            minima = [self._minima(side, heights[maximum], goes_far) for side in (starts, stops)]
+            for start, stop in itertools.product(*minima):
                 if start < growth.stretch.stop and growth.stretch.start < stop:
                     yield range(start, stop)
 
     def _edges(self, growth: Growth) -> list[_Edge]:
-        """None parts a relative shift, or nodes that the runtime may fuse."""
+        """The possible boundaries. None parts a relative shift, or nodes that the runtime fuses."""
         ends = {
             self._step_of[node]: self._step_of[placement.factor.shift[-1]]
             for node, placement in growth.placements.items()
@@ -87,15 +85,15 @@ class Terrain:
                 edges.append(_Edge(previous + 1, step))
         return [*edges, _Edge(steps[-1] + 1, steps[-1] + 1)]
 
-    def _valleys(self, outwards: Iterable[int], height: int, with_farthest: bool) -> list[int]:
+    def _minima(self, outwards: Iterable[int], height: int, with_farthest: bool) -> list[int]:
         """Each step that is clearly lower than all before it; and the last that is as low."""
         lows: list[int] = []
         farthest: list[int] = []
         lowest = float(height)
         for step in outwards:
-            if self._carried[step] * _ALIKE < lowest:
+            if self._carried[step] * CLEAR_FACTOR < lowest:
                 lows.append(step)
                 lowest, farthest = self._carried[step], []
-            elif lows and self._carried[step] <= lowest * _ALIKE:
+            elif lows and self._carried[step] <= lowest * CLEAR_FACTOR:
                 farthest = [step]
         return lows + farthest * with_farthest

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from onnx_memopt.goal import Goal
-from onnx_memopt.passes.tile.bypass import Small, Tolls
+from onnx_memopt.passes.tile.bypass import Small, SmallInputCosts
 from onnx_memopt.passes.tile.rewrite import apply_region
 from onnx_memopt.search.analysed import Further
 from onnx_memopt.search.offers import Site
@@ -18,7 +18,9 @@ def test_neither_branch_changes_an_output(seeds, monkeypatch):
 
     def apply(model, timeline, shapes, region, *sizes, **options):
         further = Further(shapes, frozenset([timeline.graph]), None, 1)
-        bypass = Tolls(Site(model, Goal(), shapes, timeline, 0, [further]), region).bypass(1)
+        bypass = SmallInputCosts(
+            Site(model, Goal(), shapes, timeline, 0, [further]), region
+        ).bypass(1)
         if bypass:
             small = Small(bypass.small.measured, bypass.small.most_elements // 2)
             bypass = dataclasses.replace(bypass, small=small)

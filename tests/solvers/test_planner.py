@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from onnx_memopt.solvers.planner import Offer, Problem, Shared, frontier
+from onnx_memopt.solvers.planner import Offer, OfferProblem, Shared, frontier
 
 
 def random_problem(seed):
@@ -22,7 +22,7 @@ def random_problem(seed):
         steps = range(*sorted(rng.sample(range(count + 1), 2)))
         replaces = frozenset(i for i in range(len(shared)) if rng.random() < 0.7)
         offers.append(Offer(steps, rng.randint(1, 80), rng.randint(1, 20), replaces))
-    return Problem([rng.randint(1, 100) for _ in range(count)], offers, shared)
+    return OfferProblem([rng.randint(1, 100) for _ in range(count)], offers, shared)
 
 
 def outcome(problem, indices):
@@ -60,17 +60,17 @@ def test_the_frontier_is_that_of_brute_force(seed):
 
 def test_an_offer_that_saves_time_is_taken_only_where_memory_is_high():
     offers = [Offer(range(1), 5, -1), Offer(range(1, 2), 50, 1)]
-    leanest = frontier(Problem([10, 100], offers))[-1]
+    leanest = frontier(OfferProblem([10, 100], offers))[-1]
     assert (leanest.offers, leanest.peak_bytes) == ((1,), 50)
 
 
 def test_a_shared_tensor_that_goes_is_not_made():
     offers = [Offer(range(step, step + 1), 1, 2, frozenset([0])) for step in (1, 2)]
-    problem = Problem([0, 5, 5], offers, [Shared([90, 90, 90], [1, 2], seconds=3)])
+    problem = OfferProblem([0, 5, 5], offers, [Shared([90, 90, 90], [1, 2], seconds=3)])
     assert [(c.peak_bytes, c.added_seconds) for c in frontier(problem)] == [(95, 0), (1, 1)]
 
 
 def test_gains_below_the_resolution_are_skipped():
     offers = [Offer(range(1), 1000 - saved, saved) for saved in range(1, 500)]
-    peaks = [choice.peak_bytes for choice in frontier(Problem([1000], offers), 0.25)]
+    peaks = [choice.peak_bytes for choice in frontier(OfferProblem([1000], offers), 0.25)]
     assert peaks == [1000, 749, 561]
