@@ -153,8 +153,6 @@ class Operator:
     """The inputs that a call reads whole, however few rows it has."""
     is_pure: Callable[[ir.Node], bool] = lambda node: _is_standard(node.domain, node.op_type)
     traits: Trait = Trait.NONE
-    examples: Mapping[str, int] = field(default_factory=dict)
-    """Calls, as docs/architecture.md spells them, and how many axes of each can be cut."""
 
 
 UNKNOWN = Operator()

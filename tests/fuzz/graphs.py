@@ -18,9 +18,10 @@ from tests.fuzz.calls import (
     with_output_types,
 )
 from tests.helpers import session
+from tests.ops import examples
 
 EXAMPLES = {
-    name: [text for text, cuts in record.examples.items() if cuts]
+    name: [text for text, cuts in examples.EXAMPLES.get(name, {}).items() if cuts]
     for name, record in BUILT_IN.items()
     if (record.factors or Trait.REGROUPS in record.traits) and is_in_runtime(name)
 }

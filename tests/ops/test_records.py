@@ -20,6 +20,7 @@ from tests.fuzz.differences import assert_shapes_hold, sizes_of
 from tests.fuzz.graphs import is_defined
 from tests.helpers import assert_same_outputs, session
 from tests.ops.binding import both_ways
+from tests.ops.examples import EXAMPLES
 from tests.tiling import forced_tilings
 
 # The first sizes are the target; the others are ragged and small.
@@ -38,7 +39,7 @@ UNCLAIMED_BYTES = 2**17  # a kernel's fixed working space, which does not grow w
 
 
 def calls(name):
-    for example, cuts in BUILT_IN[name].examples.items():
+    for example, cuts in EXAMPLES.get(name, {}).items():
         yield from ((Call(name, text), cuts) for text in variants(example))
 
 
@@ -51,7 +52,7 @@ EVERY_CALL = [
 
 def test_every_claim_has_an_example():
     claiming = {name for name, r in BUILT_IN.items() if r.factors or r.pairs or r.scratch}
-    assert {name for name in claiming if not BUILT_IN[name].examples} == set()
+    assert claiming <= EXAMPLES.keys() <= BUILT_IN.keys()
 
 
 def edge_feeds(call, running):

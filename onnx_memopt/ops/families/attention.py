@@ -178,8 +178,6 @@ def _packed_flops(node: ir.Node, shapes: Shapes) -> float:
     return 2.0 * batch * length * weights + 4.0 * results * length
 
 
-_HEADS, _TOKENS = "[B,4,H,8] [B,4,W,8] [B,4,W,8]", "[B,H,8] [B,W,8] [B,W,8]"
-_FILL = "{|, mask_filter_value=-3.4028234e38|, mask_filter_value=-2.0|, scale=0.5}"
 CACHE_INPUTS = {
     "Attention": (4, 5),
     "com.microsoft.Attention": (4,),
@@ -200,37 +198,17 @@ TABLE.add(
     Trait.HALF_KERNEL,
     factors=_standard,
     scratch=one_scratch(_standard_scratch, on_cuda=_transposed_operands),
-    examples={
-        _HEADS + "{| [H,W]| bool[B,1,H,W]| [4,H,W]}": 3,
-        f"<is_causal=1{{|, softcap=2.0|, scale=0.5}}> {_HEADS}{{|| [H,W]}}": 2,
-        f"<q_num_heads=4, kv_num_heads=4> {_HEADS}": 2,
-        f"<q_num_heads=2, kv_num_heads=2> {_TOKENS}{{| [B,2,H,W]}}": 2,
-        f"<q_num_heads=2, kv_num_heads=2, is_causal=1> {_TOKENS}": 1,
-        f"<is_causal={{0|1}}> {_HEADS} _ [B,4,D,8] [B,4,D,8] ->xxx": 0,
-    },
 )
 TABLE.add(
     contrib("Attention"),
     factors=_packed,
     flops=_packed_flops,
     scratch=one_scratch(_packed_scratch, partial(_packed_scratch, planes=_cuda_planes)),
-    examples={
-        f"<num_heads=2, unidirectional={{0|1}}{_FILL}> [B,H,8] [8,24] [24]"
-        "{| int32[B,H]| int32[B]| int32[B,H,H]| int32[B,H] _ [B,2,H,H]}": 1,
-        "<num_heads=2, qkv_hidden_sizes=[4,4,8]> [B,H,8] [8,16] [16] int32[B,{1|H}]": 1,
-    },
 )
 TABLE.add(
     contrib("MultiHeadAttention"),
     factors=_multi_head,
     scratch=one_scratch(_multi_head_scratch, partial(_multi_head_scratch, planes=_cuda_planes)),
-    examples={
-        f"<num_heads=2{_FILL}> {_TOKENS}"
-        "{| [24] int32[B,W] [B,2,H,W]| _ int32[B]| _ int32[B,H,W]}": 2,
-        f"<num_heads=2, unidirectional=1{_FILL}> [B,H,8] [B,H,8] [B,H,8]"
-        "{| [24] int32[B,H] [B,2,H,H]| _ int32[B]| _ int32[B,H,H]}": 1,
-        f"<num_heads=2, unidirectional=1> {_TOKENS}": 1,
-    },
 )
 TABLE.add(
     contrib("GroupQueryAttention"),
@@ -238,27 +216,11 @@ TABLE.add(
     factors=_grouped,
     scratch=one_scratch(_transposed_operands),
     is_pure=lambda _: False,  # it may update its cache in place
-    examples={
-        "<num_heads=2, kv_num_heads=1> [B,H,16] [B,H,8] [B,H,8] _ _ int32[B]=H-1 int32[]=H ->xxx": 1
-    },
 )
-TABLE.add(
-    contrib("EmbedLayerNormalization"),
-    Trait.COPIES_LENGTHS,
-    factors=_embedding,
-    examples={"int32[B,H] _ [4,8] [512,8] _ [8] [8] int32[B,H] ->xx": 1},
-)
+TABLE.add(contrib("EmbedLayerNormalization"), Trait.COPIES_LENGTHS, factors=_embedding)
 _add = partial(TABLE.add, shape=same_shape, factors=_rotary)
-_add(
-    "RotaryEmbedding",
-    Trait.HALF_KERNEL,
-    examples={"[B,2,H,8] {[512,4] [512,4] int64[B,H]|[B,H,4] [B,H,4]}": 2},
-)
-_add(
-    contrib("RotaryEmbedding"),
-    Trait.HALF_KERNEL,
-    examples={"[B,2,H,8] int64[B,H] [512,4] [512,4]": 2, "[B,2,H,8] =[3] [512,4] [512,4]": 1},
-)
+_add("RotaryEmbedding", Trait.HALF_KERNEL)
+_add(contrib("RotaryEmbedding"), Trait.HALF_KERNEL)
 TABLE.add(contrib("QAttention"))
 TABLE.add(
     "Attention RotaryEmbedding"

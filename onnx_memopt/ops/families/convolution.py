@@ -200,14 +200,6 @@ def _pool_flops(node: ir.Node, shapes: Shapes) -> float:
     )
 
 
-_PADS = (
-    '{pads=[1,0,2,1]|pads=[1,1,1,1]|auto_pad="SAME_UPPER"|auto_pad="SAME_LOWER"|auto_pad="VALID"}'
-)
-_STRIDED = {
-    f"<strides={{[1,1]|[2,3]|[3,1]|[2,2]}}, {_PADS}> [B,4,H,W] [4,4,3,3]{{| [4]}}": 3,
-    "<dilations=[3,2], pads={[5,0,1,2]|[0,2,3,0]}, strides={[1,1]|[2,3]}> [B,4,H,W] [4,4,3,3]": 3,
-}
-_SCALE = "float32=0.05 uint8=2"
 TABLE = Table()
 _add = partial(
     TABLE.add,
@@ -218,63 +210,32 @@ _add = partial(
     matrices=(1,),
     scratch=one_scratch(_float_patches),
 )
-_add(
-    "Conv",
-    rank_inputs=(1,),
-    examples=_STRIDED
-    | {
-        "<strides=[2], pads=[3,1], group=2> [B,4,H] [4,2,5]": 2,
-        "<pads=[1,0,1,1,2,0]> [B,2,D,H,W] [2,2,3,3,2]": 4,
-        "[B,2,4,4,H,W] [2,2,3,3,2,2]": 5,
-        "[B,64,4,6,6] [64,64,3,3,3]": 4,
-    },
-)
-_add(contrib("FusedConv"), examples={'<activation="Relu"> [B,4,H,W] [4,4,3,3]': 3})
+_add("Conv", rank_inputs=(1,))
+_add(contrib("FusedConv"))
 _add(
     "ConvTranspose",
     shape=_transposed_shape,
     rank_inputs=(1,),
     factors=_transposed_factors,
     scratch=one_scratch(_columns),
-    examples=_STRIDED
-    | {
-        "<strides=[4], output_padding=[3], group={1|2}> [B,4,H] [4,2,2]": 2,
-        '<strides=[4], auto_pad="SAME_UPPER"> [B,4,H] [4,2,2]': 0,
-    },
 )
 _add = partial(_add, work=WorkKind.INTEGER_PRODUCT, scratch=one_scratch(_patches))
-_add("ConvInteger", examples={"<pads=[1,1,1,1]> uint8[B,4,H,W] uint8[4,4,3,3]": 3})
-_add(
-    "QLinearConv",
-    matrices=(3,),
-    scratch=one_scratch(_quantised_patches),
-    examples={f"uint8[B,4,H,W] {_SCALE} uint8[4,4,3,3] {_SCALE} {_SCALE}": 3},
-)
+_add("ConvInteger")
+_add("QLinearConv", matrices=(3,), scratch=one_scratch(_quantised_patches))
 # Fused with a residual Add, it accumulates into the other summand.
 TABLE.add(
     f"{BLOCKED_LAYOUT}.Conv",
     Trait.OVERWRITES,
     pairs=in_place(3, only="cpu"),
     is_pure=lambda _: False,
-    examples={'<activation="Relu"> [B,16,H,W] [16,16,1,1] [16] [B,16,H,W]': 0},
 )
 
 POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
-_CEIL = "<kernel_shape={[3,2]|[2,3]}, strides={[2,3]|[2,2]}, pads={[1,1,1,1]|[0,1,1,0]|[0,0,0,0]}"
-_POOLED = {
-    f"<kernel_shape=[3,2], strides={{[1,1]|[2,1]|[2,2]|[3,1]}}, {_PADS}> [B,4,H,W]": 3,
-    _CEIL + ", ceil_mode={1|0}{|, dilations=[2,1]}> [B,4,H,W]": 3,
-}
 TABLE.add(
     " ".join(sorted(POOLS)),
     shape=_pool_shape,
     factors=_factors,
     work=WorkKind.POOL,
     flops=_pool_flops,
-    examples=_POOLED,
-)
-TABLE.add(
-    "AveragePool",
-    examples=_POOLED | {_CEIL + ", ceil_mode={1|0}, count_include_pad=1> [B,4,H,W]": 3},
 )
 TABLE.add("MaxPool", Trait.PASSES_QUANTISATION)

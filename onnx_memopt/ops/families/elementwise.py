@@ -199,14 +199,12 @@ def _partial_result(call: KernelCall) -> int:
     return math.prod(call.result_shape) * call.itemsize * (len(call.input_shapes) > 2)
 
 
-_OTHER = "{[B,1,W]|[B,H,W]|[W]|[H,1]|[B,H,1]|=1.5|=2.|=3.}"
 TABLE = Table()
 TABLE.add(
     f"{_PREDICATES} {_TRANSCENDENTAL} {_PLAIN}",
     Trait.ELEMENTWISE | Trait.CHEAP,
     shape=_shape,
     factors=partial(aligned, whole=[]),
-    examples={"[B,H,W]": 3},
 )
 TABLE.add(_TRANSCENDENTAL, work=WorkKind.TRANSCENDENTAL)
 TABLE.add(" ".join(ARITHMETIC), contents=_arithmetic)
@@ -229,29 +227,13 @@ TABLE.add("Pow PRelu Sum Max Min" + contrib("BiasGelu"), pairs=in_place(0))
 TABLE.add("Add Sub Mul Div And Or Xor", pairs=in_place(0, 1))
 TABLE.add("Gelu" + contrib("FastGelu Gelu QuickGelu"), pairs=in_place(0, only="cuda"))
 
-TABLE.add(
-    "Add Sub Mul Div Pow PRelu Equal Greater GreaterOrEqual Less LessOrEqual",
-    examples={f"[B,H,W] {_OTHER}": 3},
-)
-TABLE.add(
-    "Max Min Mean Sum",
-    scratch=cpu_scratch(_partial_result),
-    examples={"[B,H,W]": 3, f"[B,H,W] {_OTHER}": 3, f"[B,H,W] {_OTHER} {{[W]|[B,H,W]|=1.}}": 3},
-)
-TABLE.add("And Or Xor", examples={"bool[B,H,W] bool[{W|B,H,W}]": 3})
-TABLE.add("BitwiseAnd BitwiseOr BitwiseXor", examples={"int64[B,H,W] int64[W]": 3})
-TABLE.add("BitShift", examples={'<direction="LEFT"> uint8[B,H,W] uint8[W]': 3})
-TABLE.add("BitwiseNot", examples={"int64[B,H,W]": 3})
+TABLE.add("Max Min Mean Sum", scratch=cpu_scratch(_partial_result))
 TABLE.add("Div Mod", may_fail=lambda node, shapes, i: i == 1 and is_discrete(node, shapes, i))
 TABLE.add("Cast CastLike", may_fail=_parses_text)
-TABLE.add("Mod", examples={"<fmod=1> [B,H,W] [W]": 3})
-TABLE.add("Not", examples={"bool[B,H,W]": 3})
-TABLE.add("Swish", examples={"[B,H,W] @24": 3})
-TABLE.add("Cast", Trait.DROPPED_IF_IDLE, contents=_cast, examples={"<to={11|1|10|6|9}> [B,H,W]": 3})
+TABLE.add("Cast", Trait.DROPPED_IF_IDLE, contents=_cast)
 # Their other inputs only name a type or a bound.
 TABLE.add("CastLike Clip", factors=partial(first_only, whole=[]))
-TABLE.add("CastLike", shape=_cast_like, examples={"[B,H] int64[W]": 2})
-TABLE.add("Clip", examples={"[B,H,W] {=-0.5|_} =0.5": 3})
+TABLE.add("CastLike", shape=_cast_like)
 TABLE.add(
     "Identity",
     Trait.VIEW | Trait.DROPPED_IF_IDLE,
@@ -260,22 +242,13 @@ TABLE.add(
     work=WorkKind.VIEW,
 )
 TABLE.add(contrib("BiasAdd BiasSplitGelu"))
-TABLE.add(
-    "BitCast",
-    **signature("...->...", lambda node, _: ir.DataType(attribute(node, "to"))),
-    examples={"<to=6> int32[B,H] @26": 2},
-)
-TABLE.add(
-    contrib("MurmurHash3"),
-    **signature("...->...", _hash_type),
-    examples={"<positive={0|1}> int32[B,H]": 2},
-)
+TABLE.add("BitCast", **signature("...->...", lambda node, _: ir.DataType(attribute(node, "to"))))
+TABLE.add(contrib("MurmurHash3"), **signature("...->...", _hash_type))
 TABLE.add(
     "Where",
     scratch={
         f"side {i}": Scratch(partial(_selection, side=i), size_on_cuda=lambda _: 0) for i in (1, 2)
     },
     work=WorkKind.SELECTION,
-    examples={"bool[{H,1|W}] [B,H,W] {[W]|[B,H,W]}": 3},
 )
-TABLE.add(contrib("BiasGelu"), scratch=cpu_scratch(KernelCall.nbytes), examples={"[B,H,W] [W]": 3})
+TABLE.add(contrib("BiasGelu"), scratch=cpu_scratch(KernelCall.nbytes))

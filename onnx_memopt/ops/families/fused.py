@@ -75,22 +75,8 @@ TABLE.add(
     work=WorkKind.PRODUCT,
     flops=_expert_flops,
 )
-_SWIGLU = 'k=2, activation_type="swiglu", swiglu_fusion=1'
-TABLE.add(
-    contrib("MoE"),
-    matrices=(2, 4),
-    scratch=one_scratch(lambda call: 2 * _expert_rows(call)),
-    examples={f"<{_SWIGLU}> [{{|1,}}H,8] [H,2] [2,32,8] _ [2,8,16]": 1},
-)
-TABLE.add(
-    contrib("QMoE"),
-    matrices=(2, 5),
-    scratch=one_scratch(_expert_rows),
-    examples={
-        f"<{_SWIGLU}, expert_weight_bits=8> [H,8] [H,2] "
-        "uint8[2,32,8] [2,32] _ uint8[2,8,16] [2,8]": 1
-    },
-)
+TABLE.add(contrib("MoE"), matrices=(2, 4), scratch=one_scratch(lambda call: 2 * _expert_rows(call)))
+TABLE.add(contrib("QMoE"), matrices=(2, 5), scratch=one_scratch(_expert_rows))
 TABLE.add(
     contrib("GatherBlockQuantized"),
     Trait.READS_IN_PART,
@@ -99,29 +85,12 @@ TABLE.add(
         2,
         unpacked=lambda node, shapes: dims_of(node, shapes)[-1] * (8 // attribute(node, "bits", 4)),
     ),
-    examples={"<block_size=16, bits={4> uint8[4,8]|8> uint8[4,16]} int64[B,H] [4,1]": 2},
 )
-TABLE.add(
-    contrib("GatedAdd"),
-    **signature("...C,...C,..._,*->...C"),
-    examples={"[B,H,8] [B,H,8] [B,H,1]": 2},
-)
-TABLE.add(contrib("ScaledSiLU"), **signature("...,*->..."), examples={"[B,H,W]{| =0.5}": 3})
+TABLE.add(contrib("GatedAdd"), **signature("...C,...C,..._,*->...C"))
+TABLE.add(contrib("ScaledSiLU"), **signature("...,*->..."))
 TABLE.add(contrib("BranchwiseRMSNorm GatedRMSNorm"), work=WorkKind.NORMALISATION)
-TABLE.add(
-    contrib("GatedRMSNorm"),
-    **signature("...C,_,...C->...C"),
-    examples={"[B,H,8] [4] [B,H,8]": 2},
-)
-TABLE.add(
-    contrib("BranchwiseRMSNorm"),
-    **signature(_by_branch),
-    examples={"{<num_branches=2> [B,H,8]|[B,H,2,4]} [4]": 2},
-)
-TABLE.add(
-    contrib("LinearAttentionGate"),
-    **signature("...C,_,_,...C->...C,...C"),
-    examples={"[B,H,4] [4] [4]{| [B,H,4] ->xx}": 2},
-)
+TABLE.add(contrib("GatedRMSNorm"), **signature("...C,_,...C->...C"))
+TABLE.add(contrib("BranchwiseRMSNorm"), **signature(_by_branch))
+TABLE.add(contrib("LinearAttentionGate"), **signature("...C,_,_,...C->...C,...C"))
 TABLE.add(contrib("GatherBlockQuantized"), may_fail=on_inputs(1))
 TABLE.add(contrib("MoE QMoE"), may_fail=on_inputs(1))  # a NaN picks no expert

@@ -91,28 +91,15 @@ TABLE.add(
     contents=_gather_contents,
     factors=_gather,
     work=WorkKind.COPY,
-    examples={"<axis=1> [B,4,W] int64[H,D]": 4},
 )
 TABLE.add(
     "GatherElements",
     shape=lambda node, shapes: like_input(node, shapes, dims_of(node, shapes, 1)),
     factors=_gather_elements,
-    examples={"<axis=1> [B,4,W] int64[B,H,W]": 3},
 )
-TABLE.add(
-    "GatherND",
-    Trait.CHEAP,
-    shape=_gather_nd_shape,
-    factors=_gather_nd,
-    examples={"<batch_dims=1> [B,4,3] int64[B,H,1]": 3, "[4,H,W] int64[D,1]": 3},
-)
+TABLE.add("GatherND", Trait.CHEAP, shape=_gather_nd_shape, factors=_gather_nd)
 TABLE.add("Trilu", Trait.OVERWRITES, shape=same_shape, pairs=in_place(0, only="cpu"))
-TABLE.add(
-    "Trilu",
-    Trait.CHEAP,
-    factors=_trilu,
-    examples={"<upper={0|1}> [B,H,W]{| =1| =-2| =2**63-1| =-2**63| int64[]=H//2}": 3},
-)
+TABLE.add("Trilu", Trait.CHEAP, factors=_trilu)
 TABLE.add("Compress", Trait.HALF_KERNEL)
 TABLE.add("Compress NonZero", Trait.COPIES_LENGTHS)
 TABLE.add("Gather GatherElements GatherND", may_fail=on_inputs(1))

@@ -170,48 +170,18 @@ TABLE.add(
     pairs=in_place(0, kind="view"),
     work=WorkKind.VIEW,
 )
-TABLE.add(
-    "Flatten", Trait.REGROUPS, shape=_flatten, rank_inputs=(), examples={"<axis={2|1}> [B,H,W]": 3}
-)
-TABLE.add(
-    "Reshape",
-    Trait.REGROUPS,
-    shape=_reshape,
-    rank_inputs=(1,),
-    examples={"[B,H,8] {=[0,0,2,-1]|shape[B,H,2,4]}": 4, "[B,H,8] {=[-1,8]|shape[B,-1]}": 3},
-)
-TABLE.add("Squeeze", shape=_squeeze_shape, factors=_squeeze, examples={"[B,1,H] =[1]": 2})
-TABLE.add(
-    "Unsqueeze",
-    shape=_unsqueeze,
-    factors=_squeeze,
-    examples={"<axes=[0,-1]> [B,H] @11": 2, "[B,H,W] =[1]": 3},
-)
+TABLE.add("Flatten", Trait.REGROUPS, shape=_flatten, rank_inputs=())
+TABLE.add("Reshape", Trait.REGROUPS, shape=_reshape, rank_inputs=(1,))
+TABLE.add("Squeeze", shape=_squeeze_shape, factors=_squeeze)
+TABLE.add("Unsqueeze", shape=_unsqueeze, factors=_squeeze)
 TABLE.add("Reshape Squeeze Transpose Unsqueeze", Trait.PASSES_QUANTISATION)
 TABLE.add("Concat Split Transpose", Trait.HALF_KERNEL, work=WorkKind.COPY)
-TABLE.add(
-    "Concat",
-    Trait.CHEAP,
-    shape=_concat_shape,
-    contents=_concat_contents,
-    factors=_concat,
-    examples={
-        "<axis=1> [B,H,W] [B,D,W]{| [B,H,W]}": 2,
-        "<axis=1> {[B,2,W] |}[B,H,W] [B,{2|1},W]": 3,
-    },
-)
-TABLE.add(
-    "Split",
-    shape=_split_shape,
-    contents=_split_contents,
-    factors=_split,
-    examples={"<axis=2, num_outputs=2> [B,H,8] ->xx": 2},
-)
+TABLE.add("Concat", Trait.CHEAP, shape=_concat_shape, contents=_concat_contents, factors=_concat)
+TABLE.add("Split", shape=_split_shape, contents=_split_contents, factors=_split)
 TABLE.add(
     "Transpose",
     Trait.CHEAP,
     shape=_transpose_shape,
     contents=lambda node, shapes, _: contents_of(node, shapes).transpose(attribute(node, "perm")),
     factors=_transpose,
-    examples={"<perm={[2,0,1]|[0,2,1]}> [B,H,W]": 3, "<perm=[0,1,3,2]> [B,4,H,W]": 4},
 )

@@ -103,14 +103,8 @@ TABLE.add(
     factors=_softmax,
     work=WorkKind.SOFTMAX,
     scratch=one_scratch(_moved_axis),
-    examples={"<axis={1|-1|0}> [B,H,W]": 2, "<axis=1> [B,H,W] @11": 1},
 )
-TABLE.add(
-    "LogSoftmax Softmax",
-    Trait.OVERWRITES,
-    pairs=in_place(0),
-    examples={"<axis={1|-1|0}> [B,H,W]": 3, "<axis=1> [B,H,W] @11": 1, "[B,H] @11": 2},
-)
+TABLE.add("LogSoftmax Softmax", Trait.OVERWRITES, pairs=in_place(0))
 
 LAYER_NORMS = frozenset({"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
 TABLE.add(
@@ -121,47 +115,22 @@ TABLE.add(
     factors=lambda node, shapes: _trailing(node, shapes, attribute(node, "axis", -1)),
     work=WorkKind.NORMALISATION,
 )
-TABLE.add(
-    "LayerNormalization",
-    pairs=in_place(0),
-    examples={"[B,H,8] [8]{| [8]} ->{xxx|x}": 2, "<axis=1> [B,H,W] [H,W]": 1},
-)
-TABLE.add(
-    "RMSNormalization SimplifiedLayerNormalization",
-    pairs=in_place(0, only="cpu"),
-    examples={"[B,H,8] [8]": 2},
-)
-TABLE.add(
-    contrib("SkipLayerNormalization"),
-    pairs=in_place(0),
-    examples={"[B,H,8] {[H,8]|[B,H,8]} [8]{ [8]|| [8] [8]} ->{x__x|x}": 2},
-)
-TABLE.add(contrib("SkipSimplifiedLayerNormalization"), examples={"[B,H,8] [B,H,8] [8]": 2})
+TABLE.add("LayerNormalization", pairs=in_place(0))
+TABLE.add("RMSNormalization SimplifiedLayerNormalization", pairs=in_place(0, only="cpu"))
+TABLE.add(contrib("SkipLayerNormalization"), pairs=in_place(0))
 
 _add = partial(TABLE.add, shape=same_shape, factors=_instance_norm, work=WorkKind.NORMALISATION)
-_add("GroupNormalization", examples={"<num_groups=2> [B,4,H,W] [4] [4]": 3})
-_add("InstanceNormalization", pairs=in_place(0, only="cpu"), examples={"[B,4,H,W] [4] [4]": 3})
+_add("GroupNormalization")
+_add("InstanceNormalization", pairs=in_place(0, only="cpu"))
 TABLE.add("BatchNormalization LRN LpNormalization MeanVarianceNormalization", shape=same_shape)
-TABLE.add(
-    "BatchNormalization",
-    factors=_batch_norm,
-    pairs=in_place(0, only="cpu"),
-    examples={"[B,4,H,W] [4] [4] [4] =[1.,2,3,4]": 3},
-)
-TABLE.add(
-    "LRN",
-    scratch=one_scratch(_squares),
-    factors=partial(first_only, whole=[1]),
-    examples={"<size=3> [B,4,H,W]": 3},
-)
+TABLE.add("BatchNormalization", factors=_batch_norm, pairs=in_place(0, only="cpu"))
+TABLE.add("LRN", scratch=one_scratch(_squares), factors=partial(first_only, whole=[1]))
 TABLE.add(
     "LpNormalization",
     factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),
-    examples={"[B,H,8]": 2},
 )
 TABLE.add(
     "MeanVarianceNormalization",
     factors=lambda node, shapes: first_only(node, shapes, attribute(node, "axes", [0, 2, 3])),
-    examples={"<axes=[2,3]> [B,4,H,W]": 2},
 )
 TABLE.add(contrib("BiasSoftmax GroupNorm SkipGroupNorm"))

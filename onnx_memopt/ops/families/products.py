@@ -147,7 +147,6 @@ def _packed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, (*dims_of(node, shapes)[:-1], dim(attribute(node, "N"))))
 
 
-_BYTES, _SCALE = "uint8[B,H,4]", "float32=0.05 uint8=2"
 TABLE = Table()
 _add = partial(
     TABLE.add,
@@ -157,64 +156,29 @@ _add = partial(
     flops=_flops,
     matrices=(1,),
 )
-_add("MatMul", examples={"[B,H,4] {[4,W]|[B,4,W]}": 3, "[B,H,8] [8,8]": 2})
-_add(contrib("FusedMatMul TransposeMatMul"), examples={"<transA=1, transB=1> [B,4,H] [B,W,4]": 3})
+_add("MatMul")
+_add(contrib("FusedMatMul TransposeMatMul"))
 _add("Gemm" + contrib("FusedGemm"), shape=_gemm_shape, factors=_gemm)
-TABLE.add(
-    "Gemm",
-    rank_inputs=(),
-    examples={"<transA=1, transB=1> [4,H] [W,4] {[H,1]|[H,W]|[W]}": 2, "[H,8] [8,8] [8]": 1},
-)
-TABLE.add(contrib("FusedGemm"), examples={'<activation="Relu"> [H,8] [8,4]': 1})
-_add(
-    "Einsum",
-    shape=_einsum_shape,
-    factors=_einsum,
-    scratch=one_scratch(_einsum_scratch),
-    examples={'<equation="{...qd,...kd->...qk|bqd,bkd->kbq}"> [B,H,4] [B,W,4]': 3},
-)
+TABLE.add("Gemm", rank_inputs=())
+_add("Einsum", shape=_einsum_shape, factors=_einsum, scratch=one_scratch(_einsum_scratch))
 _add(
     contrib("MatMulNBits"),
     Trait.HALF_KERNEL,
     shape=_packed_shape,
     factors=partial(first_only, whole=[-1]),
-    examples={"<K=16, N=4, bits=4, block_size=16> [B,H,16] uint8[4,1,8] [4]": 2},
 )
 
-_add(
-    contrib("MatMulBnb4"),
-    shape=_packed_shape,
-    factors=partial(first_only, whole=[-1]),
-    examples={"<K=16, N=4, block_size=16, quant_type=1> [B,H,16] uint8[32] [4]": 2},
-)
-_add(
-    contrib("CDist"),
-    **signature("mK,nK->mn"),
-    examples={'<metric="{sqeuclidean|euclidean}"> [H,8] [W,8]': 2},
-)
-TABLE.add("Det", **signature("...MM->..."), examples={"[B,H,2,2]": 2})
-TABLE.add(contrib("Inverse"), **signature("...MM->...MM"), examples={"[B,H,1,1]": 2})
+_add(contrib("MatMulBnb4"), shape=_packed_shape, factors=partial(first_only, whole=[-1]))
+_add(contrib("CDist"), **signature("mK,nK->mn"))
+TABLE.add("Det", **signature("...MM->..."))
+TABLE.add(contrib("Inverse"), **signature("...MM->...MM"))
 
 _add = partial(_add, work=WorkKind.INTEGER_PRODUCT)
-_add("MatMulInteger", examples={f"{_BYTES} uint8[4,4] uint8=2": 2})
-_add(
-    "QLinearMatMul", matrices=(3,), examples={f"{_BYTES} {_SCALE} uint8[4,4] {_SCALE} {_SCALE}": 2}
-)
-_add(contrib("MatMulIntegerToFloat"), examples={f"{_BYTES} uint8[4,4] =0.05 =0.05": 2})
+_add("MatMulInteger")
+_add("QLinearMatMul", matrices=(3,))
+_add(contrib("MatMulIntegerToFloat"))
 # It quantises by the range of its whole input.
-_add(contrib("DynamicQuantizeMatMul"), factors=None, examples={"[B,H,4] uint8[4,4] =0.05": 0})
-_add(
-    contrib("MatMulInteger16"),
-    **signature("...mK,KN->...mN", ir.DataType.INT32),
-    examples={"int16[B,H,4] int16[4,4]": 2},
-)
-_add(
-    contrib("QGemm"),
-    **signature(_quantised_gemm, _quantised_gemm_type),
-    matrices=(3,),
-    examples={
-        f"uint8[H,4] {_SCALE} uint8[4,2] {_SCALE}{{| int32[2] {_SCALE}| int32[H,2]}}": 1,
-        f"<transA=1, transB=1> uint8[4,H] {_SCALE} uint8[2,4] {_SCALE}": 1,
-    },
-)
+_add(contrib("DynamicQuantizeMatMul"), factors=None)
+_add(contrib("MatMulInteger16"), **signature("...mK,KN->...mN", ir.DataType.INT32))
+_add(contrib("QGemm"), **signature(_quantised_gemm, _quantised_gemm_type), matrices=(3,))
 TABLE.add(contrib("GemmFastGelu"))

@@ -92,74 +92,29 @@ def _as_float_pool(rule: Any) -> Callable[[ir.Node, Shapes], Any]:
     return apply
 
 
-_POOL, _SCALE = convolution.TABLE["AveragePool"], "float32=0.05 uint8=2"
+_POOL = convolution.TABLE["AveragePool"]
 TABLE = Table()
 TABLE.add("DequantizeLinear QuantizeLinear", Trait.HALF_KERNEL, factors=_factors)
-TABLE.add(
-    "DequantizeLinear",
-    shape=_dequantised,
-    examples={"uint8[B,H] =0.05 uint8=2": 2, "uint8[B,{H,W|4,H}] =0.05{ uint8=2|}": 3},
-)
-TABLE.add("QuantizeLinear", shape=_quantised, examples={"<axis=1> [B,4,H,W] =[0.1,0.2,0.3,0.4]": 3})
-TABLE.add(
-    "DynamicQuantizeLinear", shape=_dynamic_shape, factors=_dynamic, examples={"[B,H] ->xxx": 2}
-)
-TABLE.add(
-    contrib("DequantizeLinear"),
-    shape=_dequantised,
-    factors=_factors,
-    examples={"uint8[B,H] =0.05 uint8=2": 2},
-)
-TABLE.add(
-    contrib("QuantizeLinear"), shape=_quantised, factors=_factors, examples={f"[B,H] {_SCALE}": 2}
-)
+TABLE.add("DequantizeLinear", shape=_dequantised)
+TABLE.add("QuantizeLinear", shape=_quantised)
+TABLE.add("DynamicQuantizeLinear", shape=_dynamic_shape, factors=_dynamic)
+TABLE.add(contrib("DequantizeLinear"), shape=_dequantised, factors=_factors)
+TABLE.add(contrib("QuantizeLinear"), shape=_quantised, factors=_factors)
 
-_MAP = "uint8[B,4,H,W]"
+TABLE.add(contrib("QLinearAdd QLinearMul"), **signature("...,*,*,...,*,*,*,*->..."))
+TABLE.add(contrib("QLinearLeakyRelu QLinearSigmoid"), **signature("...,*,*,*,*->..."))
 TABLE.add(
-    contrib("QLinearAdd QLinearMul"),
-    **signature("...,*,*,...,*,*,*,*->..."),
-    examples={f"{_MAP} {_SCALE} {{{_MAP}|uint8[B,4,1,1]}} {_SCALE} float32=0.003 uint8=9": 4},
+    contrib("QLinearWhere"), **signature("...,...,*,*,...,*,*,*,*->...", 1), work=WorkKind.SELECTION
 )
+TABLE.add(contrib("QLinearSoftmax"), **signature(_softmax), work=WorkKind.SOFTMAX)
 TABLE.add(
-    contrib("QLinearLeakyRelu QLinearSigmoid"),
-    **signature("...,*,*,*,*->..."),
-    examples={f"{_MAP} {_SCALE} float32=0.003 uint8=9": 4},
+    contrib("QLinearConcat"), **signature(_concat, 1, total=_joined_length), work=WorkKind.COPY
 )
-TABLE.add(
-    contrib("QLinearWhere"),
-    **signature("...,...,*,*,...,*,*,*,*->...", 1),
-    work=WorkKind.SELECTION,
-    examples={f"bool[B,H] uint8[B,H] {_SCALE} uint8[H] {_SCALE} {_SCALE}": 2},
-)
-TABLE.add(
-    contrib("QLinearSoftmax"),
-    **signature(_softmax),
-    work=WorkKind.SOFTMAX,
-    examples={
-        f"<opset=13, axis=-1> {_MAP} {_SCALE} float32=0.004 uint8=0": 3,
-        f"<opset=11, axis=2> {_MAP} {_SCALE} float32=0.004 uint8=0": 2,
-    },
-)
-TABLE.add(
-    contrib("QLinearConcat"),
-    **signature(_concat, 1, total=_joined_length),
-    work=WorkKind.COPY,
-    examples={f"<axis=1> {_SCALE} {_MAP} {_SCALE} uint8[B,2,H,W] float32=0.1 uint8=0": 3},
-)
-TABLE.add(
-    contrib("QLinearGlobalAveragePool"),
-    **signature(_global_pool),
-    work=WorkKind.REDUCTION,
-    examples={f"<channels_last={{0|1}}> {_MAP} {_SCALE} {_SCALE}": 2},
-)
+TABLE.add(contrib("QLinearGlobalAveragePool"), **signature(_global_pool), work=WorkKind.REDUCTION)
 TABLE.add(
     contrib("QLinearAveragePool"),
     shape=_as_float_pool(_POOL.shape),
     factors=_as_float_pool(_POOL.factors),
     work=WorkKind.POOL,
     scratch=one_scratch(lambda call: call.nbytes() * ir.DataType.FLOAT.bitwidth // 8),
-    examples={
-        "<kernel_shape=[3,2], strides={[1,1]|[2,2]}, pads={[1,1,1,1]|[0,0,0,0]}, "
-        f"count_include_pad={{0|1|1}}> {_MAP} {_SCALE} {_SCALE}": 3
-    },
 )

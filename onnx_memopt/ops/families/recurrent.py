@@ -57,14 +57,6 @@ def _flops(node: ir.Node, shapes: Shapes) -> float:
     return 2.0 * math.prod((shapes.concrete(node.inputs[0]) or (1,))[:2]) * weights
 
 
-def _examples(rows: int) -> dict[str, int]:
-    return {
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]{{| _ int32[B]| _ _ [1,B,4]}} ->xx": 1,
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4] ->_x": 1,
-        f'<hidden_size=4, direction="bidirectional"> [H,B,8] [2,{rows},8] [2,{rows},4]': 1,
-    }
-
-
 _GATED = {
     "scratch": Scratch(_projections),
     "second direction": Scratch(_second_direction),
@@ -80,11 +72,7 @@ TABLE.add(
     flops=_flops,
     matrices=(1, 2),
 )
-TABLE.add(
-    "RNN",
-    scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)},
-    examples=_examples(4),
-)
-TABLE.add("GRU", scratch=_GATED, examples=_examples(12))
-TABLE.add("LSTM", scratch=_GATED, examples=_examples(16))
+TABLE.add("RNN", scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)})
+TABLE.add("GRU", scratch=_GATED)
+TABLE.add("LSTM", scratch=_GATED)
 TABLE.add("GRU LSTM RNN", may_fail=on_inputs(4))

@@ -122,37 +122,20 @@ def _top_k_factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     return factors
 
 
-_AXES = "<keepdims={0|1}> [B,H,3] ={[1]|[-2]|[0]}"
 _REDUCE = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum"
 TABLE = Table()
 _add = partial(TABLE.add, shape=_shape, factors=_factors, work=WorkKind.REDUCTION)
-_add(f"{_REDUCE} ReduceSumSquare", examples={_AXES: 3, "[B,H,3] =[0,1]": 3})
+_add(f"{_REDUCE} ReduceSumSquare")
 # Partial products do not combine: one may overflow where the kernel has already met a zero.
-_add("ReduceLogSum ReduceProd", examples={_AXES: 2})
-_add(
-    "ArgMax ArgMin", examples={"<axis={1|-1}, keepdims={1|0}, select_last_index={0|1}> [B,H,W]": 3}
-)
-_add("GlobalAveragePool GlobalMaxPool", examples={"[B,4,H,W]": 4})
-_add("GlobalLpPool", examples={"[B,4,H,W] @18": 2})
+_add("ReduceLogSum ReduceProd")
+_add("ArgMax ArgMin")
+_add("GlobalAveragePool GlobalMaxPool")
+_add("GlobalLpPool")
 TABLE.add("ReduceMax ReduceMin ReduceProd ReduceSum", contents=_contents)
-TABLE.add(
-    "CumSum",
-    shape=same_shape,
-    factors=_cumulative,
-    examples={"<reverse=1> [B,H,W] =1": 2, "<exclusive={0|1}> [B,H,W] ={1|-1}": 3},
-)
+TABLE.add("CumSum", shape=same_shape, factors=_cumulative)
 TABLE.add(
     "CumProd",
     shape=same_shape,
     factors=lambda node, shapes: first_only(node, shapes, integers(node, shapes, "axis", 1) or [0]),
-    examples={"[B,4,W] =1 @26": 2},
 )
-TABLE.add(
-    "TopK",
-    shape=_top_k,
-    factors=_top_k_factors,
-    examples={
-        "<largest={1|0}, axis={-1|1}> [B,H,W] =[3] ->xx": 3,
-        "<sorted=0> [B,H,W] =[3] ->xx": 2,
-    },
-)
+TABLE.add("TopK", shape=_top_k, factors=_top_k_factors)

@@ -166,35 +166,10 @@ def _block(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     return sliding(node, shapes, {1: None, 2: window, 3: window})
 
 
-_GRID = 'coordinate_transformation_mode="{asymmetric|half_pixel|pytorch_half_pixel}"'
-_ROUNDING = 'nearest_mode="{floor|ceil|round_prefer_floor|round_prefer_ceil}"'
-_SCALED = "[B,4,H,W] _ float32=[1,1,"
 TABLE = Table()
-TABLE.add(
-    "Pad",
-    shape=_pad_shape,
-    factors=_pad,
-    work=WorkKind.COPY,
-    examples={
-        '<mode="{constant|reflect|edge}"> [B,H,W] ={[0,2,-1,0,3,2]|[0,-2,1,0,1,-3]}': 3,
-        '<mode="wrap"> [B,H,W] =[0,2,-1,0,3,2]': 1,
-    },
-)
+TABLE.add("Pad", shape=_pad_shape, factors=_pad, work=WorkKind.COPY)
 TABLE.add("Resize Upsample", shape=_resize_shape, work=WorkKind.RESIZE)
-TABLE.add(
-    "Resize",
-    Trait.CHEAP,
-    factors=_resize,
-    examples={
-        f"<{_GRID}, {_ROUNDING}> " + _SCALED + "{2,3|0.5,0.25|5,1}]": 4,
-        f'<mode="{{linear|cubic}}", {_GRID}> ' + _SCALED + "{2,4|0.5,0.25|1,2}]": 4,
-        '<mode="{linear|cubic}"> ' + _SCALED + "2,3]": 3,
-        '<mode="{nearest|linear|cubic}", coordinate_transformation_mode="align_corners"> '
-        + _SCALED
-        + "{2,3|0.5,0.25}]": 2,
-        '<mode="{nearest|linear}"> [B,4,H,W] _ _ shape[B,4,2*H,4*W]': 4,
-    },
-)
+TABLE.add("Resize", Trait.CHEAP, factors=_resize)
 _add = partial(TABLE.add, shape=_block_shape, factors=_block, work=WorkKind.SHUFFLE)
-_add("DepthToSpace", examples={'<blocksize=2, mode="{DCR|CRD}"> [B,4,H,W]': 3})
-_add("SpaceToDepth", examples={"<blocksize=2> [B,4,2*H,2*W]": 3})
+_add("DepthToSpace")
+_add("SpaceToDepth")

@@ -77,19 +77,7 @@ TABLE.add(
     work=WorkKind.TRANSCENDENTAL,
     flops=_interpolations,
 )
-TABLE.add(
-    "GridSample" + contrib("GridSample"),
-    **signature("nc*,n..._->nc..."),
-    examples={'<mode="nearest", align_corners={0|1}> [B,4,D,8] [B,H,W,2]': 4},
-)
-TABLE.add(
-    "GridSample",
-    examples={
-        '<mode="{linear|nearest|cubic}", padding_mode="{zeros|border|reflection}"> '
-        "[B,4,D,8] [B,H,W,2]": 4,
-        "[B,4,2,D,8] [B,2,H,W,3]": 5,
-    },
-)
+TABLE.add("GridSample" + contrib("GridSample"), **signature("nc*,n..._->nc..."))
 TABLE.add(
     "RoiAlign",
     **signature(
@@ -97,25 +85,18 @@ TABLE.add(
         h=lambda node, _: attribute(node, "output_height", 1),
         w=lambda node, _: attribute(node, "output_width", 1),
     ),
-    examples={
-        '<output_height=3, sampling_ratio=1, mode="{avg|max}"> [2,W,4,4] [H,4] int64[H]=1 @21': 2
-    },
 )
 TABLE.add(
     "MaxRoiPool",
     **signature("_c__,r_->rc{h}{w}", h=_listed("pooled_shape", 0), w=_listed("pooled_shape", 1)),
-    examples={"<pooled_shape=[2,3]> [2,W,8,8] [H,5]=1 @21": 2},
 )
 TABLE.add(
-    contrib("CropAndResize"),
-    **signature("_c__,r_,r,_->rc{h}{w}", h=_stated(3, 0), w=_stated(3, 1)),
-    examples={"[2,W,8,8] [H,4] int32[H]=1 int32=[2,3]": 2},
+    contrib("CropAndResize"), **signature("_c__,r_,r,_->rc{h}{w}", h=_stated(3, 0), w=_stated(3, 1))
 )
 TABLE.add(
     "AffineGrid",
     shape=signature(_grid_line, d=_stated(1, -3), h=_stated(1, -2), w=_stated(1, -1))["shape"],
     factors=_affine_grid,
-    examples={"{[H,2,3] shape[H,1,5,4]|[H,3,4] shape[H,1,2,5,4]}": 1},
 )
 TABLE.add(
     "DeformConv",
@@ -124,7 +105,6 @@ TABLE.add(
     flops=_deformed_flops,
     matrices=(1,),
     scratch=one_scratch(_deformed_patches),
-    examples={"<pads=[1,1,1,1]> [B,4,H,W] [4,4,3,3] [B,18,H,W]{| [4] [B,9,H,W]}": 1},
 )
 TABLE.add(
     "Col2Im",
@@ -137,7 +117,6 @@ TABLE.add(
         w=_stated(1, -1),
     ),
     work=WorkKind.SHUFFLE,
-    examples={"[H,8,6] =[3,4] =[2,2]": 1},
 )
 TABLE.add("MaxRoiPool RoiAlign" + contrib("CropAndResize"), may_fail=on_inputs(1, 2))
 TABLE.add("DeformConv", may_fail=on_inputs(2))

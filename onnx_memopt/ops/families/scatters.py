@@ -62,36 +62,10 @@ TABLE.add(
     work=WorkKind.SHUFFLE,
 )
 TABLE.add("ScatterElements TensorScatter", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
-TABLE.add(
-    "ScatterElements",
-    factors=signature(_by_element)["factors"],
-    examples={
-        "[B,H,W] int64[1,2,3]=0 [1,2,3]": 0,
-        '<axis=1, reduction="{none|add|max}"> [B,4,W] int64[B,D,W] [B,D,W]': 2,
-    },
-)
-TABLE.add(
-    "ScatterND",
-    factors=_scatter_nd,
-    examples={'<reduction="{none|add}"> [4,H,W] =[[2],[0]] [2,H,W]': 2},
-)
-TABLE.add(
-    "TensorScatter",
-    factors=signature(_into_cache)["factors"],
-    work=WorkKind.COPY,
-    examples={"[B,4,H,8] [B,4,2,8] int64[B] @24": 3},
-)
-TABLE.add(
-    "OneHot",
-    Trait.CHEAP,
-    **signature(_one_hot, 2, depth=_depth),
-    work=WorkKind.SELECTION,
-    examples={"<axis={-1|1|0}> int64[B,H] =3 float32=[-1,2]": 2},
-)
-TABLE.add(
-    "ReverseSequence",
-    factors=signature(_reversed)["factors"],
-    examples={"{<batch_axis=0, time_axis=1> [B,4,W]|[4,B,W]} int64[B]": 2},
-)
+TABLE.add("ScatterElements", factors=signature(_by_element)["factors"])
+TABLE.add("ScatterND", factors=_scatter_nd)
+TABLE.add("TensorScatter", factors=signature(_into_cache)["factors"], work=WorkKind.COPY)
+TABLE.add("OneHot", Trait.CHEAP, **signature(_one_hot, 2, depth=_depth), work=WorkKind.SELECTION)
+TABLE.add("ReverseSequence", factors=signature(_reversed)["factors"])
 TABLE.add("ReverseSequence ScatterElements ScatterND", may_fail=on_inputs(1))
 TABLE.add("TensorScatter", may_fail=on_inputs(2))

@@ -174,36 +174,24 @@ TABLE.add("Shape", Trait.HALF_KERNEL, shape=_shape)
 TABLE.add("Size", shape=lambda node, shapes: [Fact(ir.DataType.INT64, ())])
 TABLE.add("Range", shape=_range, contents=_range_contents)
 TABLE.add("ConstantOfShape Expand Tile", Trait.CHEAP, factors=_to_shape, work=WorkKind.COPY)
-TABLE.add(
-    "ConstantOfShape",
-    shape=_constant_of_shape,
-    contents=_filled,
-    examples={"<value=float[1] {2}> shape[B,H]": 2},
-)
+TABLE.add("ConstantOfShape", shape=_constant_of_shape, contents=_filled)
 TABLE.add(
     "Expand",
     Trait.HALF_KERNEL | Trait.DROPPED_IF_IDLE,
     shape=_expand,
     contents=lambda node, shapes, shape: np.broadcast_to(contents_of(node, shapes), shape),
-    examples={"{[H,1]|[B,1,W]} shape[B,H,W]": 3},
 )
-TABLE.add(
-    "Tile",
-    shape=_tile_shape,
-    factors=_tile,
-    examples={"[B,H,W] =[1,2,1]": 2, "[B,1,W] {shape[1,H,1]|=[1,9,1]}": 3},
-)
+TABLE.add("Tile", shape=_tile_shape, factors=_tile)
 
 _DRAWN_LIKE = "Bernoulli RandomNormalLike RandomUniformLike"
 TABLE.add(
     f"{_DRAWN_LIKE} Multinomial RandomNormal RandomUniform", Trait.RANDOM, is_pure=lambda _: False
 )
-TABLE.add(_DRAWN_LIKE, shape=_drawn_like, examples={"[B,H]=0.5 @18": 0})
+TABLE.add(_DRAWN_LIKE, shape=_drawn_like)
 TABLE.add(
     "Dropout",
     Trait.RANDOM | Trait.DROPPED_IF_IDLE,
     shape=_dropout_shape,
     factors=_dropout,
     is_pure=lambda node: not _may_be_training(node),
-    examples={"[B,H]{| =0.5 bool=0} ->{x|xx}": 2, "[B,H] =0.5 bool=1 ->xx": 0},
 )

@@ -104,15 +104,6 @@ TABLE.add(
     "DFT",
     shape=_dft_shape,
     factors=lambda node, shapes: first_only(node, shapes, [_dft_axis(node, shapes), -1]),
-    examples={
-        "<onesided={0|1}> [B,D,8,1]{| =12| _ =-2}": 2,
-        "<inverse={0|1}> [B,4,D,2] @17": 2,
-    },
 )
 TABLE.add("STFT" + contrib("UnfoldTensor"), shape=_framed_shape, factors=_framed)
-TABLE.add("STFT", examples={"<onesided={1|0}> [B,H,{1|2}] ={2|3} {[4]|_ =4}": 2})
-TABLE.add(
-    contrib("UnfoldTensor"),
-    work=WorkKind.SHUFFLE,
-    examples={"<dim={1|-1}, size=3, step={2|1}> [B,H,W]": 3},
-)
+TABLE.add(contrib("UnfoldTensor"), work=WorkKind.SHUFFLE)
