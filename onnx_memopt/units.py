@@ -10,6 +10,8 @@ from onnx_memopt.errors import InputError
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+PAGE_BYTES = 4 * KIB
+"""The system provides memory in pages, so a copy of less than one does not show in a peak."""
 
 _THOUSANDS = re.compile(r"(?<=\d)(?<!^0),(?=\d{3}(?!\d))", re.ASCII)
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) *(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)

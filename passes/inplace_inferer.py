@@ -15,6 +15,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.kinds import is_constant
 from onnx_memopt.ops.record import InplacePair
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.plan.fingerprint import fingerprint
@@ -115,8 +116,7 @@ class Grants:
             return f"{value.name!r} is a graph output"
         if value in self._liveness.born or value in self._donated:
             return None
-        maker = value.producer()
-        if value.is_initializer() or (maker is not None and maker.op_type == "Constant"):
+        if value.is_initializer() or is_constant(value.producer()):
             return f"{value.name!r} is a weight"
         if value.is_graph_input():
             return f"{value.name!r} is a graph input"

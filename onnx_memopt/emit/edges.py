@@ -1,4 +1,4 @@
-"""Taking values over the edge of a new subgraph, float16 in the precision that it had.
+"""Passes values into and out of a new subgraph, without changing how float16 is rounded.
 
 The CPU has few float16 kernels. The runtime runs the other operators in float32, and a value
 between two of them is never rounded, nor can it overflow. At an edge it would be. So it crosses
@@ -13,29 +13,28 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import origin
 from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import is_cast, is_quantiser, is_sum, starts_with_cast
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.ops.record import Trait
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_CASTS = ("Cast", "CastLike")
-_CAST_FIRST = (*_CASTS, "GroupNormalization")  # which the runtime spells out, from a Cast on
 
 
 def is_requantised(value: ir.Value | None) -> bool:
     """Whether the runtime adds quantisers after it, and aborts if a subgraph captures it."""
-    result = value
-    while value is not None and (maker := value.producer()) is not None:
-        if not has_trait(maker, Trait.PASSES_QUANTISATION | Trait.DROPPED_IF_IDLE):
-            return is_dequantiser(maker) and value is not result
-        value = maker.inputs[0]
-    return False
+    source = origin(
+        value, lambda n: has_trait(n, Trait.PASSES_QUANTISATION | Trait.DROPPED_IF_IDLE)
+    )
+    maker = source.producer() if source and source is not value else None
+    return maker is not None and is_dequantiser(maker)
 
 
 class Edges:
-    """For one rewrite. It judges the graph as it was, without the nodes that are being built."""
+    """The subgraph boundaries of one rewrite. It reads the graph as it was before the rewrite."""
 
     def __init__(self, outer: Builder, shapes: Shapes, device: str) -> None:
         self._outer, self._shapes, self._is_cpu = outer, shapes, device == "cpu"
@@ -57,12 +56,12 @@ class Edges:
         return self.handed(self._outer, value, result, *self._readers(value))
 
     def widened(self, builder: Builder, value: ir.Value, part: ir.Value) -> ir.Value:
-        """All or a part of `value`, ready to cross."""
+        """All or a part of `value`, in float32 if the runtime held it so."""
         maker = self._source(value).producer()
         if maker is None or not self._is_wide(value):
             return part
         source = maker.inputs[0]
-        if maker.op_type in _CASTS and part is value and source is not None:
+        if is_cast(maker) and part is value and source is not None:
             return source
         if maker is not value.producer() or not self._lacks_kernel(maker):
             part = builder.op("Sum", part)
@@ -78,9 +77,9 @@ class Edges:
     def handed(
         self, builder: Builder, value: ir.Value, part: ir.Value, *readers: ir.Node
     ) -> ir.Value:
-        """A reader that ran in float32 for its neighbours' sake gets such a neighbour again."""
+        """`part`, behind a Sum if a reader needs a float32 neighbour to stay in float32."""
         is_needed = self._is_half(value) and any(
-            self._is_isolated(reader) or (reader.op_type in _CAST_FIRST and self._is_wide(value))
+            self._is_isolated(reader) or (starts_with_cast(reader) and self._is_wide(value))
             for reader in self._beyond_no_ops(readers)
         )
         return builder.op("Sum", part) if is_needed else part
@@ -88,12 +87,12 @@ class Edges:
     def rounded(
         self, builder: Builder, value: ir.Value, part: ir.Value, reader: ir.Node
     ) -> ir.Value:
-        """A view keeps a value rounded when the reader that caused that is elsewhere."""
+        """`part`, behind a view if that is needed to keep it rounded to float16."""
         dims = self._shapes.dims(value)
         if not (dims and self._is_half(value) and self._is_rounded(value)):
             return part
         would_widen = self._lacks_kernel(reader) and not self._is_wide(value)
-        is_needed = would_widen or (reader.op_type in _CASTS and not self._casts_back(reader))
+        is_needed = would_widen or (is_cast(reader) and not self._casts_back(reader))
         return builder.reshape(part, [0] * len(dims)) if is_needed else part
 
     def runs_wide(self, node: ir.Node) -> bool:
@@ -101,14 +100,14 @@ class Edges:
         return self._lacks_kernel(node) or self._is_isolated(node)
 
     def capturable(self, value: ir.Value) -> ir.Value:
-        """The runtime warns if a subgraph reads both sides of a node that it thinks of dropping."""
+        """`value`, or a view of it if the runtime would warn or abort on its capture."""
         if is_requantised(value) and self._dtype(value) in (_HALF, _SINGLE):
             return self._outer.op("Sum", value)
         maker, dims = value.producer(), self._shapes.dims(value)
         if maker is None or dims is None:
             return value
         # It aborts if it drops a quantiser, with the dequantiser before it, that a subgraph reads.
-        may_go = has_trait(maker, Trait.DROPPED_IF_IDLE) or maker.op_type == "QuantizeLinear"
+        may_go = has_trait(maker, Trait.DROPPED_IF_IDLE) or is_quantiser(maker)
         return self._outer.reshape(value, [0] * len(dims)) if may_go else value
 
     def _dtype(self, value: ir.Value | None) -> ir.DataType | None:
@@ -130,13 +129,11 @@ class Edges:
         ]
 
     def _source(self, value: ir.Value) -> ir.Value:
-        while (maker := value.producer()) and is_no_op(maker, self._shapes) and maker.inputs[0]:
-            value = maker.inputs[0]
-        return value
+        return origin(value, lambda node: is_no_op(node, self._shapes))
 
     def _lacks_kernel(self, node: ir.Node) -> bool:
         is_missing = not has_trait(node, Trait.HALF_KERNEL)
-        return is_missing and (node.op_type == "Sum" or any(map(self._is_half, node.inputs)))
+        return is_missing and (is_sum(node) or any(map(self._is_half, node.inputs)))
 
     def _is_isolated(self, node: ir.Node) -> bool:
         """Whether it has a float16 kernel, but all its float16 neighbours have none."""
@@ -154,28 +151,28 @@ class Edges:
         return bool(makers) and all(map(self._lacks_kernel, makers + readers))
 
     def _is_wide(self, value: ir.Value) -> bool:
-        """Whether a reader gets it as float32."""
+        """Whether a reader gets the float16 value as float32."""
         maker = self._source(value).producer()
         if maker is None or not self._is_half(value) or value in self._shapes.fixed:
             return False
         readers = self._readers(value)
         is_read_wide = any(map(self.runs_wide, readers))
-        if maker.op_type in _CASTS:
+        if is_cast(maker):
             return is_read_wide and self._dtype(maker.inputs[0]) == _SINGLE
         is_only_cast = bool(readers) and not self._is_rounded(value)
         is_cast_wide = is_only_cast or any(map(self._casts_back, readers))
         return self.runs_wide(maker) and (is_read_wide or is_cast_wide)
 
     def _casts_back(self, node: ir.Node) -> bool:
-        """A Cast to float32 always goes with the runtime's own, unless it makes an output."""
-        if node.op_type not in _CASTS or node.outputs[0].is_graph_output():
+        """Whether the node is a Cast to float32 that the runtime drops together with its own."""
+        if not is_cast(node) or node.outputs[0].is_graph_output():
             return False
         return self._dtype(node.outputs[0]) == _SINGLE
 
     def _is_rounded(self, value: ir.Value) -> bool:
         """Whether anything needs it as float16. A Cast then reads that too."""
         return value.is_graph_output() or not all(
-            reader.op_type in _CASTS or self.runs_wide(reader) for reader in self._readers(value)
+            is_cast(reader) or self.runs_wide(reader) for reader in self._readers(value)
         )
 
 

@@ -10,17 +10,21 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.gates import TYPES_WITH_SIZE_KERNEL
 from onnx_memopt.goal import Goal
-from onnx_memopt.graph.builder import Builder, declared_size_name, is_built
+from onnx_memopt.graph.builder import Builder, SizeName
 from onnx_memopt.graph.dependencies import subgraphs
-from onnx_memopt.graph.editing import remove_unused, replace_value, weight_of, working_copy
+from onnx_memopt.graph.editing import redirect, replace_node, weight_of, working_copy
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.kinds import is_constant, is_opaque_zero
 from onnx_memopt.ops.nodes import reads_quantised_matrix
 from onnx_memopt.target.control import carried_count, is_flat
 
 MOST_TILES = 32
-"""Copies of one node, over nested loops too. Each takes time to load, and runs for any input."""
-_LACK_SIZE_KERNEL = (None, ir.DataType.STRING, ir.DataType.BFLOAT16)
+"""Copies of one node, over nested loops too. Each takes time to load, and runs for any input.
+
+A body of 100 nodes loads in 0.05 s when it is written out 32 times, and in 0.33 s for 128.
+"""
 
 
 def can_write_out(node: ir.Node, shapes: Shapes) -> bool:
@@ -47,13 +51,11 @@ def written_out(model: ir.Model, goal: Goal) -> ir.Model:
 
 
 def _drop_sequences(model: ir.Model) -> None:
-    """Passes take the length of an empty one as a zero that hides a size from the runtime."""
+    """Replace each length of an empty sequence, which only hides a size, by a zero."""
     for node in list(model.graph.all_nodes()):
-        if node.op_type == "SequenceLength" and is_built(node) and node.graph is not None:
+        if node.graph is not None and is_opaque_zero(node):
             builder = Builder(model)
-            replace_value(node.outputs[0], builder.constant(0))
-            node.graph.insert_before(node, builder.nodes)
-            remove_unused([node, *builder.nodes])
+            replace_node(node, builder, builder.constant(0))
 
 
 def _write_out(model: ir.Model, loop: ir.Node, device: str) -> None:
@@ -73,10 +75,7 @@ def _write_out(model: ir.Model, loop: ir.Node, device: str) -> None:
         builder.op("Concat", *(builder.unsqueeze(piece, [0]) for piece in pieces), axis=0)
         for pieces in zip(*trips, strict=True)
     ]
-    graph.insert_before(loop, builder.nodes)
-    for old, new in zip(loop.outputs, [*results[:count], *stacks], strict=True):
-        replace_value(old, new)
-    remove_unused([loop, *builder.nodes])
+    replace_node(loop, builder, *results[:count], *stacks)
 
 
 def _shared_constants(
@@ -92,13 +91,13 @@ def _shared_constants(
                 graph.register_initializer(held[id(tensor)])
             shared[name] = held[id(tensor)]
     for node in body:
-        if node.op_type == "Constant":
+        if is_constant(node):
             shared[node.outputs[0].name] = builder.op("Constant", **node.attributes)
     return shared
 
 
 def _after(builder: Builder, index: ir.Value, earlier: Iterable[ir.Value], device: str) -> ir.Value:
-    """The index, once a trip has all its results. No runtime can then run two tiles at once.
+    """The index, made to wait for the earlier results, so that no two tiles run at once.
 
     Size is never folded away, but of a GPU's results only that of Shape is read without a wait.
     """
@@ -106,7 +105,7 @@ def _after(builder: Builder, index: ir.Value, earlier: Iterable[ir.Value], devic
         if device != "cpu":
             first = builder.op("Concat", index, builder.op("Shape", value), axis=0)
             index = builder.op("Gather", first, builder.constant([0]))
-        elif value.dtype not in _LACK_SIZE_KERNEL:
+        elif value.dtype in TYPES_WITH_SIZE_KERNEL:
             zero = builder.op("Mul", builder.op("Size", value), builder.constant(0))
             index = builder.op("Add", index, zero)
     return index
@@ -129,11 +128,9 @@ def _trip(
         for each in (inner, *inner.subgraphs()):
             for value in (*each.inputs, *each.initializers.values()):
                 _rename(value, suffix)
+    redirect(copy.all_nodes(), given)
     for node in copy.all_nodes():
         node.name = f"{node.name}{suffix}"
-        for position, source in enumerate(node.inputs):
-            if source is not None and source in given:
-                node.replace_input_with(position, given[source])
         for value in node.outputs:
             _rename(value, suffix)
     copy.outputs.clear()
@@ -144,11 +141,11 @@ def _trip(
 
 
 def _rename(value: ir.Value, suffix: str) -> None:
-    """Its lengths too: under one name, the runtime would keep a dead buffer for the next tile."""
+    """Rename a value and its lengths. The runtime keeps dead buffers for lengths of one name."""
     if value.name:
         value.name += suffix
     if value.shape is not None:
         value.shape = ir.Shape(
-            name + suffix.replace("/", "_") if (name := declared_size_name(value, axis)) else size
-            for axis, size in enumerate(value.shape)
+            SizeName(f"{size}{suffix}".replace("/", "_")) if isinstance(size, SizeName) else size
+            for size in value.shape
         )

@@ -9,24 +9,18 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
 from onnx_memopt.ops.facts import Shapes
 
 FIRST_OPSET = 7
 """Where Mul began to broadcast as NumPy does."""
 
-_TYPES_WITH_SIZE_KERNEL = frozenset(
-    ir.DataType[name]
-    for name in (
-        *("FLOAT", "FLOAT16", "DOUBLE", "BOOL"),
-        *("INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64"),
-    )
-)
+TYPES_WITH_SIZE_KERNEL = PLAIN_TYPES - {ir.DataType.STRING, ir.DataType.BFLOAT16}
 
 
 def has_size(value: ir.Value, shapes: Shapes) -> bool:
     """Whether the runtime can run `Size` on the value."""
-    return bool(value.name) and shapes.dtype(value) in _TYPES_WITH_SIZE_KERNEL
+    return bool(value.name) and shapes.dtype(value) in TYPES_WITH_SIZE_KERNEL
 
 
 def can_gate(value: ir.Value, shapes: Shapes) -> bool:

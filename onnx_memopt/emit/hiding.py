@@ -1,4 +1,4 @@
-"""Keeping the sizes of large tensors from the runtime.
+"""Hides the sizes of large tensors from the runtime, so that it frees their buffers.
 
 Where two tensors have the same numbers and names for their axes, it keeps the dead buffer of one
 for the other. In a stack of like layers, one buffer of each shape then lasts through all of them.
@@ -16,7 +16,7 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder, declared_size_name
 from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.aliasing import runtime_reuse
-from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.kinds import is_addition, is_convolution, is_reshape, is_shape
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
 from onnx_memopt.target.timeline import Timeline
 
@@ -24,7 +24,7 @@ from onnx_memopt.target.timeline import Timeline
 def hide_sizes(
     model: ir.Model, timeline: Timeline, shapes: Shapes, nodes: Sequence[ir.Node], least_bytes: int
 ) -> None:
-    """Those of the nodes' results, from `least_bytes` up. Leaves the graph unsorted."""
+    """Hide the sizes of the nodes' results of `least_bytes` or more. Leaves the graph unsorted."""
     builder, graph = Builder(model), timeline.graph
     nodes = [node for node in nodes if node.graph is graph]
     alike = {
@@ -36,7 +36,7 @@ def hide_sizes(
         if not _is_hidden(value)
     }
     for node in nodes:
-        if operator_name(node) == "Shape":
+        if is_shape(node):
             _fold_shape(builder, shapes, node)
         elif pair := _pair(node, shapes, timeline.known, alike):
             merged = list(dict.fromkeys(alike[pair[0]] + alike[pair[1]]))
@@ -51,7 +51,7 @@ def _is_hidden(value: ir.Value) -> bool:
 
 
 def _fold_shape(builder: Builder, shapes: Shapes, node: ir.Node) -> None:
-    """What the runtime worked out from constant lengths while loading, it still should."""
+    """Replace a Shape of constant lengths by a Constant, as the runtime did before the hiding."""
     old = node.outputs[0]
     if (lengths := shapes.constant(old)) is not None and old.uses():
         new = builder.op("Constant", value=ir.tensor(lengths))
@@ -64,7 +64,7 @@ def _pair(
     node: ir.Node, shapes: Shapes, known: RuntimeShapes, among: Container[ir.Value]
 ) -> list[ir.Value]:
     """Two values whose equal shapes let a kernel work in place, or a sum be fused."""
-    is_sum = operator_name(node) == "Add"
+    is_sum = is_addition(node)
     operands = node.inputs if is_sum else (*node.inputs[:1], *node.outputs[:1])
     pair = [value for value in operands if value is not None and value in among]
     if len(pair) != 2 or not (is_sum or runtime_reuse(node) == "overwrite"):
@@ -75,12 +75,12 @@ def _pair(
     if len({(*(size.value for size in dims),) for dims in proven}) > 1:
         return []
     # Elsewhere a new fusion would round otherwise, which a dynamic quantiser magnifies.
-    may_fuse = not is_sum or was_known or any(n.op_type == "Conv" for n in node.predecessors())
+    may_fuse = not is_sum or was_known or any(map(is_convolution, node.predecessors()))
     return pair if may_fuse and (was_known or proven[0] == proven[1]) else []
 
 
 def _rename(builder: Builder, shapes: Shapes, values: Sequence[ir.Value]) -> None:
-    """One name is enough, and the runtime's fusions need the other lengths."""
+    """Declare one new shape for all the values. Fusions need its other constant lengths."""
     lengths = [size.value for size in shapes.dims(values[0]) or ()]
     is_constant = None not in lengths
     lengths[0] = None if is_constant else lengths[0]
@@ -88,6 +88,6 @@ def _rename(builder: Builder, shapes: Shapes, values: Sequence[ir.Value]) -> Non
     for value in values:
         value.dtype, value.shape = shapes.dtype(value) or ir.DataType.UNDEFINED, ir.Shape(shape)
         node = value.producer()
-        target = node.inputs[1] if node and operator_name(node) == "Reshape" else None
+        target = node.inputs[1] if node and is_reshape(node) else None
         if node and target and is_constant and shapes.constant(target) is not None:
             node.replace_input_with(1, builder.unfoldable(target))

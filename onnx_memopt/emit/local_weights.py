@@ -6,19 +6,19 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.dependencies import origin, subgraphs
 from onnx_memopt.graph.editing import copy_node, is_no_op, weight_of
+from onnx_memopt.ops.kinds import needs_local_constants
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.target.packing import needs_local_filters
+from onnx_memopt.units import PAGE_BYTES
 
 COPIES_OF_EMBEDDED_FILTERS = 1.2
 """What the runtime holds more, while it loads, for embedded weights inside a subgraph."""
 
-_SMALL_BYTES = 4096
-
 
 class LocalWeights:
-    """Fusions and the fast convolution layout only use constants of their node's own scope.
+    """Gives a subgraph its own constants, which fusions and the blocked layout need.
 
     Matrices stay outside, where they are packed once for all subgraphs.
     """
@@ -33,12 +33,10 @@ class LocalWeights:
         is_filter = self._moves_filters and needs_local_filters(reader, self._shapes)
         # The runtime fails to load a quantised matrix that lies outside the graph that fuses it,
         # and packs integer filters only from nearby.
-        is_quantised = is_dequantiser(reader) or reader.op_type == "QLinearConv"
-        if nbytes is None or not (is_filter or is_quantised or nbytes <= _SMALL_BYTES):
+        is_quantised = is_dequantiser(reader) or needs_local_constants(reader)
+        if nbytes is None or not (is_filter or is_quantised or nbytes <= PAGE_BYTES):
             return value
-        source = value
-        while (maker := source.producer()) and is_no_op(maker, self._shapes):
-            source = maker.inputs[0] or source
+        source = origin(value, lambda node: is_no_op(node, self._shapes))
         if source not in self._local:
             dtype = self._shapes.dtype(source)
             if (tensor := weight_of(source)) is not None:
@@ -56,7 +54,7 @@ class LocalWeights:
         return value in self._shapes.fixed and all(map(self._folds, filter(None, maker.inputs)))
 
     def _computed(self, value: ir.Value) -> ir.Value:
-        """The runtime folds it into a constant of the subgraph, even from weights outside."""
+        """A copy in the subgraph of the nodes that make a constant, which the runtime folds."""
         maker = value.producer()
         if value not in self._local and maker is not None and weight_of(value) is None:
             inputs = [source and self._computed(source) for source in maker.inputs]

@@ -12,21 +12,27 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes, infer_shapes
 from onnx_memopt.emit.gates import has_size
 from onnx_memopt.goal import Sizes
-from onnx_memopt.graph.builder import Builder, is_built
-from onnx_memopt.graph.dependencies import reads, reads_bytes, subgraphs
-from onnx_memopt.graph.editing import remove_unused
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes, subgraphs
+from onnx_memopt.graph.editing import redirect, remove_unused
+from onnx_memopt.graph.roles import Role, has_role, is_added, set_role
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import (
+    folds_into_convolution,
+    is_convolution,
+    is_convolution_or_pool,
+    is_reshape,
+)
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.ops.record import Trait
 
-_FOLDED_WITH_CONSTANTS = ("BatchNormalization", "Add", "Sub", "Mul", "Div", "Transpose")
 _MOST_SERIALS_OF_A_NODE = 6  # a filter, a bias, a result, and the reorderings on both sides
 _FIRST_OPSET_OF_COUNTED_SPLIT = 18
 
 
 def needs_portability(model: ir.Model, shapes: Shapes) -> bool:
     """Whether the model holds anything that those faults concern: windows, or float16."""
-    has_windows = any(node.op_type.endswith(("Conv", "Pool")) for node in model.graph.all_nodes())
+    has_windows = any(map(is_convolution_or_pool, model.graph.all_nodes()))
     types = (fact.dtype for fact in shapes.facts.values())
     return has_windows or bool(model.functions) or ir.DataType.FLOAT16 in types
 
@@ -34,9 +40,9 @@ def needs_portability(model: ir.Model, shapes: Shapes) -> bool:
 def make_portable(model: ir.Model, sizes: Sizes) -> None:
     """Edit a sorted model in place. A second call adds nothing."""
     nodes = list(model.graph.all_nodes())
-    if not any(is_built(node) and any(subgraphs(node)) for node in nodes):
+    if not any(is_added(node) and any(subgraphs(node)) for node in nodes):
         return
-    remove_unused(node for node in nodes if node.op_type == "Split" and is_built(node))
+    remove_unused(node for node in nodes if has_role(node, Role.RESERVED_NAMES))
     shapes = infer_shapes(model, sizes)
     for graph in list(model.graphs()):  # outer ones first
         holders = [node for node in graph if any(subgraphs(node))]
@@ -60,11 +66,11 @@ def _is_lone_convolution(model: ir.Model, shapes: Shapes, graph: ir.Graph, value
     maker = value.producer()
     if maker is None or maker.graph is not graph or len(_own_readers(graph, value)) > 1:
         return False
-    if maker.op_type == "Conv" or maker.op_identifier() in model.functions:
+    if is_convolution(maker) or maker.op_identifier() in model.functions:
         return True
     if has_trait(maker, Trait.DROPPED_IF_IDLE):
         sources = maker.inputs[:1]
-    elif maker.op_type in _FOLDED_WITH_CONSTANTS:
+    elif folds_into_convolution(maker):
         sources = [source for source in maker.inputs if source not in shapes.fixed]
     else:
         return False
@@ -85,9 +91,9 @@ def _is_cast(shapes: Shapes, graph: ir.Graph, value: ir.Value) -> bool:
 
 
 def _is_view(node: ir.Node) -> bool:
-    """One that only subgraphs read, so that the runtime leaves it in float16."""
+    """Whether it is a Reshape that only subgraphs read, which the runtime leaves in float16."""
     readers = _own_readers(node.graph, node.outputs[0]) if node.graph else []
-    return node.op_type == "Reshape" and all(any(subgraphs(reader)) for reader in readers)
+    return is_reshape(node) and all(any(subgraphs(reader)) for reader in readers)
 
 
 def _read_through_view(
@@ -101,9 +107,7 @@ def _read_through_view(
     view = builder.op("Reshape", value, lengths)
     view.type, view.shape = value.type, value.shape
     shapes.record(view, shapes.fact(value))
-    inside = {*holders, *(n for h in holders for body in subgraphs(h) for n in body.all_nodes())}
-    for node, index in [use for use in value.uses() if use.node in inside]:
-        node.replace_input_with(index, view)
+    redirect((n for holder in holders for n in (holder, *inner_nodes(holder))), {value: view})
     # Where the value's maker stands, the runtime's order stays as it was.
     if maker is not None and maker.graph is graph:
         graph.insert_after(maker, builder.nodes)
@@ -124,7 +128,7 @@ def _separate_layout_names(
     below = max((_separate_layout_names(model, shapes, body, taken) for body in bodies), default=0)
     ranks = {node: shapes.dims(node.outputs[0]) for node in graph if node.outputs}
     images = [node for node, dims in ranks.items() if dims is None or len(dims) == 4]
-    if not any(node.op_type.endswith(("Conv", "Pool")) for node in images):
+    if not any(map(is_convolution_or_pool, images)):
         return below
     if below:
         names = ["reorder", "reshape", *(f"reorder_token_{serial}" for serial in range(below))]
@@ -149,4 +153,5 @@ def _define_last(model: ir.Model, shapes: Shapes, graph: ir.Graph, names: list[s
     stated = {"num_outputs": count} if builder.opset >= _FIRST_OPSET_OF_COUNTED_SPLIT else {}
     for value, name in zip(builder.ops("Split", [empty], count, **stated), names, strict=True):
         value.name = name
+    set_role(builder.nodes[-1], Role.RESERVED_NAMES)
     graph.insert_after(last, builder.nodes)

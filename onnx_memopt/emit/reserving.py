@@ -35,7 +35,7 @@ def _unless_small(shapes: Shapes, inputs: Iterable[ir.Value], count: int) -> Dim
 
 
 def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> None:
-    """For a GPU, where a branch costs memory and a fill next to no time.
+    """Reserve `nbytes` on a GPU, where a branch costs memory and a fill next to no time.
 
     The inputs are read through views whose shapes wait for a tensor so large.
     """

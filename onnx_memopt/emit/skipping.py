@@ -15,20 +15,21 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.goal import Goal
-from onnx_memopt.graph.builder import Builder, is_built
+from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads_bytes
-from onnx_memopt.graph.editing import copy_node, is_no_op, remove_unused, replace_value
-from onnx_memopt.ops.nodes import attribute, operator_name
+from onnx_memopt.graph.editing import copy_node, is_no_op, replace_node
+from onnx_memopt.graph.roles import expect_percent, is_added
+from onnx_memopt.ops.nodes import attribute, operator_name, softmax_axes
 
 # Operands whose squares sum to less than the first, scaled by at most the second, give scores
 # that are lost beside the third.
 _MOST_SQUARES, _MOST_SCALE, _HIDDEN = 1e24, 1e3, -1e30
-_FIRST_OPSET_OF_LAST_AXIS = 13
+_SEEN_PERCENT = 50  # of the keys, by the average tile under a causal mask: a triangle
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
 @dataclass(frozen=True)
-class _Attention:
+class _MaskedAttention:
     scoring: list[ir.Node]
     """From the product of queries and keys to the Softmax."""
     guard: list[ir.Node]
@@ -51,11 +52,11 @@ class _Attention:
 
 
 def skip_hidden_keys(model: ir.Model, goal: Goal, shapes: Shapes) -> int:
-    """In the loops that `tile` has built. Returns how many layers of attention were changed."""
+    """Skip hidden keys in the added Scans. Returns how many layers of attention changed."""
     candidates = [
         (loop, node)
         for loop in model.graph.all_nodes()
-        if loop.op_type == "Scan" and is_built(loop)
+        if loop.op_type == "Scan" and is_added(loop)
         for node in loop.attributes["body"].as_graph()
         if operator_name(node) == "Softmax"
     ]
@@ -68,16 +69,16 @@ def skip_hidden_keys(model: ir.Model, goal: Goal, shapes: Shapes) -> int:
     return len(found)
 
 
-def _attention_at(softmax: ir.Node, shapes: Shapes) -> _Attention | None:
+def _attention_at(softmax: ir.Node, shapes: Shapes) -> _MaskedAttention | None:
     scores = softmax.outputs[0]
     rank, adding = len(shapes.dims(scores) or ()), _private_maker(softmax.inputs[0])
-    axis = attribute(softmax, "axis", -1 if shapes.opset >= _FIRST_OPSET_OF_LAST_AXIS else 1)
-    if adding is None or operator_name(adding) != "Add" or axis not in (-1, rank - 1):
+    is_last = rank and softmax_axes(softmax, shapes.opset, rank).start == rank - 1
+    if adding is None or operator_name(adding) != "Add" or not is_last:
         return None
     guard, product = _guard_and_product(scores, shapes)
     for unmasked, mask in (adding.inputs, adding.inputs[::-1]):
         if mask and product and (scoring := _scoring(unmasked, shapes)):
-            found = _Attention([*scoring, adding, softmax], guard, product, mask)
+            found = _MaskedAttention([*scoring, adding, softmax], guard, product, mask)
             return found if _is_worthwhile(found, shapes) else None
     return None
 
@@ -89,7 +90,7 @@ def _private_maker(value: ir.Value | None) -> ir.Node | None:
 
 
 def _scoring(value: ir.Value | None, shapes: Shapes) -> list[ir.Node]:
-    """A product, and then nodes that only scale or cap it."""
+    """The nodes that make the scores: a product, then any that only scale or cap it."""
     nodes: list[ir.Node] = []
     scale = 1.0
     while (node := _private_maker(value)) and scale <= _MOST_SCALE:
@@ -129,8 +130,8 @@ def _guard_and_product(weights: ir.Value, shapes: Shapes) -> tuple[list[ir.Node]
     return [], None
 
 
-def _is_worthwhile(found: _Attention, shapes: Shapes) -> bool:
-    """For tiles of queries, whose heads share a mask that hides keys by their position."""
+def _is_worthwhile(found: _MaskedAttention, shapes: Shapes) -> bool:
+    """Whether it is a tile of queries whose heads share a mask that hides keys by position."""
     scores, (_, keys, values) = found.scoring[-1].outputs[0], found.operands
     ranks = [len(shapes.dims(value) or ()) for value in (*found.operands, found.mask)]
     return (
@@ -159,11 +160,11 @@ def _compares_positions(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _squares(builder: Builder, *values: ir.Value) -> ir.Value:
-    """NaN or infinite if any element is."""
+    """The sum of all squares, which is NaN or infinite if any element is."""
     return builder.op("Sum", *(builder.op("ReduceSumSquare", v, keepdims=0) for v in values))
 
 
-def _rewrite(model: ir.Model, shapes: Shapes, loop: ir.Node, found: _Attention) -> None:
+def _rewrite(model: ir.Model, shapes: Shapes, loop: ir.Node, found: _MaskedAttention) -> None:
     outer, body, mask = Builder(model), Builder(model), found.mask
     queries, keys, values = found.operands
     key_axis, value_axis, mask_axis = (
@@ -195,6 +196,8 @@ def _rewrite(model: ir.Model, shapes: Shapes, loop: ir.Node, found: _Attention) 
             (found.product, values, value_axis),
         )
     }
+    for span in spans.values():
+        expect_percent(span.producer(), _SEEN_PERCENT)
     weights = _copied(fast, scoring, spans)
     results = (
         fast.op("MatMul", weights, spans[found.product, values]),
@@ -205,11 +208,9 @@ def _rewrite(model: ir.Model, shapes: Shapes, loop: ir.Node, found: _Attention) 
         result.dtype = ir.DataType.FLOAT
     then, otherwise = fast.graph([], results[:1]), plain.graph([], results[1:])
     chosen = body.op("If", is_safe, then_branch=then, else_branch=otherwise)
-    assert loop.graph is not None and found.product.graph is not None
+    assert loop.graph is not None
     loop.graph.insert_before(loop, outer.nodes)
-    found.product.graph.insert_before(found.product, body.nodes)
-    replace_value(found.product.outputs[0], chosen)
-    remove_unused([found.product])
+    replace_node(found.product, body, chosen)
 
 
 def _copied(

@@ -15,6 +15,7 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import is_cast, is_convolution
 from onnx_memopt.ops.nodes import is_dequantiser, operator_name
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.target.layout import BLOCKED_OPERATORS
@@ -23,11 +24,11 @@ _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def widen_convolutions(model: ir.Model, graph: ir.Graph, shapes: Shapes) -> bool:
-    """With all that could keep their layout, which a Cast in between would end."""
+    """Restate them in float32, with their neighbours: a Cast would end the blocked layout."""
     outer = Builder(model)
     edges = Edges(outer, shapes, "cpu")
     nodes = [node for node in graph if _can_widen(node, shapes) and edges.runs_wide(node)]
-    if not any(node.op_type == "Conv" and node.inputs[1] in shapes.fixed for node in nodes):
+    if not any(is_convolution(node) and node.inputs[1] in shapes.fixed for node in nodes):
         return False
     members, wide = set(nodes), dict[ir.Value | None, ir.Value]()
     added: dict[ir.Node, list[ir.Node]] = {}
@@ -66,7 +67,7 @@ def _can_widen(node: ir.Node, shapes: Shapes) -> bool:
     makers = (value.producer() for value in node.inputs if value is not None)
     return (
         (is_alike or operator_name(node) in BLOCKED_OPERATORS)
-        and node.op_type != "CastLike"
+        and not is_cast(node)
         and len(node.outputs) == 1
         and shapes.dtype(node.outputs[0]) == _HALF
         and node.outputs[0] not in shapes.fixed

@@ -12,11 +12,8 @@ from onnx_memopt.emit.widening import widen_convolutions
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
 from onnx_memopt.graph.dependencies import reads
-from onnx_memopt.graph.editing import (
-    drop_unproven_sizes,
-    remove_unused_weights,
-    weight_of,
-)
+from onnx_memopt.graph.editing import drop_unproven_sizes, remove_unused_weights, weight_of
+from onnx_memopt.graph.roles import Role, set_role
 from onnx_memopt.target.estimate import Wrap
 
 
@@ -73,7 +70,8 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes
                 node.replace_input_with(index, weights.local(node, source))
         branch.add(node)
     branches = {"then_branch": branch.graph([], results), "else_branch": unused.graph([], blanks)}
-    outer.add(ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If")))
+    holder = ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If"))
+    set_role(outer.add(holder), Role.CONTROL)
     graph.extend(outer.nodes)
     remove_unused_weights(value for value in sources if value in shapes.fixed)
     return True

@@ -12,8 +12,10 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from onnx_memopt.graph.roles import Role, set_role
 from onnx_memopt.ops import dims
 from onnx_memopt.ops.dims import Atom, Dim, Element, Kind, Symbol
+from onnx_memopt.ops.kinds import is_constant, is_control_flow
 
 FIRST_OPSET = 11
 """Older opsets lack Range, which every loop that is built here needs."""
@@ -30,6 +32,7 @@ PLAIN_TYPES = frozenset(
 
 _SERIALS = "onnx_memopt.serials"
 _SERIAL_IN_NAME = re.compile(r"memopt_(\d{1,12})")
+_SERIAL_SUFFIX = re.compile(r"/memopt_\d+(:\d+)?")
 _FIRST_OPSET_OF_INTEGER_MIN = 12
 _FIRST_OPSET_OF_AXES_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
 _FIRST_OPSET_OF_ALL_AXES_INPUTS = 18
@@ -42,22 +45,32 @@ def _serials(model: ir.Model) -> Iterator[int]:
         for graph in (*model.graphs(), *(f.graph for f in model.functions.values())):
             names += [*graph.initializers, *(value.name for value in graph.inputs)]
             names += [node.name for node in graph]
-            names += [value.name for node in graph for value in node.outputs]
+            values = [value for node in graph for value in node.outputs]
+            names += [value.name for value in values]
+            names += [n.value for v in values for n in v.shape or () if not isinstance(n, int)]
         used = _SERIAL_IN_NAME.findall(" ".join(name or "" for name in names))
         model.meta[_SERIALS] = itertools.count(max(map(int, used), default=0) + 1)
     serials: Iterator[int] = model.meta[_SERIALS]
     return serials
 
 
-def declared_size_name(value: ir.Value, axis: int) -> str | None:
-    """One from `Builder.size_name`. An exporter's names are not trusted."""
-    stored = str(value.shape[axis]) if value.shape and axis < len(value.shape) else ""
-    return stored if _SERIAL_IN_NAME.search(stored) else None
+class SizeName(ir.SymbolicDim):
+    """A dimension name that a pass gave: lengths under it are equal in any run that succeeds.
+
+    An exporter's names are not trusted so, nor are those that are read from a file.
+    """
+
+    __slots__ = ()
 
 
-def is_built(node: ir.Node) -> bool:
-    """Whether a builder made the node, in this run or an earlier one."""
-    return bool(_SERIAL_IN_NAME.search(node.name or ""))
+def declared_size_name(value: ir.Value, axis: int) -> SizeName | None:
+    stored = value.shape[axis] if value.shape and axis < len(value.shape) else None
+    return stored if isinstance(stored, SizeName) else None
+
+
+def own_name(name: str | None) -> str:
+    """A name without the serials that keep it unique, to show to the user."""
+    return _SERIAL_SUFFIX.sub("", name or "")
 
 
 def restart_serials(model: ir.Model) -> None:
@@ -87,9 +100,8 @@ class Builder:
     def name(self, stem: str | None) -> str:
         return f"{stem or ''}/memopt_{next(self._serials)}"
 
-    def size_name(self) -> str:
-        """Lengths that are declared under one such name are equal in any run that succeeds."""
-        return self.name("size").replace("/", "_")
+    def size_name(self) -> SizeName:
+        return SizeName(self.name("size").replace("/", "_"))
 
     def add(self, node: ir.Node) -> ir.Node:
         self.nodes.append(node)
@@ -104,6 +116,8 @@ class Builder:
         name = self.name(op_type)
         outputs = [ir.Value(name=f"{name}:{index}") for index in range(count)]
         node = ir.node(op_type, list(inputs), attributes, domain=domain, outputs=outputs, name=name)
+        if is_control_flow(node):
+            set_role(node, Role.CONTROL)
         return self.add(node).outputs
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -142,7 +156,7 @@ class Builder:
                 value.type = source.type
             results[value] = None
         # The runtime warns of each constant that nothing reads.
-        idle = {n for n in self.nodes if n.op_type == "Constant" and not n.outputs[0].uses()}
+        idle = {n for n in self.nodes if is_constant(n) and not n.outputs[0].uses()}
         return ir.Graph(
             inputs,
             list(results),
@@ -176,15 +190,19 @@ class Builder:
         return self.op("Range", self.scalar(start), self.scalar(end), self.constant(1))
 
     def reshape(self, value: ir.Value, sizes: Iterable[Size]) -> ir.Value:
-        """Mind that a size of zero copies the input's length at the same position."""
+        """A Reshape to these sizes. A zero copies the input's length at the same position."""
         return self.op("Reshape", value, self.vector(sizes))
+
+    def zeros(self, sizes: Iterable[Size], dtype: ir.DataType) -> ir.Value:
+        zero = ir.tensor(np.zeros(1, dtype.numpy()))
+        return self.op("ConstantOfShape", self.vector(sizes), value=zero)
 
     def length(self, value: ir.Value, axis: int) -> Dim:
         """The length of an axis, read at run time."""
         return dims.symbol(None, value, axis)
 
     def named(self, size: Size) -> Dim:
-        """A size that is never negative as one symbol, which keeps later expressions short."""
+        """A size that is never negative, as one symbol. That keeps later expressions short."""
         if isinstance(size, ir.Value):
             return dims.symbol(None, size)
         size = dims.dim(size)
@@ -230,17 +248,18 @@ class Builder:
         if len(terms) == 1:
             ((monomial, scale),) = size.terms.items()
             factors = [Dim({(atom,): 1}) for atom in monomial] + [dims.dim(scale)] * (scale != 1)
-            return self._fold("Mul", factors)
+            return self.fold("Mul", factors)
         own = [term for term in terms if self._is_own(term)]
         rest = [size - sum(own)] if self.parent is not None and len(own) < len(terms) else []
         terms = own if rest else terms
         taken = [term for term in terms if min(term.terms.values()) < 0 and term.value is None]
         if not (added := [term for term in terms if term not in taken] + rest):
             added, taken = taken[:1], taken[1:]
-        total = self._fold("Add", added)
-        return self._fold("Sub", [total, *(-term for term in taken)])
+        total = self.fold("Add", added)
+        return self.fold("Sub", [total, *(-term for term in taken)])
 
-    def _fold(self, op_type: str, sizes: Iterable[Size]) -> ir.Value:
+    def fold(self, op_type: str, sizes: Iterable[Size]) -> ir.Value:
+        """The operands, combined in pairs from the left."""
         return functools.reduce(functools.partial(self.op, op_type), map(self.dim, sizes))
 
     def _atom(self, atom: Atom) -> ir.Value:

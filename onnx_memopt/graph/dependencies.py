@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
+
+from onnx_memopt.ops.kinds import reads_only_shape
+
+_Operand = TypeVar("_Operand", ir.Value, ir.Value | None)
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -13,6 +18,11 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.value
         elif attribute.type is ir.AttributeType.GRAPHS and attribute.value is not None:
             yield from attribute.value
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    """The nodes of its subgraphs, at any depth."""
+    return [inner for body in subgraphs(node) for inner in body.all_nodes()]
 
 
 def captured(node: ir.Node) -> list[ir.Value]:
@@ -38,7 +48,14 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 def reads_bytes(node: ir.Node) -> bool:
     """Whether the node looks at the elements of its inputs, and not only at their shapes."""
-    return node.op_type not in ("Shape", "Size") or node.domain not in ("", "ai.onnx")
+    return not reads_only_shape(node)
+
+
+def origin(value: _Operand, passes: Callable[[ir.Node], object]) -> _Operand:
+    """The value that is reached by going back through the first input of each node that passes."""
+    while value and (node := value.producer()) and passes(node) and node.inputs[0]:
+        value = node.inputs[0]
+    return value
 
 
 def runtime_order(graph: ir.Graph) -> list[ir.Node]:

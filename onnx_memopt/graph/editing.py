@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import reads, subgraphs
+from onnx_memopt.graph.dependencies import inner_nodes, reads
+from onnx_memopt.graph.roles import Role, copy_roles, set_role
 from onnx_memopt.ops.dims import ONE, product
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.families import has_trait
-from onnx_memopt.ops.nodes import attribute, is_used, operand, operator_name
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import has_trait, is_repeatable
+from onnx_memopt.ops.kinds import is_constant, is_control_flow, is_size
+from onnx_memopt.ops.nodes import attribute, is_used, operand
 from onnx_memopt.ops.record import Trait
 
 
@@ -23,7 +24,7 @@ def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
     if producer is None:
         return value.const_value
     tensor: ir.TensorProtocol | None = attribute(producer, "value")
-    return tensor if operator_name(producer) == "Constant" else None
+    return tensor if is_constant(producer) else None
 
 
 def is_no_op(node: ir.Node, shapes: Shapes) -> bool:
@@ -53,15 +54,20 @@ def copy_node(builder: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]
         outputs=outputs,
         name=builder.name(node.name or node.op_type),
     )
+    if is_control_flow(copy):
+        set_role(copy, Role.CONTROL)
+    copy_roles(node, copy)
     return builder.add(copy)
 
 
-def declare_shape(value: ir.Value, dtype: ir.DataType, lengths: Sequence[int | str | None]) -> None:
+def declare_shape(
+    value: ir.Value, dtype: ir.DataType | None, lengths: Sequence[int | ir.SymbolicDim | None]
+) -> None:
     """Tell the runtime a proven shape, unless that would let it run a wrong kernel in place."""
     maker = value.producer()
     if maker is not None and has_trait(maker, Trait.WRONG_IF_OVERWRITING):
         lengths = [None] * len(lengths)
-    value.type, value.shape = ir.TensorType(dtype), ir.Shape(lengths)
+    value.type, value.shape = ir.TensorType(dtype) if dtype else value.type, ir.Shape(lengths)
 
 
 def replace_value(old: ir.Value, new: ir.Value) -> None:
@@ -72,12 +78,34 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def replace_node(
+    node: ir.Node, builder: Builder, *results: ir.Value | None, shapes: Shapes | None = None
+) -> None:
+    """Put the builder's nodes in the node's place, with a result for each output that is read."""
+    assert node.graph is not None
+    node.graph.insert_after(node, builder.nodes)
+    for old, new in zip(node.outputs, results, strict=False):
+        if new is not None:
+            replace_value(old, new)
+            if shapes is not None:
+                shapes.record(new, shapes.fact(old))
+    remove_unused([*builder.nodes, node])
+
+
+def redirect(nodes: Iterable[ir.Node], stand_ins: Mapping[ir.Value, ir.Value | None]) -> None:
+    """Have these nodes read the stand-in of each value that has one."""
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in stand_ins:
+                node.replace_input_with(index, stand_ins[value])
+
+
 def rebuilt_shape(
     outer: Builder, shapes: Shapes, node: ir.Node, in_loops: Container[ir.Node] | None = None
 ) -> ir.Value:
     """The result of a Shape or Size, without its input. By default any reader may loop."""
     dims = shapes.dims(node.inputs[0]) or ()
-    if node.op_type == "Size":
+    if is_size(node):
         result = outer.scalar(product(dims))
     else:
         result = outer.vector(dims[attribute(node, "start", 0) : attribute(node, "end")])
@@ -86,7 +114,7 @@ def rebuilt_shape(
     if in_loops is not None and all(n.graph is node.graph and n not in in_loops for n in readers):
         return outer.op("Identity", result)
     # The runtime warns if loops read two Identities of one value.
-    return outer.reshape(result, [] if node.op_type == "Size" else [0])
+    return outer.reshape(result, [] if is_size(node) else [0])
 
 
 def drop_unproven_sizes(graph: ir.Graph, shapes: Shapes) -> None:
@@ -114,9 +142,8 @@ def remove_unused(nodes: Iterable[ir.Node]) -> None:
         if node.graph is None or any(map(is_used, node.outputs)):
             continue
         sources = reads(node)
-        for body in subgraphs(node):
-            for inner in body.all_nodes():
-                inner.resize_inputs(0)
+        for inner in inner_nodes(node):
+            inner.resize_inputs(0)
         node.graph.remove(node, safe=True)
         pending += [producer for value in sources if (producer := value.producer()) is not None]
         _remove_unused_initializers(sources)

@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, as_float32, dim, unknown
+from onnx_memopt.ops.dims import END_OF_AXIS, Dim, as_float32, dim, unknown
 from onnx_memopt.ops.facts import MAX_CONTENTS, Contents, Fact, Shapes
-from onnx_memopt.ops.geometry import END_OF_AXIS
-from onnx_memopt.ops.nodes import NotKnownError, operand
+from onnx_memopt.ops.nodes import NotKnownError, operand, required
 
 Item: TypeAlias = Dim | float
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -35,7 +34,7 @@ def tensor_fact(tensor: ir.TensorProtocol) -> Fact:
 
 @functools.lru_cache(1024)
 def _small_fact(dtype: ir.DataType, shape: tuple[int, ...], data: bytes) -> Fact:
-    """Exporters repeat the same few constants thousands of times."""
+    """The fact of a small constant. Cached, since exporters repeat a few thousands of times."""
     numbers = np.frombuffer(data, dtype.numpy()).tolist()
     items = map(dim, numbers) if dtype in _INTEGERS else numbers
     return Fact(dtype, tuple(map(dim, shape)), array(items, shape))
@@ -81,10 +80,7 @@ def _held(dtype: ir.DataType, item: Item) -> Item:
 
 
 def contents_of(node: ir.Node, shapes: Shapes, index: int = 0) -> Contents:
-    contents = shapes.fact(operand(node, index)).contents
-    if contents is None:
-        raise NotKnownError("contents")
-    return contents
+    return required(shapes.fact(operand(node, index)).contents, "contents")
 
 
 def as_size(item: Item) -> Dim:
@@ -96,10 +92,7 @@ def as_size(item: Item) -> Dim:
 
 
 def numbers_of(sizes: Iterable[Item]) -> list[int]:
-    numbers = [as_size(size).value for size in sizes]
-    if None in numbers:
-        raise NotKnownError("a constant")
-    return [number for number in numbers if number is not None]
+    return [required(as_size(size).value, "a constant") for size in sizes]
 
 
 def hinted(function: Callable[..., int], *sizes: Dim) -> Dim:

@@ -19,6 +19,9 @@ import onnx_ir as ir
 _MAX_TERMS = 48
 _MAX_DEPTH = 48
 EXACT_FLOATS = 2**24  # float32 holds every integer up to here
+END_OF_AXIS = 2**31 - 1
+
+"""Exporters write "to the end" as the largest 32-bit or 64-bit integer."""
 
 
 class Symbol:

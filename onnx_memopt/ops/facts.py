@@ -29,6 +29,18 @@ class Fact:
     guessed: bool = False
     """The rank is only that of the target size, so the dims size things but prove nothing."""
 
+    def numbers(self, *, at_target: bool) -> npt.NDArray[Any] | None:
+        """The contents as an array: those at the target size, or those of every size."""
+        if self.contents is None or self.dtype is None:
+            return None
+        items = [
+            (item.hint if at_target else item.value) if isinstance(item, Dim) else item
+            for item in self.contents.flat
+        ]
+        if None in items:
+            return None
+        return np.array(items).astype(self.dtype.numpy()).reshape(self.contents.shape)
+
 
 NOTHING = Fact()
 
@@ -55,7 +67,7 @@ class Shapes:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """What is a length inside a branch or a body may be negative when that does not run."""
+        """Forget afterwards which sizes were lengths: if a body does not run, they may be < 0."""
         count = len(self._lengths)
         try:
             yield
@@ -96,13 +108,7 @@ class Shapes:
 
     def constant(self, value: ir.Value | None) -> npt.NDArray[Any] | None:
         """The contents of a small tensor that is the same on every run."""
-        fact = self.fact(value)
-        if fact.contents is None or fact.dtype is None:
-            return None
-        numbers = [item.value if isinstance(item, Dim) else item for item in fact.contents.flat]
-        if None in numbers:
-            return None
-        return np.array(numbers).astype(fact.dtype.numpy()).reshape(fact.contents.shape)
+        return self.fact(value).numbers(at_target=False)
 
     def taken(self, node: ir.Node) -> ir.Graph | None:
         """The branch that an If runs at the target size, if the sizes decide it."""

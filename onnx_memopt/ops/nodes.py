@@ -1,12 +1,17 @@
-"""Reading a node's operands the same way in every opset."""
+"""Reads a node's operands and attributes the same way in every opset."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.dims import dim
+from onnx_memopt.ops.facts import Dims, Shapes
+
+_T = TypeVar("_T")
+FIRST_OPSET_OF_ONE_AXIS = 13  # for Softmax
+FIRST_OPSET_OF_ALLOWZERO = 14
 
 
 class Usage(Protocol):
@@ -24,6 +29,13 @@ class NotKnownError(Exception):
 
 class NoRuleError(Exception):
     """No axis of this form of an operator can be cut. The text follows the operator's name."""
+
+
+def required(fact: _T | None, what: str) -> _T:
+    """The fact, without which a rule cannot go on."""
+    if fact is None:
+        raise NotKnownError(what)
+    return fact
 
 
 def operator_name(node: ir.Node) -> str:
@@ -45,7 +57,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def is_dequantiser(node: ir.Node) -> bool:
-    """The runtime never folds one. It fuses it into its reader, which then computes in integers."""
+    """Whether it is a DequantizeLinear, which the runtime fuses into its reader and never folds."""
     return node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft")
 
 
@@ -60,7 +72,7 @@ def dequantising(weight: ir.Value | None, shapes: Shapes) -> list[ir.Node]:
 
 
 def reads_quantised_matrix(node: ir.Node, shapes: Shapes) -> bool:
-    """Such a product is fused, and rounds differently, only while the weight is its alone."""
+    """Whether a product reads a dequantised weight. It rounds otherwise once that is shared."""
     return node.op_type in ("MatMul", "Gemm") and bool(dequantising(operand(node, 1), shapes))
 
 
@@ -70,11 +82,21 @@ def is_used(value: ir.Value) -> bool:
 
 def integers(node: ir.Node, shapes: Shapes, name: str, index: int) -> list[int] | None:
     """Constant integers that old opsets hold in an attribute and new ones in an input."""
+    if (sizes := stated_sizes(node, shapes, name, index)) is None:
+        return None
+    return [required(size.value, name) for size in sizes]
+
+
+def softmax_axes(node: ir.Node, opset: int, rank: int, axis: int | None = None) -> range:
+    """The axes that it normalises over. In old opsets that is all from its `axis` on."""
+    is_single = opset >= FIRST_OPSET_OF_ONE_AXIS
+    first = (attribute(node, "axis", -1 if is_single else 1) if axis is None else axis) % rank
+    return range(first, first + 1 if is_single else rank)
+
+
+def stated_sizes(node: ir.Node, shapes: Shapes, name: str, index: int) -> Dims | None:
     value = operand(node, index)
     if value is None:
         found = attribute(node, name)
-        return None if found is None else list(found)
-    constant = shapes.constant(value)
-    if constant is None:
-        raise NotKnownError(name)
-    return [int(number) for number in constant.flat]
+        return None if found is None else tuple(map(dim, found))
+    return required(shapes.elements(value), name)

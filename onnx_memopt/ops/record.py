@@ -133,7 +133,7 @@ def on_inputs(*indices: int) -> InputRule:
 
 @dataclass(frozen=True)
 class Operator:
-    """The defaults are the safe answers for an operator of which nothing is known."""
+    """What is known about one operator. The defaults are safe for an unknown one."""
 
     shape: ShapeRule | None = None
     """Without one, onnx-shape-inference is asked."""
@@ -162,7 +162,13 @@ class Table(dict[str, Operator]):
     """Records by the names that `nodes.operator_name` gives."""
 
     def add(self, names: str, traits: Trait = Trait.NONE, /, **fields: Any) -> None:
-        """State more about each of these operators. By default they are pure and cannot fail."""
+        """State more about each of these operators. By default they are pure and cannot fail.
+
+        A function as `scratch` gives the bytes of one request, and `cuda_scratch` those on CUDA.
+        """
+        if callable(size := fields.get("scratch")):
+            on_cuda = fields.pop("cuda_scratch", None)
+            fields["scratch"] = {"scratch": Scratch(size, size_on_cuda=on_cuda)}
         for name in names.split():
             known = self.get(name) or Operator(is_pure=lambda _: True, may_fail=on_inputs())
             self[name] = dataclasses.replace(known, traits=known.traits | traits, **fields)
@@ -170,16 +176,6 @@ class Table(dict[str, Operator]):
 
 def contrib(names: str) -> str:
     return "".join(f" {CONTRIB}.{name}" for name in names.split())
-
-
-def one_scratch(
-    size: Callable[[KernelCall], int], on_cuda: Callable[[KernelCall], int] | None = None
-) -> dict[str, Scratch]:
-    return {"scratch": Scratch(size, size_on_cuda=on_cuda)}
-
-
-def cpu_scratch(size: Callable[[KernelCall], int]) -> dict[str, Scratch]:
-    return one_scratch(size, on_cuda=lambda _: 0)
 
 
 def in_place(

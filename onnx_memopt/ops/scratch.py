@@ -63,12 +63,12 @@ def kernel_call(node: ir.Node, shapes: Shapes) -> KernelCall | None:
 
 
 def scratch_requests(node: ir.Node, shapes: Shapes, device: str = "cpu") -> list[ScratchRequest]:
-    """All that the node asks for."""
+    """All the scratch that the node asks for."""
     return _requests(node, kernel_call(node, shapes), device) if record_of(node).scratch else []
 
 
 def requests_at(call: KernelCall) -> list[ScratchRequest]:
-    """The same, for shapes that a run has found."""
+    """The scratch that a node asks for, at shapes that a run has found."""
     return _requests(call.node, call, "cpu")
 
 

@@ -9,14 +9,11 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim, broadcast, unknown
 from onnx_memopt.ops.facts import MAX_CONTENTS, Dims, Fact, Shapes
-from onnx_memopt.ops.nodes import NotKnownError, operand
+from onnx_memopt.ops.nodes import NotKnownError, operand, required
 
 
 def dims_of(node: ir.Node, shapes: Shapes, index: int = 0) -> Dims:
-    dims = shapes.fact(operand(node, index)).dims
-    if dims is None:
-        raise NotKnownError("shape")
-    return dims
+    return required(shapes.fact(operand(node, index)).dims, "shape")
 
 
 def like_input(node: ir.Node, shapes: Shapes, dims: Iterable[Dim]) -> list[Fact]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
+from onnx_memopt.graph.builder import own_name
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.estimate import Estimate, estimate_peak
 from onnx_memopt.target.program import Tensor
-from onnx_memopt.target.remaining import own_name
 
 _MOST_TENSORS = 8
 _LEAST_SHARE = 0.001

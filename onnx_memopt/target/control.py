@@ -6,14 +6,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_memopt.graph.builder import is_built
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import weight_of
+from onnx_memopt.graph.roles import Role, has_role
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand
 
-TILE_INDEX = "tile"
-"""How the name of a body's input starts that counts tiles."""
 _UNKNOWN_TRIPS = 2
 _ENDLESS_TRIPS = 2**31 - 1
 
@@ -27,10 +25,8 @@ def carried_count(node: ir.Node) -> int:
 
 def is_flat(node: ir.Node) -> bool:
     """Whether it is a Scan of a fixed number of tiles, which the file will hold written out."""
-    if node.op_type != "Scan" or not is_built(node) or (indices := node.inputs[-1]) is None:
-        return False
-    index = node.attributes["body"].as_graph().inputs[-1]
-    return (index.name or "").startswith(f"{TILE_INDEX}/") and weight_of(indices) is not None
+    indices = node.inputs[-1] if has_role(node, Role.TILES) and node.inputs else None
+    return indices is not None and weight_of(indices) is not None
 
 
 def written_nodes(graph: ir.Graph, shapes: Shapes) -> Iterator[ir.Node]:

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import is_tensor
-from onnx_memopt.graph.builder import is_built
 from onnx_memopt.graph.dependencies import reads, runtime_order, subgraphs
+from onnx_memopt.graph.roles import is_added
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.families import has_trait, is_repeatable
 from onnx_memopt.ops.nodes import operand
-from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait, WorkKind
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.target.fusion import (
@@ -175,7 +174,7 @@ class _Lowering:
                 taken = self.shapes.taken(node)
                 largest = max(bodies.values(), key=Program.largest_tensor_bytes)
                 self.body_of[node] = largest if taken is None else bodies[taken]
-                if taken is None and node.op_type == "If" and is_built(node):
+                if taken is None and node.op_type == "If" and is_added(node):
                     self.usual_body_of[node] = bodies[node.attributes["then_branch"].as_graph()]
             self.known.add_node(node)
             if is_pure and not any(value.is_graph_output() for value in outputs):

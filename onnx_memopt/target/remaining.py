@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.graph.builder import own_name
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.roles import is_added
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.units import format_bytes
 
 _MOST_TENSORS = 5
 _LEAST_SHARE = 0.02
-_ADDED_TO_NAMES = re.compile(r"/memopt_\d+(:\d+)?")
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ def largest_alive(estimate: Estimate) -> list[Alive]:
     if step is None:
         return []
     outputs = {value.name for value in estimate.program.graph.outputs}
+    added = filter(is_added, estimate.program.graph.all_nodes())
+    loop_bodies = {body for node in added for body in subgraphs(node) if body.inputs}
     found = []
     for tensor in profile.alive_at(step)[:_MOST_TENSORS]:
         value, shape = _known_as(tensor.value), profile.shapes.concrete(tensor.value) or ()
-        name, is_tile = own_name(value.name), _is_in_added_loop(value)
+        name, is_tile = own_name(value.name), value.graph in loop_bodies
         found.append(Alive(name, shape, tensor.nbytes, name in outputs and not is_tile, is_tile))
     node, scratch_bytes = profile.steps[step].node, profile.steps[step].scratch_bytes
     found.append(Alive(own_name(node.name) or node.op_type, (), scratch_bytes, is_scratch=True))
@@ -55,14 +58,9 @@ def describe_obstacles(estimate: Estimate) -> list[str]:
     ]
 
 
-def own_name(name: str | None) -> str:
-    """Without what the passes add to keep names unique."""
-    return _ADDED_TO_NAMES.sub("", name or "")
-
-
 def _is_made_up(value: ir.Value) -> bool:
     producer = value.producer()
-    return producer is not None and (value.name or "").startswith(f"{producer.op_type}/memopt_")
+    return producer is not None and own_name(value.name) == producer.op_type
 
 
 def _known_as(value: ir.Value) -> ir.Value:
@@ -73,8 +71,3 @@ def _known_as(value: ir.Value) -> ir.Value:
     while _is_made_up(ahead) and (uses := [u for u in ahead.uses() if u.idx == 0]):
         ahead = uses[0].node.outputs[0]
     return ahead if _is_made_up(behind) else behind
-
-
-def _is_in_added_loop(value: ir.Value) -> bool:
-    graph = value.graph
-    return graph is not None and bool(graph.inputs) and "/memopt_" in (graph.name or "")

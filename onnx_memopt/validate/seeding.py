@@ -5,8 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.modelio.walk import all_nodes
-from onnx_memopt.ops.families import has_trait
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import has_trait, is_repeatable
 from onnx_memopt.ops.record import Trait
 
 _DRAW = "onnx_memopt.draw"

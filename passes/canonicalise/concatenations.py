@@ -16,7 +16,7 @@ from onnx_memopt.target.layout import ACTIVATIONS_AFTER_A_SUM, CHANNEL_BLOCK
 
 
 def can_split_readers(site: Site, concat: ir.Node) -> bool:
-    """Whether it joins known channels for convolutions alone."""
+    """Whether the Concat joins known channels, and only convolutions read it."""
     shapes, joined = site.shapes, concat.outputs[0]
     dims = shapes.dims(joined)
     if operator_name(concat) != "Concat" or not dims or attribute(concat, "axis") % len(dims) != 1:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.emit.edges import is_requantised
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder, Size
-from onnx_memopt.graph.dependencies import reads_bytes
+from onnx_memopt.graph.dependencies import origin, reads_bytes
 from onnx_memopt.graph.editing import (
     copy_node,
     is_no_op,
@@ -28,9 +28,8 @@ from onnx_memopt.graph.editing import (
 from onnx_memopt.ops.dims import ONE, Dim, ceil_div, maximum, minimum
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import factors_of
-from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.families import has_trait, is_repeatable
 from onnx_memopt.ops.nodes import is_dequantiser, is_used, operator_name
-from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.target.prices import PRICES, node_seconds
 
@@ -39,10 +38,8 @@ _SIGNS = dict.fromkeys(["Sub", "Equal", "Less", "LessOrEqual", "Greater", "Great
 _SIGNS["Add"] = 1
 _POSITIONS = (ir.DataType.INT64, ir.DataType.INT32)
 _REPEATING = ("Expand", "Tile")
-_LONGEST_BLOCK = 64  # Gather then runs as fast as a copy
-_LEAST_BLOCKS_IN_A_ROW = 16  # which keeps the blocks small beside the result
-_COPIES_TO_SPREAD = 2
-_LEAST_SPEEDUP = 2
+_LONGEST_BLOCK = 64  # a Gather of 4 MiB takes 0.44, 0.30, 0.25 and 0.26 ms in rows of 16 to 128
+_LEAST_COPIES_REPLACED = 4  # spreading the table takes two copies, so this halves the time
 
 _Axes = tuple[int, int]
 
@@ -56,7 +53,7 @@ class _Ramp(NamedTuple):
 
 
 @dataclass
-class Table:
+class DistanceTable:
     """The nodes that follow from one difference of positions, in order."""
 
     root: ir.Node
@@ -79,8 +76,8 @@ class Table:
         ]
 
 
-def tables(nodes: Iterable[ir.Node], shapes: Shapes) -> Iterator[Table]:
-    """One for each of the nodes that takes the difference of two ranges."""
+def tables(nodes: Iterable[ir.Node], shapes: Shapes) -> Iterator[DistanceTable]:
+    """A table for each of the nodes that takes the difference of two ranges."""
     for root in nodes:
         sign, result = _SIGNS.get(operator_name(root)), root.outputs[0]
         if sign is None or result in shapes.fixed or not shapes.nbytes(result):
@@ -94,18 +91,17 @@ def tables(nodes: Iterable[ir.Node], shapes: Shapes) -> Iterator[Table]:
             wanted[ramp.axis] = (shapes.dims(ramp.value) or ())[ramp.axis]
         if abs(first.axis - second.axis) == 1 and dims == wanted:
             axes = first.axis + len(dims), second.axis + len(dims)
-            yield _grown(Table(root, (first, second), {result: axes}), shapes)
+            yield _grown(DistanceTable(root, (first, second), {result: axes}), shapes)
 
 
-def is_worth_tabulating(table: Table, shapes: Shapes, device: str) -> bool:
+def is_worth_tabulating(table: DistanceTable, shapes: Shapes, device: str) -> bool:
     seconds = sum(node_seconds(node, shapes, device) for node in (table.root, *table.nodes))
     copies = (PRICES[device].copy_seconds(shapes.nbytes(value) or 0) for value in table.results())
-    return seconds > _LEAST_SPEEDUP * _COPIES_TO_SPREAD * sum(copies)
+    return seconds > _LEAST_COPIES_REPLACED * sum(copies)
 
 
 def _ramp(value: ir.Value | None, shapes: Shapes) -> _Ramp | None:
-    while value and (node := value.producer()) and operator_name(node) in _REPEATING:
-        value = node.inputs[0]
+    value = origin(value, lambda node: operator_name(node) in _REPEATING)
     axes = _long_axes(value, shapes)
     step = _step(value, shapes) if len(axes) == 1 else None
     return _Ramp(value, axes[0], step) if value and step else None
@@ -135,7 +131,7 @@ def _step(value: ir.Value | None, shapes: Shapes) -> int | None:
     return None
 
 
-def _grown(table: Table, shapes: Shapes) -> Table:
+def _grown(table: DistanceTable, shapes: Shapes) -> DistanceTable:
     assert table.root.graph is not None
     for node in table.root.graph:
         index = next((i for i, value in enumerate(node.inputs) if value in table.axes), None)
@@ -153,7 +149,7 @@ def _grown(table: Table, shapes: Shapes) -> Table:
     return table
 
 
-def _join(table: Table, node: ir.Node, factors: list[Factor], shapes: Shapes) -> bool:
+def _join(table: DistanceTable, node: ir.Node, factors: list[Factor], shapes: Shapes) -> bool:
     """Add the node, if it treats all places along the two factors alike."""
     result, root = node.outputs[0], table.root.outputs[0]
     axes = [factor.outputs[0] for factor in factors]
@@ -197,8 +193,8 @@ def _can_copy(node: ir.Node, shapes: Shapes) -> bool:
     )
 
 
-def tabulate(model: ir.Model, shapes: Shapes, table: Table) -> None:
-    """Leaves the graph unsorted."""
+def tabulate(model: ir.Model, shapes: Shapes, table: DistanceTable) -> None:
+    """Compute the nodes once for each distance, and spread that. Leaves the graph unsorted."""
     outer, root = Builder(model), table.root
     rows, columns = ((shapes.dims(ramp.value) or ())[ramp.axis] for ramp in table.ramps)
     # No distance is made up, since a lookup might fail on it. An empty result has none.
@@ -240,13 +236,19 @@ def tabulate(model: ir.Model, shapes: Shapes, table: Table) -> None:
 
 
 def _spread(
-    outer: Builder, shapes: Shapes, value: ir.Value, table: Table, entries: ir.Value, count: Dim
+    outer: Builder,
+    shapes: Shapes,
+    value: ir.Value,
+    table: DistanceTable,
+    entries: ir.Value,
+    count: Dim,
 ) -> ir.Value:
-    """The whole value. Both of its axes can be cut."""
+    """The whole value, copied from the table in a way that can be cut along both axes."""
     dims, (row_axis, column_axis) = shapes.dims(value) or (), table.axes[value]
     axis, sign = min(row_axis, column_axis), column_axis - row_axis
     height, width = dims[axis : axis + 2]
-    block = min(max((width.hint or 0) // _LEAST_BLOCKS_IN_A_ROW, 1), _LONGEST_BLOCK)
+    # The blocks and their indices take the fewest bytes together near the root of the width.
+    block = min(1 << ((width.hint or 0).bit_length() // 2), _LONGEST_BLOCK)
     blocks = ceil_div(width, block)
 
     # The block that begins at each distance. What lies beyond the table is cropped in the end.

@@ -19,7 +19,8 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.emit.edges import Edges, is_requantised
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.graph.editing import copy_node, replace_node
+from onnx_memopt.graph.roles import Role, has_role, set_role
 from onnx_memopt.ops.dims import ZERO, Dim, dim, maximum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families.attention import CACHE_INPUTS
@@ -61,7 +62,7 @@ def can_spell_out(node: ir.Node, shapes: Shapes, *, may_branch: bool = True) -> 
         or not all(shapes.nbytes(value) or value in _pasts(node) for value in given.values())
         or (_has_cache(node) and not _can_extend_outside(node, shapes))
         or len(shapes.dims(_mask(node)) or ()) > 3
-        or _is_kept_original(node)
+        or has_role(node, Role.FALLBACK)
     ):
         return False
     guards = _guards(node, shapes)
@@ -77,7 +78,7 @@ def can_spell_out(node: ir.Node, shapes: Shapes, *, may_branch: bool = True) -> 
 def spell_out(
     model: ir.Model, shapes: Shapes, node: ir.Node, small: Small | None = None, device: str = "cpu"
 ) -> None:
-    """`small` inputs keep the original node, which is faster for them."""
+    """Restate the node with separate rows. `small` inputs keep the faster original."""
     outer, guards = Builder(model), _guards(node, shapes)
     used = [index for index, value in enumerate(node.outputs) if is_used(value)]
     dtype, edges = shapes.dtype(node.inputs[0]) or _SINGLE, Edges(outer, shapes, device)
@@ -102,8 +103,9 @@ def spell_out(
     if guards or small:
         # Without a parent, the branch keeps its arithmetic to itself.
         usual, other = Builder(model), outer.nested()
-        kept = copy_node(other, node, node.inputs).outputs
-        made, originals = spelled(usual), [kept[index] for index in used]
+        kept = copy_node(other, node, node.inputs)
+        set_role(kept, Role.FALLBACK)
+        made, originals = spelled(usual), [kept.outputs[index] for index in used]
         for value in (*made, *originals):
             value.dtype = dtype
         gap = maximum(0, *(a - b for a, b in guards), *(b - a for a, b in guards))
@@ -118,12 +120,8 @@ def spell_out(
         )
     else:
         results = spelled(outer)
-    assert node.graph is not None
-    node.graph.insert_after(node, outer.nodes)
-    for index, new in zip(used, results, strict=True):
-        shapes.record(new, shapes.fact(node.outputs[index]))
-        replace_value(node.outputs[index], new)
-    remove_unused([node])
+    by_index = dict(zip(used, results, strict=True))
+    replace_node(node, outer, *map(by_index.get, range(len(node.outputs))), shapes=shapes)
 
 
 def _pasts(node: ir.Node) -> list[ir.Value]:
@@ -207,10 +205,6 @@ def _is_causal(node: ir.Node) -> bool:
     return bool(attribute(node, "is_causal") or attribute(node, "unidirectional"))
 
 
-def _is_kept_original(node: ir.Node) -> bool:
-    return node.graph is not None and len(node.graph) == 1 and "/memopt_" in (node.graph.name or "")
-
-
 def _mask(node: ir.Node) -> ir.Value | None:
     """The mask of padding, which only the contributed operators have."""
     return operand(node, 3 if operator_name(node) == _PACKED else 4) if node.domain else None
@@ -276,7 +270,7 @@ def _causal(
     cache: list[ir.Value],
     dtype: ir.DataType,
 ) -> ir.Value:
-    """The kernel writes its causal fill over that of padding, and adds the bias to both."""
+    """Causal attention in standard operators. As in the kernel, its fill overrides padding."""
     op, widths, (mask, bias) = builder.op, _widths(node, shapes), inputs[4:]
     queries = _by_head(builder, shapes, node, inputs, 0)
     keys, values = cache or (_by_head(builder, shapes, node, inputs, i) for i in (1, 2))
@@ -312,7 +306,7 @@ def _unpadded(builder: Builder, mask: ir.Value, rank: int, keys: Dim) -> ir.Valu
 
 
 def _widened_mask(builder: Builder, shapes: Shapes, node: ir.Node) -> ir.Value:
-    """The packed operator ignores a mask of one column, which the other would refuse."""
+    """The mask at full width. A mask of one column is ignored, as by the packed operator."""
     mask = _mask(node)
     is_ignored = builder.op("Equal", builder.dim((shapes.dims(mask) or ())[1]), builder.dim(1))
     mask = builder.op("Where", is_ignored, builder.constant(1, np.int32), mask)

@@ -14,6 +14,7 @@ from onnx_memopt.graph.editing import remove_unused, working_copy
 from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.factors.cuts import Cut, Placement, factors_of, place
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import is_if
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.canonicalise.quantisers import settled
@@ -54,9 +55,9 @@ def narrowed(original: ir.Model, wanted: Wanted, sizes: Sizes, *, pushes: bool =
 
 
 def _remove_idle_work(graph: ir.Graph) -> None:
-    """That includes what a branch computes for a result of its If that nothing reads."""
+    """Remove what nothing reads, also in the branches of an If."""
     remove_unused(graph)
-    for node in [node for node in reversed(graph) if node.op_type == "If" and node.graph]:
+    for node in [node for node in reversed(graph) if is_if(node) and node.graph]:
         kept = [index for index, value in enumerate(node.outputs) if is_used(value)]
         if len(kept) == len(node.outputs):
             continue
@@ -75,7 +76,7 @@ def _remove_idle_work(graph: ir.Graph) -> None:
 
 
 def _declared_part(shape: ir.Shape, picks: tuple[Pick, ...]) -> ir.Shape:
-    """Programs that generate text tell logits of only the last token by a declared length of 1."""
+    """The declared shape of a part. Text generators tell last-token logits by a length of 1."""
 
     def length(whole: int | ir.SymbolicDim, pick: slice) -> int | ir.SymbolicDim | None:
         if isinstance(whole, int) and whole >= 0:
@@ -132,7 +133,7 @@ class _Slicer:
         parts = {i: axis for i, axis in enumerate(axes) if axis is not None}
         if not parts or self._shapes.dtype(node.outputs[min(parts)]) is None:
             return []
-        if node.op_type == "If":
+        if is_if(node):
             for index, axis in parts.items():
                 for branch in subgraphs(node):
                     self.slice_output(branch, index, axis)

@@ -105,7 +105,7 @@ def _is_dropped(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _readers(value: ir.Value, shapes: Shapes) -> list[ir.Node | None]:
-    """Those that the runtime neither drops nor folds. None stands for a reader in another graph."""
+    """The readers that the runtime neither drops nor folds; None for one in another graph."""
     found: list[ir.Node | None] = [None] * value.is_graph_output()
     for node in value.consumers():
         if node.graph is not value.graph:
@@ -123,7 +123,7 @@ def _next(node: ir.Node | None, shapes: Shapes) -> ir.Node | None:
 
 
 def _merge_pairs(model: ir.Model, shapes: Shapes) -> bool:
-    """One of the runtime's rounds. The merged pair spans the range that both have."""
+    """Merge quantiser pairs as one round of the runtime does, onto the range that both have."""
     merged: set[ir.Node | None] = set()
     for first in list(model.graph):
         grid = None if first in merged else _grid(first, "QuantizeLinear", shapes)
@@ -148,7 +148,7 @@ def _merge_pairs(model: ir.Model, shapes: Shapes) -> bool:
 
 
 def _common(a: _Grid, b: _Grid) -> _Grid | None:
-    """In float32, as the runtime computes it."""
+    """The grid of two merged pairs, in float32 as the runtime computes it."""
     if a == b or a.dtype != b.dtype:
         return a if a == b else None
     limits = np.iinfo(a.dtype)
@@ -178,7 +178,7 @@ def _could_come_to_merge(node: ir.Node, shapes: Shapes) -> bool:
 
 
 def _identity(value: ir.Value, shapes: Shapes) -> object:
-    """Equal for the constants that the runtime makes into one."""
+    """A key that is equal for the constants that the runtime makes into one."""
     tensor = weight_of(value)
     if (
         tensor is None

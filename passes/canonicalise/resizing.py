@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import remove_unused, replace_value
+from onnx_memopt.graph.editing import replace_node
 from onnx_memopt.ops.dims import ONE, Dim, maximum
 from onnx_memopt.ops.factors.cuts import factors_of
 from onnx_memopt.ops.families.resampling import resize_request
@@ -32,7 +32,7 @@ _FIRST_OPSET_OF_OPTIONAL_SCALES = 13
 
 
 def worth_gathering(nodes: Iterable[ir.Node], shapes: Shapes, peak_bytes: int) -> list[ir.Node]:
-    """Those that enlarge with no window; and those whose window needs a ratio that may change.
+    """The Resizes to restate: those with no window, and those whose ratio may change.
 
     The latter lose their saving at other sizes, but let one loop span a pyramid. They are restated
     if their sources are cheap to hold whole: all or none, as one failed guard is enough.
@@ -86,7 +86,7 @@ def _first_axis(node: ir.Node, shapes: Shapes) -> int:
 
 def gather_rows(model: ir.Model, shapes: Shapes, node: ir.Node, device: str = "cpu") -> None:
     outer, source, old = Builder(model), node.inputs[0], node.outputs[0]
-    assert source is not None and node.graph is not None
+    assert source is not None
     resizer, edges = _Resizer(outer, shapes, node), Edges(outer, shapes, device)
     is_half = shapes.dtype(source) == ir.DataType.FLOAT16
     if is_half:
@@ -95,10 +95,7 @@ def gather_rows(model: ir.Model, shapes: Shapes, node: ir.Node, device: str = "c
     if is_half:
         result = outer.op("Cast", result, to=int(ir.DataType.FLOAT16))
         result = edges.handed(outer, old, result, *old.consumers())
-    node.graph.insert_after(node, outer.nodes)
-    shapes.record(result, shapes.fact(old))
-    replace_value(old, result)
-    remove_unused([*outer.nodes, node])
+    replace_node(node, outer, result, shapes=shapes)
 
 
 class _Resizer:
@@ -136,7 +133,7 @@ class _Resizer:
     def _resize(
         self, value: ir.Value, sizes: Iterable[Dim | int], scales: Iterable[float], **more: Any
     ) -> ir.Value:
-        """By sizes or by scales, as the node does."""
+        """A Resize by sizes or by scales, as the original is."""
         is_optional = self._builder.opset >= _FIRST_OPSET_OF_OPTIONAL_SCALES
         none = None if is_optional else self._builder.constant([], np.float32)
         by_scales = [self._builder.constant(list(scales), np.float32)]
@@ -144,7 +141,7 @@ class _Resizer:
         return self._op("Resize", value, none, *request, **self._attributes | more)
 
     def _probe(self, signals: ir.Value, count: int, axis: int, **more: Any) -> ir.Value:
-        """So many signals along the axis, resized. Their width doubles, so it is never a copy."""
+        """`count` signals, resized along the axis. Their width doubles, so it is never a copy."""
         builder, scales = self._builder, [1, 1, self._scales.get(axis, 1), 2]
         columns = builder.unsqueeze(signals, [0, 3])
         columns = self._resize(columns, [1, count, self._after[axis], 2], scales, **more)
@@ -156,7 +153,8 @@ class _Resizer:
         return self._op("Cast", self._builder.squeeze(rows, [0]), to=int(ir.DataType.INT64))
 
     def _mixed(self, source: ir.Value, axis: int) -> ir.Value:
-        """Of neighbouring rows, one has each remainder. A comb for each picks out its weight."""
+        """The source resized along one axis, as a weighted sum of gathered rows."""
+        # Of neighbouring rows, one has each remainder. A comb for each picks out its weight.
         builder, op, taps, length = self._builder, self._op, self._taps, self._before[axis]
         positions = builder.range(0, self._after[axis])
 
@@ -193,4 +191,4 @@ class _Resizer:
             if trailing := range(1, len(self._after) - axis):
                 weight = builder.unsqueeze(weight, trailing)
             terms.append(op("Mul", op("Gather", source, row, axis=axis), weight))
-        return functools.reduce(functools.partial(op, "Add"), terms)
+        return builder.fold("Add", terms)

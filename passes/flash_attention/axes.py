@@ -14,10 +14,8 @@ from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.dims import ONE, Dim, product
 from onnx_memopt.ops.facts import Dims, Shapes
 from onnx_memopt.ops.families import has_trait
-from onnx_memopt.ops.nodes import attribute, operator_name
+from onnx_memopt.ops.nodes import FIRST_OPSET_OF_ALLOWZERO, attribute, operator_name
 from onnx_memopt.ops.record import Trait
-
-_FIRST_OPSET_OF_ALLOWZERO = 14
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ Layout: TypeAlias = tuple[tuple[Label, ...], ...]
 
 
 def layout_of(*axes: Iterable[Label]) -> Layout:
-    """A factor of one element has no place, so it is left out."""
+    """A layout of these axes, without the factors of one element."""
     return tuple(tuple(label for label in axis if label.length != ONE) for axis in axes)
 
 
@@ -80,7 +78,7 @@ def _stages(source: Layout, target: Layout) -> Iterator[tuple[Layout, Layout, Se
 
 def can_rearrange(source: Layout, target: Layout, opset: int) -> bool:
     """In an old opset a length of zero copies the input's, which must then be zero as well."""
-    return opset >= _FIRST_OPSET_OF_ALLOWZERO or all(
+    return opset >= FIRST_OPSET_OF_ALLOWZERO or all(
         wanted.value or (given is not None and given.divided_exactly(wanted) is not None)
         for before, after, order in _stages(source, target)
         for given, wanted in itertools.zip_longest(dims_of(before), dims_of(after))
@@ -89,7 +87,7 @@ def can_rearrange(source: Layout, target: Layout, opset: int) -> bool:
 
 
 def rearranged(builder: Builder, value: ir.Value, source: Layout, target: Layout) -> ir.Value:
-    exact = {"allowzero": 1} if builder.opset >= _FIRST_OPSET_OF_ALLOWZERO else {}
+    exact = {"allowzero": 1} if builder.opset >= FIRST_OPSET_OF_ALLOWZERO else {}
     for _, after, order in _stages(source, target):
         if order:
             value = builder.op("Transpose", value, perm=order)

@@ -20,12 +20,12 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def _heads(found: Attention) -> list[axes.Label]:
-    """Their number is an attribute. Where it is not fixed, they count as more of the batch."""
+    """The factor that counts the heads, if its length is fixed. Otherwise it joins the batch."""
     return [label for label in found.batch[1:][-1:] if label.length.value]
 
 
 def _layouts(found: Attention) -> list[axes.Layout]:
-    """Of the operator's queries, keys, values and result."""
+    """The layouts of the operator's queries, keys, values and result."""
     heads = _heads(found)
     batch = [label for label in found.batch if label not in heads]
     return [

@@ -8,12 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from onnx_memopt.graph.dependencies import origin
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import copies_elements
 from onnx_memopt.ops.nodes import attribute, operator_name
-from onnx_memopt.ops.record import Trait
 
-_COPYING = frozenset({"Expand", "Gather", "Identity", "Slice", "Tile", "Transpose"})
 _LOGIC: dict[str, Callable[..., float]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -26,18 +25,9 @@ _LOGIC: dict[str, Callable[..., float]] = {
 }
 
 
-def _origin(value: ir.Value | None) -> ir.Value | None:
-    """The tensor that all the elements are copies from."""
-    while value is not None and (maker := value.producer()) is not None:
-        if operator_name(maker) not in _COPYING and not has_trait(maker, Trait.VIEW):
-            break
-        value = maker.inputs[0]
-    return value
-
-
 def only_element(value: ir.Value | None, shapes: Shapes) -> float | None:
     """The number that every element is in every run, if that can be shown."""
-    value = _origin(value)
+    value = origin(value, copies_elements)
     if (constant := shapes.constant(value)) is not None:
         return float(constant.flat[0]) if len(np.unique(constant)) == 1 else None
     if value is None or (node := value.producer()) is None:
@@ -65,7 +55,7 @@ def only_element(value: ir.Value | None, shapes: Shapes) -> float | None:
 
 def _counts_up_from(comparison: ir.Node, shapes: Shapes) -> bool:
     """Whether the left side is a Range that rises from at least the right side."""
-    left = _origin(comparison.inputs[0])
+    left = origin(comparison.inputs[0], copies_elements)
     if left is None or (counter := left.producer()) is None or operator_name(counter) != "Range":
         return False
     sources = (counter.inputs[0], counter.inputs[2], comparison.inputs[1])

@@ -16,13 +16,12 @@ from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.dims import ONE, dim
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families.products import product_terms
-from onnx_memopt.ops.nodes import attribute, is_used, operator_name
+from onnx_memopt.ops.nodes import attribute, is_used, operator_name, softmax_axes
 from onnx_memopt.passes.flash_attention.axes import Label, Layout, carried, dims_of, layout_of
 from onnx_memopt.passes.flash_attention.masks import only_element
 
 ANCHORS = ("Softmax", "Attention")
 """Each match begins at one of these."""
-_FIRST_OPSET_OF_ONE_AXIS = 13
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Attention:
 
 
 def attention_at(node: ir.Node, shapes: Shapes) -> Attention | None:
-    """With the nodes around it that only scale or rearrange."""
+    """The attention at this node, with the nodes around it that only scale or rearrange."""
     name = operator_name(node)
     if name not in ANCHORS or shapes.dtype(node.inputs[0]) != ir.DataType.FLOAT:
         return None
@@ -58,7 +57,7 @@ def attention_at(node: ir.Node, shapes: Shapes) -> Attention | None:
 
 
 def _readers(value: ir.Value) -> list[ir.Node]:
-    """Of its elements; none if the value leaves its graph."""
+    """The nodes that read the value's elements; none if the value leaves its graph."""
     readers = [use.node for use in value.uses() if reads_bytes(use.node)]
     stays = not value.is_graph_output() and all(node.graph is value.graph for node in readers)
     return readers if stays else []
@@ -110,9 +109,8 @@ def _spelled_out(softmax: ir.Node, shapes: Shapes) -> Attention | None:
             break
         shares, is_guarded = nodes[-1].outputs[0], is_guarded or bool(guard)
 
-    rank, is_old = len(shapes.dims(scores) or ()), shapes.opset < _FIRST_OPSET_OF_ONE_AXIS
-    axis = attribute(softmax, "axis", 1 if is_old else -1) % max(rank, 1)
-    if is_old and axis != rank - 1:  # it normalises over all the later axes too
+    axis, *later = softmax_axes(softmax, shapes.opset, len(shapes.dims(scores) or ()) or 1)
+    if later:
         return None
     found = _by_factors(nodes, nodes[-1].inputs.index(shares), axis, shapes)
     scale *= attribute(first, "alpha", 1.0)

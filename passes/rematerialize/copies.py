@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.emit.gates import gate
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.dependencies import inner_nodes
 from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.schedule.anchors import anchor_value, impose
@@ -35,7 +35,7 @@ def write_replay(
             rewiring += [
                 (reader, index, newest[value])
                 for node in nodes
-                for reader in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
+                for reader in (node, *inner_nodes(node))
                 for index, value in enumerate(reader.inputs)
                 if value in newest
             ]

@@ -29,7 +29,7 @@ __all__ = ["SchedulePass"]
 
 
 @dataclass(frozen=True)
-class Schedule:
+class AnchoredOrder:
     """An order for one graph, and the values to anchor so that the runtime keeps to it."""
 
     order: list[ir.Node]
@@ -39,7 +39,7 @@ class Schedule:
 
 def plan_schedule(
     timeline: Timeline, shapes: Shapes, device: str, least_gain_bytes: float
-) -> Schedule | None:
+) -> AnchoredOrder | None:
     """The best order that was found, if it gains that much and can be forced."""
     scope = read_scope(timeline, shapes, device)
     most_bytes = scope.present_bytes - least_gain_bytes
@@ -54,7 +54,7 @@ def plan_schedule(
     if anchoring is None:
         return None
     anchored = [anchor_value(last_nodes[block], shapes) for block in anchoring.few_anchors()]
-    return Schedule(
+    return AnchoredOrder(
         [node for block in order for node in scope.groups[block]],
         [value for value in anchored if value is not None],
         peak,
@@ -84,7 +84,7 @@ class SchedulePass(SearchPass):
 def _reorder(
     analysed: AnalysedModel, timeline: Timeline, least_gain_bytes: float
 ) -> tuple[Timeline, list[int]]:
-    """Bodies first. Returns the new timeline, and the anchors in each graph that changed."""
+    """Reorder the bodies, then the graph. Returns its timeline, and the anchors of each change."""
     graph, shapes, device = timeline.graph, analysed.shapes, analysed.goal.device
     counts = [
         count

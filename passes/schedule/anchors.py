@@ -15,16 +15,15 @@ from onnx_memopt.emit.gates import has_size
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import is_used, operator_name
+from onnx_memopt.ops.kinds import is_size
+from onnx_memopt.ops.nodes import is_used
+from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.solvers.dataflow import Dataflow
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 
-_SPARED_SHARE = 0.01
-"""Of the peak: an anchor that saves less is not worth the fusions that it might block."""
-
 
 def is_anchor(node: ir.Node) -> bool:
-    return node.op_type == "Size" and operator_name(node) == "Size" and not is_used(node.outputs[0])
+    return is_size(node) and not is_used(node.outputs[0])
 
 
 def are_anchors_sound(graph: ir.Graph) -> bool:
@@ -53,7 +52,8 @@ def plan_anchors(
     barred: Collection[int] = range(len(order))
     if not any(_escapes_anchor(v, shapes, device) for node in last_nodes for v in node.outputs):
         barred = {b for b in order if anchor_value(last_nodes[b], shapes) is None}
-    anchoring = Anchoring(flow, order, int(peak_bytes * (1 + _SPARED_SHARE)), barred)
+    # An anchor that saves less than can be measured is not worth the fusions that it might block.
+    anchoring = Anchoring(flow, order, int(peak_bytes * (1 + RESOLUTION)), barred)
     return anchoring if anchoring.is_possible() else None
 
 

@@ -11,8 +11,8 @@ from onnx_memopt.emit.gates import can_gate
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.aliasing import runtime_reuse
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.families import is_repeatable
 from onnx_memopt.ops.nodes import operand, reads_quantised_matrix
-from onnx_memopt.ops.purity import is_repeatable
 from onnx_memopt.passes.schedule.anchors import are_anchors_sound, is_anchor
 from onnx_memopt.solvers.dataflow import Dataflow, Step, peak_bytes
 from onnx_memopt.solvers.ordering import best_order
@@ -41,7 +41,7 @@ class Scope:
 
 
 def read_scope(timeline: Timeline, shapes: Shapes, device: str) -> Scope:
-    """Leaves out what the runtime folds, and the anchors of an earlier order."""
+    """The graph as a dataflow, without what the runtime folds and without old anchors."""
     nodes = [
         node
         for node in timeline.graph

@@ -10,18 +10,18 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import drop_unproven_sizes
+from onnx_memopt.graph.roles import Role, has_role
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name, reads_quantised_matrix
 from onnx_memopt.passes.base import MemoryPass
 from onnx_memopt.passes.shrink_memory import prices
 from onnx_memopt.passes.shrink_memory.groups import apply_groups
-from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH
 from onnx_memopt.passes.shrink_memory.kernels import plan_groups
 from onnx_memopt.passes.shrink_memory.loop_view import LOOPS
 from onnx_memopt.passes.shrink_memory.masked import plan_shrinking
 from onnx_memopt.passes.shrink_memory.shrink import apply_shrinking
-from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence, describe
 from onnx_memopt.passes.shrink_memory.trace import Trace, has_lengths
 
 __all__ = ["ShrinkMemoryPass"]
@@ -44,7 +44,7 @@ class ShrinkMemoryPass(MemoryPass):
                 continue
             shapes = shapes or infer_shapes(model, goal.sizes)
             try:
-                note = _rewrite(model, Site(node, node.graph, shapes), goal)
+                note = _rewrite(model, Recurrence(node, node.graph, shapes), goal)
             except DeclinedError as reason:
                 self.notes.append(f"left {describe(node)} as it is: {reason}")
                 continue
@@ -57,21 +57,20 @@ class ShrinkMemoryPass(MemoryPass):
 
 
 def _recurrences(graph: ir.Graph) -> list[ir.Node]:
-    """Those of inner scopes first, each scope in order."""
-    if (graph.name or "").startswith(OWN_GRAPH):
-        return []
-    inner = [found for node in graph for body in subgraphs(node) for found in _recurrences(body)]
+    """The recurrences that are not rewritten yet: inner scopes first, each scope in order."""
+    holders = (node for node in graph if not has_role(node, Role.SHRUNK))
+    inner = [found for node in holders for body in subgraphs(node) for found in _recurrences(body)]
     return inner + [node for node in graph if has_lengths(node) or operator_name(node) in LOOPS]
 
 
-def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
+def _rewrite(model: ir.Model, site: Recurrence, goal: Goal) -> str | None:
     """Rewrite one recurrence and say how. None for a loop that has no masked state."""
     label = describe(site.node)
     if has_lengths(site.node):
         groups = plan_groups(site)
-        _check(site, goal, groups.trace, groups.rows, prices.fewest_rows(goal))
+        _check(site, goal, groups.trace, groups.rows, prices.fewest_rows(goal.device))
         drop_unproven_sizes(model.graph, site.shapes)
-        apply_groups(model, groups, prices.fewest_rows(goal), prices.row_scale(goal))
+        apply_groups(model, groups, goal.device)
         others = len(groups.kernels) - 1
         layers = f"{label} and {others} more" if others else label
         return f"{layers}: rows run in groups of similar length"
@@ -85,7 +84,7 @@ def _rewrite(model: ir.Model, site: Site, goal: Goal) -> str | None:
     return f"{label}: above {fewest_rows} rows, each step computes only those still running"
 
 
-def _check(site: Site, goal: Goal, trace: Trace, rows: Dim, fewest_rows: int) -> None:
+def _check(site: Recurrence, goal: Goal, trace: Trace, rows: Dim, fewest_rows: int) -> None:
     if goal.flat:
         raise DeclinedError("the rewrite needs loops, which --flat forbids")
     for route in trace.routes:

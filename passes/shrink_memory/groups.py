@@ -5,51 +5,52 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import remove_unused
+from onnx_memopt.graph.editing import declare_shape, remove_unused
+from onnx_memopt.graph.roles import Role, set_role
 from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
+from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT
 from onnx_memopt.ops.nodes import is_used
-from onnx_memopt.passes.shrink_memory.guarded import OWN_GRAPH, GuardedRewrite, declare
+from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite
 from onnx_memopt.passes.shrink_memory.kernels import Grouping, hidden_size, lengths_source
 from onnx_memopt.passes.shrink_memory.packing import packed_weights
+from onnx_memopt.passes.shrink_memory.prices import fewest_rows
 from onnx_memopt.passes.shrink_memory.rank_table import (
     RankTable,
     build_rank_table,
     place_of_each_row,
 )
 from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
-from onnx_memopt.passes.shrink_memory.routes import LENGTHS_INPUT, Indices, Pick, Route, rows_at
-from onnx_memopt.passes.shrink_memory.trace import has_lengths
-from onnx_memopt.units import MIB
+from onnx_memopt.passes.shrink_memory.routes import Indices, Pick, Route, rows_at
+from onnx_memopt.passes.shrink_memory.trace import FEWEST_ROWS_OF_A_PRODUCT, has_lengths
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 
 _INT64 = ir.DataType.INT64
-# A step needs this many rows, and this many elements of state, to run at the speed of a full batch.
 _FULL_SPEED_ROWS = 128
-_FULL_SPEED_ELEMENTS = 16384
-_SMALLEST_SHARE = 8
-"""Groups of a ragged batch are down to this many times smaller: the skipped steps pay for it."""
-_MOST_BYTES_PACKED_TWICE = 2 * MIB
+"""A step of this many rows, each at least as wide, runs at the speed of a full batch."""
+_MOST_BYTES_PACKED_TWICE = LEAST_GAIN_BYTES
 """A fallback spares small batches the sorting, but packs the weights once more. Larger layers
 hardly notice the sorting, and get a fallback only if some input needs one."""
 
 
-def apply_groups(model: ir.Model, plan: Grouping, fewest_rows: int, row_scale: int) -> None:
-    """Batches of up to `fewest_rows` run as before. Groups are `row_scale` times a CPU's."""
+def apply_groups(model: ir.Model, plan: Grouping, device: str) -> None:
+    """Replace the kernels by a Scan over groups of rows. Small batches may run as before."""
     site, rows = plan.site, plan.rows
     rewrite = GuardedRewrite(model, site, plan.trace, list(plan.results))
     builder = rewrite.shrunk
     lengths = _lengths_by_result_row(builder, plan)
     if plan.guards or _packed_bytes(plan) <= _MOST_BYTES_PACKED_TWICE:
-        rewrite.require_above(rows, fewest_rows)
+        rewrite.require_above(rows, fewest_rows(device))
         rewrite.require_equal([*plan.guards, *plan.operand_rows])
     elif plan.operand_rows:
         # Operands of different batch sizes must stay an error.
         apart = sum(((a - b) * (a - b) for a, b in dict.fromkeys(plan.operand_rows)), ZERO)
         zero_or_error = builder.op("Gather", builder.constant([0]), builder.dim(apart))
         lengths = builder.op("Add", lengths, zero_or_error)
-    table = build_rank_table(builder, lengths, rows, _group_rows(builder, plan, row_scale))
+    table = build_rank_table(builder, lengths, rows, _group_rows(builder, plan, device))
     body = _group_body(builder.nested(), plan, table.block_rows)
     scanned = [table.blocks, _skipped_steps(builder, plan, lengths, table)]
     stacks = builder.ops("Scan", scanned, len(plan.results), body=body, num_scan_inputs=2)
+    set_role(stacks[0].producer(), Role.SHRUNK)
     places = place_of_each_row(builder, table, rows)
     outputs = []
     for (value, axis), stack in zip(plan.results.items(), stacks, strict=True):
@@ -75,11 +76,13 @@ def _lengths_by_result_row(builder: Builder, plan: Grouping) -> ir.Value:
     return builder.op("Cast", ordered, to=_INT64)
 
 
-def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
+def _group_rows(builder: Builder, plan: Grouping, device: str) -> Dim:
     """The rows of a group, by the square of how much of the padded batch is real."""
     site = plan.site
     width = max(1, *(hidden_size(site, node) for node in plan.kernels))
-    most = row_scale * max(_FULL_SPEED_ROWS, _FULL_SPEED_ELEMENTS // width)
+    scale = fewest_rows(device) // fewest_rows("cpu")
+    most = scale * max(_FULL_SPEED_ROWS, _FULL_SPEED_ROWS**2 // width)
+    least = most * FEWEST_ROWS_OF_A_PRODUCT // _FULL_SPEED_ROWS
     # Sample inputs tell the analysis the sum of the lengths only from before they are sorted.
     lengths = lengths_source(site.node, may_sort=True)
     if site.shapes.dtype(lengths) != _INT64:
@@ -87,7 +90,7 @@ def _group_rows(builder: Builder, plan: Grouping, row_scale: int) -> Dim:
     real_steps = builder.named(builder.reshape(builder.op("ReduceSum", lengths), [1]))
     share = builder.named(real_steps * most // (plan.rows * plan.steps[site.node]))
     rows = builder.named(share * share // most)
-    return builder.named(minimum(maximum(rows, most // _SMALLEST_SHARE), most))
+    return builder.named(minimum(maximum(rows, least), most))
 
 
 def _skipped_steps(
@@ -119,9 +122,8 @@ def _group_body(builder: Builder, plan: Grouping, group_rows: Dim) -> ir.Graph:
         for value, axis in plan.results.items()
     ]
     body = builder.graph([rows, skipped], results)
-    body.name = builder.name(OWN_GRAPH)
     for value, result in zip(plan.results, body.outputs, strict=True):
-        declare(result, site.shapes.dtype(value), len(site.dims(value)))
+        declare_shape(result, site.shapes.dtype(value), [None] * len(site.dims(value)))  # for Scan
     remove_unused(padded)
     return body
 

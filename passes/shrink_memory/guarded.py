@@ -6,39 +6,29 @@ broadcast, and where the batch is too small to gain.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.dependencies import captured, reads, subgraphs
-from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.graph.dependencies import captured, inner_nodes, reads
+from onnx_memopt.graph.editing import copy_node, redirect, remove_unused, replace_value
+from onnx_memopt.graph.roles import Role, set_role
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.kinds import is_opaque_zero
 from onnx_memopt.passes.shrink_memory.packing import keep_weights_packed
 from onnx_memopt.passes.shrink_memory.replica import stated_value
-from onnx_memopt.passes.shrink_memory.site import Site
+from onnx_memopt.passes.shrink_memory.site import Recurrence
 from onnx_memopt.passes.shrink_memory.trace import Trace
-
-OWN_GRAPH = "shrink_memory"
-"""The names of the graphs that this pass makes start so, and it does not rewrite them again."""
-
-
-def declare(value: ir.Value, dtype: ir.DataType | None, rank: int) -> ir.Value:
-    """State a body output's rank, without which the runtime's Scan refuses it."""
-    if dtype is not None:
-        value.type = ir.TensorType(dtype)
-    value.shape = ir.Shape([None] * rank)
-    return value
 
 
 class GuardedRewrite:
     """Collects the two branches that replace `results`, and swaps them in."""
 
     def __init__(
-        self, model: ir.Model, site: Site, trace: Trace, results: Sequence[ir.Value]
+        self, model: ir.Model, site: Recurrence, trace: Trace, results: Sequence[ir.Value]
     ) -> None:
         self.outer = Builder(model)
         self.shrunk = self.outer.nested()
@@ -73,9 +63,9 @@ class GuardedRewrite:
         if is_loop:  # its body now belongs to the fallback
             site.graph.remove(site.node, safe=True)
         keep_weights_packed(self.outer.model, site.shapes, site.graph, nodes)
-        made = [n for node in nodes for body in subgraphs(node) for n in body.all_nodes()]
-        # An unread SequenceLength is what keeps a body free of memory patterns.
-        remove_unused([*self._stale, *(n for n in nodes + made if n.op_type != "SequenceLength")])
+        made = [inner for node in nodes for inner in inner_nodes(node)]
+        # An unread opaque zero is what keeps a body free of memory patterns.
+        remove_unused([*self._stale, *(n for n in nodes + made if not is_opaque_zero(n))])
         self._shield_captures(nodes)
         site.graph.sort()
 
@@ -85,24 +75,24 @@ class GuardedRewrite:
         edges = Edges(builder, self._site.shapes, "cpu")
         values = dict.fromkeys(v for node in nodes for v in captured(node) if v.graph is graph)
         shields = {value: edges.capturable(value) for value in values}
-        for body in (body for node in nodes for body in subgraphs(node)):
-            _redirect(body, shields)
+        redirect((inner for node in nodes for inner in inner_nodes(node)), shields)
         graph.extend(builder.nodes)
 
     def _choose(self, outputs: Sequence[ir.Value]) -> Sequence[ir.Value]:
         self.shrunk.without_memory_pattern()
         # The runtime inlines the branch of an If whose condition is constant.
         tests = self._tests or [self.outer.constant(True, bool)]
-        condition = functools.reduce(functools.partial(self.outer.op, "And"), tests)
+        condition = self.outer.fold("And", tests)
         branches = {
             "then_branch": self._branch(self.shrunk, outputs),
             "else_branch": self._fallback(),
         }
-        return self.outer.ops("If", [condition], len(outputs), **branches)
+        results = self.outer.ops("If", [condition], len(outputs), **branches)
+        set_role(results[0].producer(), Role.SHRUNK)
+        return results
 
     def _branch(self, builder: Builder, outputs: Sequence[ir.Value]) -> ir.Graph:
         branch = builder.graph([], outputs)
-        branch.name = builder.name(OWN_GRAPH)
         for old, new in zip(self._results, branch.outputs, strict=True):
             dtype = self._site.shapes.dtype(old)
             new.type = old.type or (None if dtype is None else ir.TensorType(dtype))
@@ -113,8 +103,7 @@ class GuardedRewrite:
         copies: dict[ir.Value, ir.Value] = {}
         for node in dict.fromkeys([*self._moved, self._site.node]):
             copy = copy_node(builder, node, [v and copies.get(v, v) for v in node.inputs])
-            for body in subgraphs(node):
-                _redirect(body, copies)
+            redirect(inner_nodes(node), copies)
             copies.update(zip(node.outputs, copy.outputs, strict=True))
         return self._branch(builder, [copies[value] for value in self._results])
 
@@ -136,10 +125,3 @@ class GuardedRewrite:
                 site.graph.insert_before(node, builder.nodes)
                 replace_value(node.outputs[0], value)
         return list(affected)
-
-
-def _redirect(body: ir.Graph, copies: Mapping[ir.Value, ir.Value]) -> None:
-    for node in body.all_nodes():
-        for index, value in enumerate(node.inputs):
-            if value is not None and value in copies:
-                node.replace_input_with(index, copies[value])

@@ -10,26 +10,24 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT, OUTPUT_BATCH_AXES
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
 from onnx_memopt.passes.shrink_memory.routes import (
-    LENGTHS_INPUT,
-    ROW_AXIS_OF_RECURRENT_OUTPUT,
     recurrent_route,
     reordering,
     route_back,
     row_factor,
     rows_at,
 )
-from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence
 from onnx_memopt.passes.shrink_memory.trace import Trace, has_lengths, trace_back
+from onnx_memopt.search.cost import RESOLUTION
 
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-_NEGLIGIBLE_SHARE = 1 / 32
-"""Results below this share of one kernel's per-step output are not worth shrinking further."""
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _RowAxis:
     """Where a value that follows from the kernels has their rows."""
 
     axis: int
@@ -41,7 +39,7 @@ class _Rows:
 class Grouping:
     """Kernels that share their lengths, and the nodes that join them."""
 
-    site: Site
+    site: Recurrence
     kernels: list[ir.Node]
     results: dict[ir.Value, int]
     """The values that the rest of the graph reads, with their row axes."""
@@ -56,7 +54,7 @@ class Grouping:
     """Sizes that the kernels themselves need to be equal."""
 
 
-def plan_groups(site: Site) -> Grouping:
+def plan_groups(site: Recurrence) -> Grouping:
     """Decide how to run the kernel at `site` by groups of rows. Changes nothing."""
     _check_kernel(site, site.node)
     members, found, outside = _followers(site)
@@ -86,7 +84,7 @@ def plan_groups(site: Site) -> Grouping:
     return Grouping(site, kernels, axes, tables, rows[0], steps, trace, guards, operand_rows)
 
 
-def _check_kernel(site: Site, node: ir.Node) -> tuple[Dim, list[Guard]]:
+def _check_kernel(site: Recurrence, node: ir.Node) -> tuple[Dim, list[Guard]]:
     """The kernel's number of steps, and the sizes that it needs to be equal."""
     if attribute(node, "layout"):
         raise DeclinedError("its batch axis comes first, which the runtime does not support")
@@ -113,10 +111,10 @@ def lengths_source(node: ir.Node, *, may_sort: bool = False) -> ir.Value:
     return value
 
 
-def _followers(site: Site) -> tuple[list[ir.Node], dict[ir.Value, _Rows], set[ir.Value]]:
+def _followers(site: Recurrence) -> tuple[list[ir.Node], dict[ir.Value, _RowAxis], set[ir.Value]]:
     """All nodes from the kernel on that keep its rows apart, and the values that others read."""
     members: list[ir.Node] = []
-    found: dict[ir.Value, _Rows] = {}
+    found: dict[ir.Value, _RowAxis] = {}
     outside = set(site.graph.outputs)
     mixed: set[ir.Value] = set()
     for node in site.cone(site.graph, site.graph.outputs)[0]:
@@ -132,7 +130,9 @@ def _followers(site: Site) -> tuple[list[ir.Node], dict[ir.Value, _Rows], set[ir
     return members, found, outside
 
 
-def _joined(site: Site, node: ir.Node, found: dict[ir.Value, _Rows]) -> dict[ir.Value, _Rows]:
+def _joined(
+    site: Recurrence, node: ir.Node, found: dict[ir.Value, _RowAxis]
+) -> dict[ir.Value, _RowAxis]:
     """Where the node's outputs have the rows. Empty if the node cannot run on some rows alone."""
     given = {i: found[value] for i, value in enumerate(node.inputs) if value and value in found}
     if has_lengths(node):
@@ -156,22 +156,28 @@ def _joined(site: Site, node: ir.Node, found: dict[ir.Value, _Rows]) -> dict[ir.
     return joined if is_sized else {}
 
 
-def _joined_kernel(site: Site, node: ir.Node, given: dict[int, _Rows]) -> dict[ir.Value, _Rows]:
+def _joined_kernel(
+    site: Recurrence, node: ir.Node, given: dict[int, _RowAxis]
+) -> dict[ir.Value, _RowAxis]:
     wanted = recurrent_route(node, rows_at(0)[0]).inputs
     if lengths_source(node) is not lengths_source(site.node) or any(
-        not wanted[index] or rows != _Rows(wanted[index][0].axis) for index, rows in given.items()
+        not wanted[index] or rows != _RowAxis(wanted[index][0].axis)
+        for index, rows in given.items()
     ):
         return {}
     try:
         _check_kernel(site, node)
     except DeclinedError:
         return {}
-    axes = zip(node.outputs, ROW_AXIS_OF_RECURRENT_OUTPUT, strict=False)
-    return {value: _Rows(axis) for value, axis in axes if is_used(value)}
+    axes = zip(node.outputs, OUTPUT_BATCH_AXES, strict=False)
+    return {value: _RowAxis(axis) for value, axis in axes if is_used(value)}
 
 
 def _best_cut(
-    site: Site, members: list[ir.Node], found: dict[ir.Value, _Rows], outside: set[ir.Value]
+    site: Recurrence,
+    members: list[ir.Node],
+    found: dict[ir.Value, _RowAxis],
+    outside: set[ir.Value],
 ) -> tuple[list[ir.Node], list[ir.Value]]:
     """The leading members that hold the most kernels and hand on the fewest bytes, and those."""
     last_use: dict[ir.Value | None, float] = {
@@ -193,12 +199,13 @@ def _best_cut(
 
     cuts = [cut for cut in cuts if cut[0] == cuts[-1][0]]
     steps, rows = (size.hint or 0 for size in site.dims(site.node.inputs[0])[:2])
-    slack_bytes = _NEGLIGIBLE_SHARE * steps * rows * hidden_size(site, site.node) * 4
+    # Results that are negligible beside one kernel's per-step output need not shrink further.
+    slack_bytes = RESOLUTION * steps * rows * hidden_size(site, site.node) * 4
     enough_bytes = min(cut[1] for cut in cuts) + slack_bytes
     end = next(position for _, size, position in cuts if size <= enough_bytes)
     made = [value for node in members[: end + 1] for value in node.outputs if value in found]
     return members[: end + 1], [value for value in made if last_use.get(value, -1) > end]
 
 
-def hidden_size(site: Site, node: ir.Node) -> int:
+def hidden_size(site: Recurrence, node: ir.Node) -> int:
     return attribute(node, "hidden_size") or (site.shapes.concrete(node.inputs[2]) or (1,))[-1]

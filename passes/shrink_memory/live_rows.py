@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,11 +12,12 @@ from onnx_memopt.passes.shrink_memory.masked import Shrinking, control_cone
 from onnx_memopt.passes.shrink_memory.masks import Mask
 from onnx_memopt.passes.shrink_memory.rank_table import RankTable, build_rank_table
 from onnx_memopt.passes.shrink_memory.steps import loop_inputs, state_input, step_replica
+from onnx_memopt.search.cost import RESOLUTION
 
 _INT64, _BOOL = ir.DataType.INT64, ir.DataType.BOOL
 # Rows leave in blocks, so that shapes change a few times and not at every step.
-_MOST_BLOCKS = 32
-_FEWEST_ROWS_OF_A_BLOCK = 2
+_MOST_BLOCKS = round(1 / RESOLUTION)
+_FEWEST_ROWS_OF_A_BLOCK = 2  # a product of two rows takes only 1.1 times as long as one of one
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class LiveRows:
 
 
 def count_live_rows(builder: Builder, plan: Shrinking) -> LiveRows:
-    """Each row is live from its first unmasked step to its last, so any mask is handled."""
+    """The live rows of each step. A row is live from its first unmasked step to its last."""
     steps, first, end = _spans(builder, plan)
     most_rows = builder.named(maximum(ceil_div(plan.rows, _MOST_BLOCKS), _FEWEST_ROWS_OF_A_BLOCK))
     table = build_rank_table(builder, builder.op("Sub", end, first), plan.rows, most_rows)
@@ -57,9 +57,7 @@ def _spans(builder: Builder, plan: Shrinking) -> tuple[Dim, ir.Value, ir.Value]:
 
     running = [_is_running(inner, plan, mask, replica.whole(mask.value)) for mask in plan.masks]
     done = inner.op("Add", carried[0], inner.constant([1]))
-    end = inner.op(
-        "Where", functools.reduce(functools.partial(inner.op, "Or"), running), done, carried[2]
-    )
+    end = inner.op("Where", inner.fold("Or", running), done, carried[2])
     is_waiting = inner.op("Less", end, inner.constant(1))
     first = inner.op("Add", carried[1], inner.op("Cast", is_waiting, to=_INT64))
     goes_on = going if loop.condition is None else replica.whole(loop.condition)
@@ -121,4 +119,4 @@ def _any_not_finite(builder: Builder, plan: Shrinking) -> ir.Value:
         if is_input and dtype is not None and dtype.is_floating_point():
             mean = builder.op("ReduceMean", value, keepdims=0)
             flags.append(builder.op("Cast", builder.op("Sub", mean, mean), to=_BOOL))
-    return functools.reduce(functools.partial(builder.op, "Or"), flags)
+    return builder.fold("Or", flags)

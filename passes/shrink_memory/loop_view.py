@@ -1,4 +1,4 @@
-"""One description of Loop and Scan."""
+"""A Loop or a Scan in one form: its states, its per-step outputs and how those are read."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim
-from onnx_memopt.ops.nodes import attribute, is_used, operator_name
+from onnx_memopt.graph.dependencies import origin
+from onnx_memopt.ops.dims import END_OF_AXIS, Dim
+from onnx_memopt.ops.families.layout import squeezed_axes
+from onnx_memopt.ops.families.slicing import slices
+from onnx_memopt.ops.nodes import NotKnownError, attribute, is_used, operator_name
 from onnx_memopt.passes.shrink_memory.routes import Indices, Pick
-from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence
 from onnx_memopt.passes.shrink_memory.trace import Aliases
 
 LOOPS = ("Loop", "Scan")
 
 
 @dataclass(frozen=True)
-class State:
+class LoopState:
     initial: ir.Value
     current: ir.Value
     next: ir.Value
@@ -35,8 +38,8 @@ class StepOutput:
 class LoopView:
     node: ir.Node
     body: ir.Graph
-    states: list[State]
-    constants: list[State]
+    states: list[LoopState]
+    constants: list[LoopState]
     """States that only pass through, as the weights of a TensorFlow loop do."""
     outputs: list[StepOutput]
     """Only those that something reads."""
@@ -50,15 +53,14 @@ class LoopView:
 
 
 def without_identities(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and operator_name(node) == "Identity":
-        source = node.inputs[0]
-        if source is None or source.graph is not value.graph:
-            break
-        value = source
-    return value
+    def is_inner_identity(node: ir.Node) -> bool:
+        source = node.inputs[0] if operator_name(node) == "Identity" else None
+        return source is not None and source.graph is node.graph
+
+    return origin(value, is_inner_identity)
 
 
-def view_loop(site: Site) -> LoopView:
+def view_loop(site: Recurrence) -> LoopView:
     node = site.node
     body: ir.Graph = attribute(node, "body")
     is_loop = node.op_type == "Loop"
@@ -66,7 +68,7 @@ def view_loop(site: Site) -> LoopView:
     count = len(node.inputs) - first_input - attribute(node, "num_scan_inputs", 0)
     columns = (node.inputs[first_input:], body.inputs[first_input:], body.outputs[first_output:])
     carried = [
-        State(initial, current, without_identities(following), final)
+        LoopState(initial, current, without_identities(following), final)
         for initial, current, following, final in zip(*columns, node.outputs[:count], strict=False)
         if initial is not None
     ]
@@ -91,7 +93,7 @@ def view_loop(site: Site) -> LoopView:
 
 
 def _alias_scan_inputs(
-    site: Site,
+    site: Recurrence,
     body: ir.Graph,
     state_count: int,
     aliases: dict[ir.Value, tuple[ir.Value, Pick | None]],
@@ -109,3 +111,43 @@ def _alias_scan_inputs(
         tables = (dims[axis],) if directions[index] else ()
         aliases[body.inputs[state_count + index]] = (source, Pick(axis, Indices.STEP, tables))
     return lengths[0]
+
+
+def last_step_readers(
+    site: Recurrence, loop: LoopView, states: list[LoopState]
+) -> dict[StepOutput, dict[ir.Value, LoopState]]:
+    """The values that equal a final state, for each per-step output that need not be stacked.
+
+    Keras stacks a state over all steps only to pick the last.
+    """
+    by_next = {state.next: state for state in states}
+    found = {}
+    for output in loop.outputs:
+        if output.value not in by_next or output.axis or output.is_reversed:
+            continue
+        try:
+            picked = [_last_step(site, node) for node in output.stacked.consumers()]
+        except NotKnownError:
+            continue
+        values = [value for value in picked if value is not None]
+        if len(values) == len(picked) and not output.stacked.is_graph_output():
+            found[output] = dict.fromkeys(values, by_next[output.value])
+    return found
+
+
+def _last_step(site: Recurrence, node: ir.Node) -> ir.Value | None:
+    """The value in which the node leaves the last step alone. With no steps, that is an error."""
+    shapes, name, result = site.shapes, operator_name(node), node.outputs[0]
+    if name == "Gather":
+        index = shapes.constant(node.inputs[1])
+        is_last = index is not None and index.shape == () and index == -1
+        return result if is_last and attribute(node, "axis", 0) == 0 else None
+    rank = len(shapes.dims(node.inputs[0]) or ())
+    if name != "Slice" or not rank or result.is_graph_output() or len(result.consumers()) != 1:
+        return None
+    named, squeeze = slices(node, shapes, rank), result.consumers()[0]
+    bounds = named.get(0)
+    if len(named) != 1 or bounds is None or operator_name(squeeze) != "Squeeze":
+        return None
+    is_last = bounds[0] == -1 and (bounds[1].value or 0) >= END_OF_AXIS and bounds[2] == 1
+    return squeeze.outputs[0] if is_last and squeezed_axes(squeeze, shapes, rank) == [0] else None

@@ -9,13 +9,18 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
+from onnx_memopt.ops.families import is_repeatable
 from onnx_memopt.ops.nodes import is_used
-from onnx_memopt.ops.purity import is_repeatable
-from onnx_memopt.passes.shrink_memory.last_step import last_step_readers
-from onnx_memopt.passes.shrink_memory.loop_view import LoopView, State, StepOutput, view_loop
+from onnx_memopt.passes.shrink_memory.loop_view import (
+    LoopState,
+    LoopView,
+    StepOutput,
+    last_step_readers,
+    view_loop,
+)
 from onnx_memopt.passes.shrink_memory.masks import Mask, MaskReader, Settled
 from onnx_memopt.passes.shrink_memory.routes import rows_at
-from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence, describe
 from onnx_memopt.passes.shrink_memory.trace import Trace, trace_back
 
 
@@ -29,15 +34,15 @@ class Rejoin:
 
 @dataclass(frozen=True)
 class Shrinking:
-    site: Site
+    site: Recurrence
     loop: LoopView
-    masked: list[State]
+    masked: list[LoopState]
     rejoins: dict[ir.Value, Rejoin]
     """The next value of each masked state, and the masked values that outputs are made from."""
     masks: list[Mask]
     """A row is finished at a step if all of them say so."""
     outputs: list[StepOutput]
-    last_step_readers: dict[ir.Value, State]
+    last_step_readers: dict[ir.Value, LoopState]
     """Values that pick the last step of a stacked state, and so equal its final value."""
     rows: Dim
     trace: Trace
@@ -46,7 +51,7 @@ class Shrinking:
     """Whether each step must hand on something for finished rows too."""
 
     @property
-    def other_states(self) -> list[State]:
+    def other_states(self) -> list[LoopState]:
         return [state for state in self.loop.states if state not in self.masked]
 
     @property
@@ -61,7 +66,7 @@ class Shrinking:
         )
 
 
-def plan_shrinking(site: Site) -> Shrinking | None:
+def plan_shrinking(site: Recurrence) -> Shrinking | None:
     """Decide how the loop skips finished rows; None if it masks no state. Changes nothing."""
     loop = view_loop(site)
     kept = _masked_states(_steady(site, loop.states), loop)
@@ -106,11 +111,11 @@ def plan_shrinking(site: Site) -> Shrinking | None:
 
 
 def control_cone(
-    site: Site, loop: LoopView, masks: Iterable[Mask]
-) -> tuple[list[ir.Node], list[State], Collection[ir.Value]]:
+    site: Recurrence, loop: LoopView, masks: Iterable[Mask]
+) -> tuple[list[ir.Node], list[LoopState], Collection[ir.Value]]:
     """The nodes, states and values that decide which rows run, and for how many steps."""
     roots = [*(mask.value for mask in masks), *filter(None, [loop.condition])]
-    states: list[State] = []
+    states: list[LoopState] = []
     while True:
         nodes, values = site.cone(loop.body, [*roots, *(state.next for state in states)])
         reached = [state for state in loop.states if state.current in values]
@@ -119,7 +124,7 @@ def control_cone(
         states = reached
 
 
-def _steady(site: Site, states: Iterable[State]) -> Site:
+def _steady(site: Recurrence, states: Iterable[LoopState]) -> Recurrence:
     return replace(site, steady_states={state.current: state.initial for state in states})
 
 
@@ -128,7 +133,7 @@ def _masks(rejoins: dict[ir.Value, Rejoin]) -> list[Mask]:
 
 
 def _downstream(
-    site: Site, loop: LoopView, sources: Iterable[ir.Value], *, across_steps: bool = False
+    site: Recurrence, loop: LoopView, sources: Iterable[ir.Value], *, across_steps: bool = False
 ) -> set[ir.Value]:
     found = set(sources)
     while True:
@@ -141,8 +146,8 @@ def _downstream(
         found |= carried
 
 
-def _masked_states(site: Site, loop: LoopView) -> dict[State, Rejoin]:
-    kept: dict[State, Rejoin] = {}
+def _masked_states(site: Recurrence, loop: LoopView) -> dict[LoopState, Rejoin]:
+    kept: dict[LoopState, Rejoin] = {}
     stops_itself = False
     for state in loop.states:
         if _kept(site, loop, state, ()) is None:
@@ -156,7 +161,9 @@ def _masked_states(site: Site, loop: LoopView) -> dict[State, Rejoin]:
     return kept
 
 
-def _kept(site: Site, loop: LoopView, state: State, no_mask: Collection[ir.Value]) -> Rejoin | None:
+def _kept(
+    site: Recurrence, loop: LoopView, state: LoopState, no_mask: Collection[ir.Value]
+) -> Rejoin | None:
     """The masks under which the state's next value is its current one."""
     current, following = site.shapes.dims(state.current), site.shapes.dims(state.next)
     if current is None or following is None or len(current) != len(following):
@@ -213,7 +220,7 @@ def _rejoin(
 
 
 def _trace(
-    site: Site,
+    site: Recurrence,
     loop: LoopView,
     rejoins: dict[ir.Value, Rejoin],
     whole_roots: list[ir.Value],
@@ -238,13 +245,13 @@ def _trace(
 
 
 def _guards(
-    site: Site,
-    kept: dict[State, Rejoin],
+    site: Recurrence,
+    kept: dict[LoopState, Rejoin],
     rejoins: dict[ir.Value, Rejoin],
     masks: list[Mask],
     rows: Dim,
 ) -> list[Guard]:
-    """With these true at the first step, every state keeps its shape, and so they stay true."""
+    """The sizes that must be equal at the first step. Every state then keeps its shape."""
     pairs = [(site.dims(value)[rejoin.axis], rows) for value, rejoin in rejoins.items()]
     for state in kept:
         pairs += zip(site.dims(state.next), site.dims(state.current), strict=True)

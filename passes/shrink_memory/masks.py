@@ -13,7 +13,7 @@ from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.shrink_memory.routes import row_factor
-from onnx_memopt.passes.shrink_memory.site import Site
+from onnx_memopt.passes.shrink_memory.site import Recurrence
 
 _MAX_DEPTH = 5
 _SPREADS = ("Expand", "Tile", "Transpose")
@@ -31,7 +31,7 @@ class Mask:
 
 @dataclass(frozen=True)
 class Settled:
-    """Where all of `masks` say so, a row of the value is that of `source`, or else zero."""
+    """What a finished row of a value is, where all of `masks` say so: that of `source`, or zero."""
 
     source: ir.Value | None
     masks: tuple[Mask, ...] = ()
@@ -44,7 +44,7 @@ class Settled:
 
 @dataclass(frozen=True)
 class MaskReader:
-    site: Site
+    site: Recurrence
     body: ir.Graph
     may_mask: Callable[[ir.Value], bool]
     may_be_source: Callable[[ir.Value], bool]

@@ -17,8 +17,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import record_of
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.record import WorkKind
-
-_SMALLEST_PACKED_BYTES = 4096
+from onnx_memopt.units import PAGE_BYTES
 
 
 def packed_weights(node: ir.Node, shapes: Shapes) -> dict[int, ir.Value]:
@@ -29,9 +28,7 @@ def packed_weights(node: ir.Node, shapes: Shapes) -> dict[int, ir.Value]:
     return {
         index: value
         for index, value in inputs.items()
-        if value is not None
-        and value in shapes.fixed
-        and (shapes.nbytes(value) or 0) >= _SMALLEST_PACKED_BYTES
+        if value is not None and value in shapes.fixed and (shapes.nbytes(value) or 0) >= PAGE_BYTES
     }
 
 

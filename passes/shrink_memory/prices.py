@@ -9,22 +9,19 @@ from onnx_memopt.passes.shrink_memory.masked import Shrinking
 from onnx_memopt.passes.shrink_memory.site import DeclinedError
 from onnx_memopt.target.prices import PRICES, Prices, node_seconds
 
-_FEWEST_ROWS = 8
-_ROW_SCALE = {"cpu": 1, "cuda": 16}
 _MOST_OVERHEAD = 0.15
 """The share of time that a batch of equal lengths may lose."""
 _NODES_ADDED_TO_A_STEP = 6
 """Running the masks ahead and picking the live rows, in the time of that many nodes."""
 
 
-def row_scale(goal: Goal) -> int:
-    """How many times more rows than a CPU the device needs to be kept busy."""
-    return _ROW_SCALE[goal.device]
+def fewest_rows(device: str) -> int:
+    """The largest batch that gains nothing from being sorted, as a power of two.
 
-
-def fewest_rows(goal: Goal) -> int:
-    """Batches no larger than this gain nothing from being sorted."""
-    return _FEWEST_ROWS * row_scale(goal)
+    Up to here a product spends longer on reading its float32 matrix than on its rows.
+    """
+    rate = PRICES[device].rates["packed product"]
+    return 1 << math.ceil(math.log2(4 * rate.matrix_byte / (2 * rate.flop)))
 
 
 def fewest_rows_of_loop(plan: Shrinking, goal: Goal) -> int:
@@ -38,11 +35,11 @@ def fewest_rows_of_loop(plan: Shrinking, goal: Goal) -> int:
     missing_seconds = (
         _NODES_ADDED_TO_A_STEP * prices.seconds_per_node / _MOST_OVERHEAD - fixed_seconds
     )
-    return max(fewest_rows(goal), math.ceil(missing_seconds / max(row_seconds, 1e-12)))
+    return max(fewest_rows(goal.device), math.ceil(missing_seconds / max(row_seconds, 1e-12)))
 
 
 def _check_copying(plan: Shrinking, most_seconds: float, prices: Prices) -> None:
-    """A loop with per-step outputs takes the live rows of unchanging tensors at every step."""
+    """Decline if copying the live rows of unchanging tensors at each step takes too long."""
     copied = {
         value: plan.site.shapes.nbytes(value) or 0
         for value, selection in plan.trace.leaves

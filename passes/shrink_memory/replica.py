@@ -10,18 +10,19 @@ import onnx_ir as ir
 from onnx_memopt.graph.builder import Builder, Size
 from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim
+from onnx_memopt.ops.kinds import is_size
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.passes.shrink_memory.routes import Indices, Pick, Route, Selection, with_step
-from onnx_memopt.passes.shrink_memory.site import Site
+from onnx_memopt.passes.shrink_memory.site import Recurrence
 from onnx_memopt.passes.shrink_memory.trace import Aliases, Part
 
 
-def stated_value(builder: Builder, site: Site, node: ir.Node) -> ir.Value | None:
+def stated_value(builder: Builder, site: Recurrence, node: ir.Node) -> ir.Value | None:
     """The result of a Shape or Size node, made without the tensor that it reads."""
     sizes = site.stated(node)
     if sizes is None:
         return None
-    return builder.scalar(sizes[0]) if node.op_type == "Size" else builder.vector(sizes)
+    return builder.scalar(sizes[0]) if is_size(node) else builder.vector(sizes)
 
 
 def move_axis(builder: Builder, value: ir.Value, rank: int, source: int, target: int) -> ir.Value:
@@ -43,7 +44,7 @@ class Replica:
     def __init__(
         self,
         builder: Builder,
-        site: Site,
+        site: Recurrence,
         indices: Mapping[Indices, tuple[ir.Value, Size]],
         aliases: Aliases | None = None,
         row_builder: Builder | None = None,

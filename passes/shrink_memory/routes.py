@@ -9,17 +9,14 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import ONE, Dim
+from onnx_memopt.ops.dims import END_OF_AXIS, ONE, Dim
 from onnx_memopt.ops.factors import Factor, Guard
 from onnx_memopt.ops.factors.cuts import Cut, factors_of, place
 from onnx_memopt.ops.facts import Dims
-from onnx_memopt.ops.geometry import END_OF_AXIS, slices
+from onnx_memopt.ops.families.recurrent import INPUT_BATCH_AXES, OUTPUT_BATCH_AXES
+from onnx_memopt.ops.families.slicing import slices
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name
-from onnx_memopt.passes.shrink_memory.site import Site
-
-LENGTHS_INPUT = 4
-_ROW_AXIS_OF_RECURRENT_INPUT = {0: 1, LENGTHS_INPUT: 0, 5: 1, 6: 1}
-ROW_AXIS_OF_RECURRENT_OUTPUT = (2, 1, 1)
+from onnx_memopt.passes.shrink_memory.site import Recurrence
 
 
 class Indices(enum.Enum):
@@ -75,7 +72,7 @@ def with_step(selection: Selection, step: Pick) -> Selection:
 
 
 def row_factor(
-    site: Site, node: ir.Node, index: int, axis: int, *, is_input: bool
+    site: Recurrence, node: ir.Node, index: int, axis: int, *, is_input: bool
 ) -> Factor | None:
     """The factor through that axis, if each position along it is computed from its like alone."""
     factors = factors_of(node, site.shapes)
@@ -91,7 +88,7 @@ def row_factor(
 
 
 def route_back(
-    site: Site, node: ir.Node, index: int, selection: Selection, bound: Collection[ir.Value]
+    site: Recurrence, node: ir.Node, index: int, selection: Selection, bound: Collection[ir.Value]
 ) -> Route | None:
     """What to select of the inputs for that of output `index`. `bound` values are never whole."""
     return (
@@ -105,16 +102,16 @@ def recurrent_route(node: ir.Node, rows: Pick) -> Route:
     """A recurrent kernel on some rows, run only as far as the longest of them."""
     prefix = Pick(0, Indices.PREFIX)
     inputs: list[Selection] = [()] * len(node.inputs)
-    for index, axis in _ROW_AXIS_OF_RECURRENT_INPUT.items():
+    for index, axis in INPUT_BATCH_AXES.items():
         if operand(node, index) is not None:
             inputs[index] = (replace(rows, axis=axis),)
-    outputs: list[Selection] = [(replace(rows, axis=a),) for a in ROW_AXIS_OF_RECURRENT_OUTPUT]
+    outputs: list[Selection] = [(replace(rows, axis=a),) for a in OUTPUT_BATCH_AXES]
     inputs[0] += (prefix,)
     outputs[0] += (prefix,)
     return Route(node, tuple(inputs), tuple(outputs[: len(node.outputs)]))
 
 
-def reordering(site: Site, node: ir.Node) -> tuple[int, ir.Value | Dim] | None:
+def reordering(site: Recurrence, node: ir.Node) -> tuple[int, ir.Value | Dim] | None:
     """The axis and the table of a node that only sorts or reverses one axis of its first input."""
     name, source = operator_name(node), site.shapes.dims(operand(node, 0))
     if not source:
@@ -130,7 +127,7 @@ def reordering(site: Site, node: ir.Node) -> tuple[int, ir.Value | Dim] | None:
     return reversed_axis, length[0]
 
 
-def _reversed_axis(site: Site, node: ir.Node, source: Dims) -> int | None:
+def _reversed_axis(site: Recurrence, node: ir.Node, source: Dims) -> int | None:
     name = operator_name(node)
     if name == "ReverseSequence":  # which is how tf2onnx writes a plain reversal
         axis: int = attribute(node, "time_axis", 0)
@@ -156,7 +153,7 @@ def _selecting(node: ir.Node, source: Selection, result: Selection, axis: int | 
 
 
 def _reordered(
-    site: Site, node: ir.Node, selection: Selection, bound: Collection[ir.Value]
+    site: Recurrence, node: ir.Node, selection: Selection, bound: Collection[ir.Value]
 ) -> Route | None:
     found = reordering(site, node) if node.graph is site.graph else None
     if found is None or found[1] in bound or all(pick.axis != found[0] for pick in selection):
@@ -169,7 +166,7 @@ def _reordered(
 
 
 def _one_step(
-    site: Site, node: ir.Node, selection: Selection, bound: Collection[ir.Value]
+    site: Recurrence, node: ir.Node, selection: Selection, bound: Collection[ir.Value]
 ) -> Route | None:
     """A body's Gather of the current step from a tensor that holds them all."""
     if node.graph is site.graph or operator_name(node) != "Gather":
@@ -186,7 +183,7 @@ def _one_step(
     return _selecting(node, with_step(selection, step), selection, step.axis)
 
 
-def _by_factors(site: Site, node: ir.Node, index: int, selection: Selection) -> Route | None:
+def _by_factors(site: Recurrence, node: ir.Node, index: int, selection: Selection) -> Route | None:
     inputs: list[Selection] = [()] * len(node.inputs)
     outputs: list[Selection] = [()] * len(node.outputs)
     guards: list[Guard] = []

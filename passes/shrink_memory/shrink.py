@@ -5,26 +5,26 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
-from onnx_memopt.graph.editing import remove_unused, replace_value, weight_of
+from onnx_memopt.graph.editing import declare_shape, replace_node, weight_of
 from onnx_memopt.ops.nodes import is_used
-from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite, declare
+from onnx_memopt.passes.shrink_memory.guarded import GuardedRewrite
 from onnx_memopt.passes.shrink_memory.live_rows import LiveRows, count_live_rows
 from onnx_memopt.passes.shrink_memory.masked import Shrinking
 from onnx_memopt.passes.shrink_memory.routes import rows_at
 from onnx_memopt.passes.shrink_memory.steps import (
-    Rows,
+    ActiveRows,
     loop_inputs,
     run_cell,
     state_input,
     step_replica,
 )
+from onnx_memopt.units import PAGE_BYTES
 
 _INT64 = ir.DataType.INT64
-_LARGEST_COPIED_CONSTANT_BYTES = 1024
 
 
 def apply_shrinking(model: ir.Model, plan: Shrinking, fewest_rows: int) -> None:
-    """Batches of up to `fewest_rows` run as before."""
+    """Replace the loop by one that skips finished rows, for batches above `fewest_rows`."""
     loop = plan.loop
     _hoist_weights(model, plan)
     _read_final_states(model, plan)
@@ -49,7 +49,7 @@ def _hoist_weights(model: ir.Model, plan: Shrinking) -> None:
     body, graph, names = plan.loop.body, plan.site.graph, Builder(model)
     for value in [*body.initializers.values(), *(v for node in body for v in node.outputs)]:
         tensor, node = weight_of(value), value.producer()
-        if tensor is None or tensor.nbytes <= _LARGEST_COPIED_CONSTANT_BYTES:
+        if tensor is None or tensor.nbytes < PAGE_BYTES:
             continue
         if value.is_graph_output() or value.is_graph_input():
             continue
@@ -66,15 +66,12 @@ def _hoist_weights(model: ir.Model, plan: Shrinking) -> None:
 def _read_final_states(model: ir.Model, plan: Shrinking) -> None:
     for value, state in plan.last_step_readers.items():
         picker, builder = value.producer(), Builder(model)
-        assert picker is not None and picker.graph is not None
-        final = builder.op("Identity", state.final)
-        picker.graph.insert_before(picker, builder.nodes)
-        replace_value(value, final)
-        remove_unused([picker])
+        assert picker is not None
+        replace_node(picker, builder, builder.op("Identity", state.final))
 
 
 def _require_a_step(rewrite: GuardedRewrite, plan: Shrinking) -> None:
-    """With no steps, the runtime makes up the shapes of per-step outputs from the body."""
+    """Fall back if there is no step: the runtime then makes up the shapes of stacked outputs."""
     loop, builder = plan.loop, rewrite.outer
     if loop.scan_steps is not None:
         rewrite.require_above(loop.scan_steps, 0)
@@ -103,7 +100,9 @@ def _by_phases(builder: Builder, plan: Shrinking, live: LiveRows) -> list[ir.Val
     }
     repeat = _Repeat(builder, plan, tables)
     phase, states = repeat.builder, plan.loop.states
-    rows = Rows.leading(phase, live.order, plan.rows, phase.reshape(repeat.entries["idle"], [1]))
+    rows = ActiveRows.leading(
+        phase, live.order, plan.rows, phase.reshape(repeat.entries["idle"], [1])
+    )
     axes = {state: plan.rejoins[state.next].axis for state in plan.masked}
     initials = [
         rows.take(value, axes[state]) if state in axes else value
@@ -121,7 +120,7 @@ def _by_phases(builder: Builder, plan: Shrinking, live: LiveRows) -> list[ir.Val
     return repeat.finish(following)
 
 
-def _live_body(builder: Builder, plan: Shrinking, rows: Rows, start: ir.Value) -> ir.Graph:
+def _live_body(builder: Builder, plan: Shrinking, rows: ActiveRows, start: ir.Value) -> ir.Graph:
     """A step that carries only the live rows."""
     trip, going = loop_inputs(builder)
     builder.without_memory_pattern()
@@ -140,7 +139,9 @@ def _by_steps(builder: Builder, plan: Shrinking, live: LiveRows) -> list[ir.Valu
     """One loop whose every step takes the live rows, computes them and puts them back."""
     repeat = _Repeat(builder, plan, {"step": builder.range(0, live.steps), "idle": live.idle})
     inner, loop, site = repeat.builder, plan.loop, plan.site
-    rows = Rows.leading(inner, live.order, plan.rows, inner.reshape(repeat.entries["idle"], [1]))
+    rows = ActiveRows.leading(
+        inner, live.order, plan.rows, inner.reshape(repeat.entries["idle"], [1])
+    )
     currents = dict(zip(loop.states, repeat.states, strict=True))
     replica = step_replica(inner, plan, repeat.entries["step"], currents, rows)
     run_cell(replica, plan)
@@ -192,7 +193,8 @@ class _Repeat:
         body = self.builder.graph(self._inputs, results)
         originals = [*(s.next for s in plan.loop.states), *(o.value for o in plan.outputs)]
         for original, result in zip(originals, body.outputs, strict=True):
-            declare(result, plan.site.shapes.dtype(original), len(plan.site.dims(original)))
+            unsized = [None] * len(plan.site.dims(original))  # Scan needs the rank
+            declare_shape(result, plan.site.shapes.dtype(original), unsized)
         layout = {
             "scan_output_axes": [output.axis for output in plan.outputs],
             "scan_output_directions": [int(output.is_reversed) for output in plan.outputs],

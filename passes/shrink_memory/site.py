@@ -35,7 +35,7 @@ def describe(node: ir.Node) -> str:
 
 
 @dataclass
-class Site:
+class Recurrence:
     """A recurrence, with the facts of its model."""
 
     node: ir.Node

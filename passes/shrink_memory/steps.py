@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import ONE, Dim
-from onnx_memopt.passes.shrink_memory.loop_view import State
+from onnx_memopt.passes.shrink_memory.loop_view import LoopState
 from onnx_memopt.passes.shrink_memory.masked import Shrinking
 from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
 from onnx_memopt.passes.shrink_memory.routes import Indices
 
 
 @dataclass(frozen=True)
-class Rows:
+class ActiveRows:
     """The live rows, and the builder of the graph in which they are worked out."""
 
     builder: Builder
@@ -24,7 +24,7 @@ class Rows:
     count: Dim
 
     @classmethod
-    def leading(cls, builder: Builder, order: ir.Value, total: Dim, idle: ir.Value) -> Rows:
+    def leading(cls, builder: Builder, order: ir.Value, total: Dim, idle: ir.Value) -> ActiveRows:
         count = builder.named(builder.op("Sub", builder.dim(total), idle))
         return cls(builder, builder.slice(order, 0, 0, count), count)
 
@@ -44,7 +44,7 @@ def loop_inputs(builder: Builder) -> tuple[ir.Value, ir.Value]:
     return builder.input("trip", ir.DataType.INT64, []), builder.input("on", ir.DataType.BOOL, [])
 
 
-def state_input(builder: Builder, plan: Shrinking, state: State) -> ir.Value:
+def state_input(builder: Builder, plan: Shrinking, state: LoopState) -> ir.Value:
     value = builder.input("state", plan.site.shapes.dtype(state.current) or ir.DataType.FLOAT, None)
     if plan.site.shapes.dtype(state.current) is None:  # a sequence, say
         value.type = state.current.type
@@ -55,8 +55,8 @@ def step_replica(
     builder: Builder,
     plan: Shrinking,
     step: ir.Value,
-    states: Mapping[State, ir.Value],
-    rows: Rows | None = None,
+    states: Mapping[LoopState, ir.Value],
+    rows: ActiveRows | None = None,
 ) -> Replica:
     """The original body at the scalar `step`, with whole values for the given states."""
     loop, site = plan.loop, plan.site

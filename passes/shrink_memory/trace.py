@@ -13,10 +13,11 @@ from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families import has_trait
-from onnx_memopt.ops.nodes import operand, operator_name
+from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT
+from onnx_memopt.ops.kinds import is_cheap_copy
+from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.shrink_memory.routes import (
-    LENGTHS_INPUT,
     Indices,
     Pick,
     Route,
@@ -25,16 +26,15 @@ from onnx_memopt.passes.shrink_memory.routes import (
     route_back,
     with_step,
 )
-from onnx_memopt.passes.shrink_memory.site import DeclinedError, Site, describe
+from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence, describe
 
 Part: TypeAlias = tuple[ir.Value, Selection]
 Aliases: TypeAlias = Mapping[ir.Value, tuple[ir.Value, Pick | None]]
 """Body inputs that stand for an outer value, or for one step of it."""
 
-# So cheap that they are repeated in parts even while another reader needs the whole.
-_COPIES = {"Cast", "Expand", "Gather", "ReverseSequence", "Slice", "Transpose"}
-# With fewer rows, a product for each step is slower than one product for all steps.
-_FEWEST_ROWS_OF_A_PRODUCT = 16
+FEWEST_ROWS_OF_A_PRODUCT = 16
+"""With fewer, small products lose time: a row takes 1.8, 1.4 and 1.1 times as long in a product of
+4, 8 and 16 rows as in one of 1,024."""
 
 
 def has_lengths(node: ir.Node) -> bool:
@@ -55,7 +55,7 @@ class Trace:
 
 
 def trace_back(
-    site: Site,
+    site: Recurrence,
     nodes: Sequence[ir.Node],
     parts: Iterable[Part],
     bound: Collection[ir.Value],
@@ -73,7 +73,7 @@ def trace_back(
 
 
 class _Tracer:
-    def __init__(self, site: Site, bound: Collection[ir.Value], aliases: Aliases) -> None:
+    def __init__(self, site: Recurrence, bound: Collection[ir.Value], aliases: Aliases) -> None:
         self.site, self.bound, self.aliases = site, bound, aliases
         self.wanted: dict[ir.Value, dict[Selection, None]] = {}
         self.trace = Trace()
@@ -147,7 +147,7 @@ class _Tracer:
         )
 
     def _pays_outside(self, route: Route, *, is_kept: bool) -> bool:
-        is_copy = operator_name(route.node) in _COPIES or has_trait(route.node, Trait.VIEW)
+        is_copy = is_cheap_copy(route.node) or has_trait(route.node, Trait.VIEW)
         value, selection = next(
             p for p in zip(route.node.outputs, route.outputs, strict=True) if p[1]
         )
@@ -161,7 +161,7 @@ class _Tracer:
         rows = math.prod(shape[pick.axis] for pick in selection if not pick.is_step)
         is_product = bool(node_matrices(route.node))
         has_step = any(pick.is_step for pick in selection)
-        return has_step and (not is_product or rows >= _FEWEST_ROWS_OF_A_PRODUCT)
+        return has_step and (not is_product or rows >= FEWEST_ROWS_OF_A_PRODUCT)
 
     def _copies_every_step(self, route: Route) -> bool:
         """Whether rows would be taken from all the steps, only for the node to choose one."""

@@ -10,14 +10,11 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.base import SearchPass
+from onnx_memopt.passes.canonicalise import branchless, gathers
 from onnx_memopt.passes.canonicalise.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
-from onnx_memopt.passes.canonicalise.masks import add_mask, fill_side
-from onnx_memopt.passes.canonicalise.ranges import gathered_span, slice_span
 from onnx_memopt.passes.canonicalise.resizing import gather_rows, worth_gathering
-from onnx_memopt.passes.canonicalise.rolls import gather_roll, rolled_source
-from onnx_memopt.passes.canonicalise.slopes import finite_slopes, multiply_out
 from onnx_memopt.passes.tile.bodies import has_own_bodies
 from onnx_memopt.passes.tile.growth import Grower
 from onnx_memopt.passes.tile.offers import Surveyor
@@ -61,11 +58,11 @@ class TilePass(SearchPass):
                 tabulate(site.model, shapes, table)
                 notes.append(f"{len(table.nodes) + 1} nodes onto a table of distances")
         for node in large if site.goal.device == "cpu" else ():
-            if side := fill_side(node, shapes):
-                add_mask(site.model, shapes, node, side)
+            if side := branchless.fill_side(node, shapes):
+                branchless.add_mask(site.model, shapes, node, side)
                 notes.append("Where into a mask that is added")
-            elif (slopes := finite_slopes(node, shapes)) is not None:
-                multiply_out(site.model, shapes, node, slopes)
+            elif (slopes := branchless.finite_slopes(node, shapes)) is not None:
+                branchless.multiply_out(site.model, shapes, node, slopes)
                 notes.append("PRelu into arithmetic")
         resizes = worth_gathering(large, shapes, site.timeline.peak_bytes)
         for node in resizes:
@@ -75,11 +72,11 @@ class TilePass(SearchPass):
             split_readers(site, node)
         notes += ["a convolution of joined channels into a sum"] * len(joins)
         for node in large:
-            if node.graph and (span := gathered_span(node, shapes)):
-                slice_span(site.model, shapes, node, span)
+            if node.graph and (span := gathers.gathered_span(node, shapes)):
+                gathers.slice_span(site.model, shapes, node, span)
                 notes.append("a Gather of neighbours into a Slice")
-            elif node.graph and rolled_source(node, shapes):
-                gather_roll(site.model, shapes, node)
+            elif node.graph and gathers.rolled_source(node, shapes):
+                gathers.gather_roll(site.model, shapes, node)
                 notes.append("a roll into a Gather")
         return notes + [
             f"{node.op_type} into a form with separate rows" for node in nodes + resizes

@@ -13,21 +13,21 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnx_memopt.graph.builder import PLAIN_TYPES, Builder, is_built
-from onnx_memopt.graph.dependencies import captured, reads_bytes, subgraphs
-from onnx_memopt.graph.editing import copy_node
+from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
+from onnx_memopt.graph.dependencies import captured, inner_nodes, reads_bytes, subgraphs
+from onnx_memopt.graph.editing import copy_node, declare_shape, redirect
+from onnx_memopt.graph.roles import is_added
 from onnx_memopt.ops.dims import ONE, ZERO, Dim, minimum
 from onnx_memopt.ops.factors import Factor, Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement, factors_of, place
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute, is_used, operator_name
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import is_repeatable
+from onnx_memopt.ops.kinds import is_control_flow, is_if, is_loop, is_shape
+from onnx_memopt.ops.nodes import NoRuleError, attribute, is_used
 from onnx_memopt.target.control import carried_count, trip_count
 from onnx_memopt.target.prices import Floats, Prices
 from onnx_memopt.target.timeline import Timeline
 from onnx_memopt.target.work import unpacked
-
-_CONTROL = ("If", "Loop", "Scan")
 
 _Link = tuple[ir.Value, ir.Value, int | None]
 """Two values with the same axes, apart from the one at which the second stacks the trips."""
@@ -42,12 +42,12 @@ class BodyFactor(Factor):
 
 
 def has_own_bodies(node: ir.Node) -> bool:
-    """Loops that a pass has built are left out: later ones are nested inside those."""
-    return operator_name(node) in _CONTROL and not is_built(node)
+    """Whether it is an If, Loop or Scan of the model's own, and not one that a pass added."""
+    return is_control_flow(node) and not is_added(node)
 
 
 def operands(node: ir.Node, placement: Placement) -> Sequence[ir.Value | None]:
-    """What the placement's input cuts belong to."""
+    """The values that the placement's input cuts belong to: inputs, then captures."""
     factor = placement.factor
     return (*node.inputs, *factor.captured) if isinstance(factor, BodyFactor) else node.inputs
 
@@ -72,17 +72,13 @@ def invariants(node: ir.Node, placement: Placement) -> list[ir.Value]:
     return [value for value, cut in pairs if is_control and cut is None and is_used(value)]
 
 
-def inner_nodes(node: ir.Node) -> list[ir.Node]:
-    return [inner for body in subgraphs(node) for inner in body.all_nodes()]
-
-
 def _links(node: ir.Node) -> Iterator[_Link]:
-    if node.op_type == "If":
+    if is_if(node):
         for body in subgraphs(node):
             yield from ((a, b, None) for a, b in zip(body.outputs, node.outputs, strict=True))
         return
     body, states = attribute(node, "body"), carried_count(node)
-    skipped = 2 * (node.op_type == "Loop")  # the count of trips and the condition
+    skipped = 2 * (is_loop(node))  # the count of trips and the condition
     results = body.outputs[skipped // 2 :]
     axes = [None] * states + list(attribute(node, "scan_input_axes", [0] * len(node.inputs)))
     for inner, outer, axis in zip(body.inputs[skipped:], node.inputs[skipped:], axes, strict=False):
@@ -93,11 +89,11 @@ def _links(node: ir.Node) -> Iterator[_Link]:
 
 
 class _Flood:
-    """Spreads one cut over everything inside a node that it touches."""
+    """Propagates one cut to every value inside a node that it reaches."""
 
     def __init__(self, node: ir.Node, shapes: Shapes) -> None:
         self._node, self._shapes, self._inner = node, shapes, set(inner_nodes(node))
-        self._holders = [node, *(n for n in inner_nodes(node) if operator_name(n) in _CONTROL)]
+        self._holders = [node, *filter(is_control_flow, inner_nodes(node))]
         self._bodies = {body for holder in self._holders for body in subgraphs(holder)}
         self._links: dict[ir.Value, list[_Link]] = defaultdict(list)
         for link in (link for holder in self._holders for link in _links(holder)):
@@ -145,7 +141,7 @@ class _Flood:
         sides = [(use.node, use.idx, True) for use in value.uses()]
         for node, index, is_input in (*sides, (value.producer(), value.index() or 0, False)):
             is_plain = node in self._inner and node not in self._holders
-            if node and is_plain and not (is_input and operator_name(node) == "Shape"):
+            if node and is_plain and not (is_input and is_shape(node)):
                 yield node, index, is_input
 
     def _placed(self, node: ir.Node, index: int, cut: Cut, is_input: bool) -> Placement:
@@ -170,7 +166,7 @@ class _Flood:
             if value.graph not in self._bodies:
                 _require(cut.step == cut.runs == 1)
                 guards.append((lengths[value], lengths[seed]))
-        for loop in (holder for holder in self._holders if holder.op_type == "Loop"):
+        for loop in (holder for holder in self._holders if is_loop(holder)):
             for stack in cuts.keys() & loop.outputs[carried_count(loop) :]:
                 # With no trips the runtime takes a constant length from what the body declares.
                 trips = (shapes.dims(stack) or ())[0]
@@ -201,7 +197,7 @@ def _require(condition: object) -> None:
 
 
 def factors_through(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    """Along the axes of the node's largest output."""
+    """The factors of an If, Loop or Scan, along the axes of its largest output."""
     flood, found = _Flood(node, shapes), list[Factor]()
     seed = max(node.outputs, key=lambda value: shapes.nbytes(value) or 0)
     for axis, length in enumerate(shapes.concrete(seed) or () if flood.is_repeatable else ()):
@@ -229,13 +225,11 @@ def copy_for_tile(
     for old, new in zip(_inner_values(node), _inner_values(copy), strict=True):
         if (cut := factor.cuts.get(old)) and new.shape is not None:
             new.shape = ir.Shape(None if i == cut.axis else n for i, n in enumerate(new.shape))
+    redirect(inner_nodes(copy), tile_of)
     for original, inner in zip(inner_nodes(node), inner_nodes(copy), strict=True):
-        for index, value in enumerate(inner.inputs):
-            inner.replace_input_with(index, value and tile_of.get(value, value))
         _restate_lengths(builder, shapes, factor, original, inner, dropped)
     for old, new in zip(node.outputs, copy.outputs, strict=True):  # a Scan needs their ranks
-        new.type = ir.TensorType(shapes.dtype(old) or ir.DataType.UNDEFINED)
-        new.shape = ir.Shape([None] * len(shapes.dims(old) or ()))
+        declare_shape(new, shapes.dtype(old), [None] * len(shapes.dims(old) or ()))
     return copy
 
 
@@ -287,7 +281,7 @@ def _seconds(
     shares: Floats,
     is_moved: bool,
 ) -> Floats:
-    """For each share of the work. Moved into a loop, they are too deep to have packed matrices."""
+    """The bodies' time for each share of the work. Moved into a loop, they pack no matrices."""
     body = timeline.body_of[node]
     kernels = [kernel for found in body.kernels_of.values() for kernel in found]
     works = [

@@ -1,4 +1,4 @@
-"""How far the false edges of a tile spoil what is computed from it, in units."""
+"""Halos: how many units at each end of a tile are wrong because its edge is not the tensor's."""
 
 from __future__ import annotations
 

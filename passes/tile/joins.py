@@ -12,17 +12,17 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.dims import ONE, Dim, maximum
 from onnx_memopt.ops.factors.cuts import Cut
+from onnx_memopt.ops.nodes import FIRST_OPSET_OF_ALLOWZERO
 from onnx_memopt.passes.tile.tiles import Tiles
 from onnx_memopt.target.work import LEAST_ROW_ELEMENTS
 
-_FIRST_OPSET_OF_ALLOWZERO = 14
 _JOINED_AXES = "onnx_memopt.joined_axes"
 
 
 def joins_in_one_copy(shapes: Shapes, value: ir.Value, cut: Cut) -> bool:
     """Whether whole rows can be picked from the stack. Otherwise it is transposed first."""
     inner = (shapes.concrete(value) or ())[cut.axis + 1 :]
-    can_flatten = len(inner) == 1 or shapes.opset >= _FIRST_OPSET_OF_ALLOWZERO
+    can_flatten = len(inner) == 1 or shapes.opset >= FIRST_OPSET_OF_ALLOWZERO
     return can_flatten and math.prod(inner) >= LEAST_ROW_ELEMENTS
 
 
@@ -53,7 +53,7 @@ def join(tiles: Tiles, stacked: ir.Value, value: ir.Value, cut: Cut) -> ir.Value
 
 
 def _hidden(outer: Builder, sizes: Sequence[Dim]) -> ir.Value:
-    """A shape that is no constant. Given those, the runtime keeps dead buffers to use again."""
+    """A shape that is no constant. For constant ones the runtime keeps dead buffers."""
     vector = outer.vector(sizes)
     return vector if any(size.value is None for size in sizes) else outer.unfoldable(vector)
 

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.emit.edges import Edges, is_requantised
 from onnx_memopt.emit.local_weights import LocalWeights
-from onnx_memopt.graph.builder import declared_size_name
+from onnx_memopt.graph.builder import SizeName, declared_size_name
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node, declare_shape
+from onnx_memopt.graph.roles import Role, set_role
 from onnx_memopt.ops.dims import Dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import dequantising, is_dequantiser
@@ -21,7 +22,7 @@ from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.segments import Stream
-from onnx_memopt.passes.tile.tiles import Tiles, Window
+from onnx_memopt.passes.tile.tiles import Tiles, TileWindow
 from onnx_memopt.target.fusion import is_folded_transpose
 
 _FARTHEST_DIAGONAL = 2**62  # outside any tensor, and with room to move in 64 bits
@@ -44,15 +45,15 @@ class Loop:
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
         self._invariants: dict[ir.Value, ir.Value] = {}
-        self._sums: list[running.State] = []
-        self.enter(Window(tiles.start, tiles.dropped))
+        self._sums: list[running.Accumulator] = []
+        self.enter(TileWindow(tiles.start, tiles.dropped))
 
-    def enter(self, window: Window) -> None:
+    def enter(self, window: TileWindow) -> None:
         """Run the nodes that follow on this window."""
         self.window, self._dropped = window, window.dropped
         self._tile_of: dict[tuple[ir.Value, Cut], ir.Value] = {}
         self._made: set[ir.Value] = set()
-        self._dim_names: dict[object, str] = {}
+        self._dim_names: dict[object, SizeName] = {}
 
     def run_nodes(self, stream: Stream | None) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
         """Returns the loop's states: each before the first trip, in a trip, and after it."""
@@ -89,6 +90,7 @@ class Loop:
             body=graph,
             num_scan_inputs=len(scanned),
         )
+        set_role(self.outer.nodes[-1], Role.TILES)
         stacked = outputs[len(states) :]
 
         wholes = {
@@ -126,7 +128,7 @@ class Loop:
 
     def _partial_results(
         self, node: ir.Node, placement: Placement
-    ) -> tuple[list[running.State], list[ir.Value]]:
+    ) -> tuple[list[running.Accumulator], list[ir.Value]]:
         """What a reducer carries from tile to tile, or else what it stacks."""
         tile, *rest = self._inputs(node, placement)
         value, cut, combiner = node.inputs[0], placement.inputs[0], placement.factor.combiner
@@ -281,7 +283,7 @@ class Loop:
     def _declare(self, tile: ir.Value, value: ir.Value, cut: Cut) -> None:
         """State the proven shape. The runtime fuses and works in place only where it knows them."""
         self._tile_of[value, cut] = tile
-        lengths: list[int | str] = []
+        lengths: list[int | SizeName] = []
         for axis, size in enumerate(self.shapes.dims(value) or ()):
             whole = declared_size_name(value, axis) or size
             key = (whole, cut.step, cut.runs) if axis == cut.axis else whole

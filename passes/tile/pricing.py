@@ -13,8 +13,7 @@ import onnx_ir as ir
 
 from onnx_memopt.emit.flat import MOST_TILES, can_write_out
 from onnx_memopt.emit.local_weights import COPIES_OF_EMBEDDED_FILTERS
-from onnx_memopt.graph.dependencies import reads, reads_bytes
-from onnx_memopt.passes.tile.bodies import inner_nodes
+from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.passes.tile.joins import joins_in_one_copy
 from onnx_memopt.passes.tile.ladders import Ladders, Tiling

@@ -17,6 +17,7 @@ from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import Dim, maximum, minimum, product
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.families.reductions import reduced_axes
+from onnx_memopt.ops.kinds import is_group_norm, is_log_softmax
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.record import WorkKind
 from onnx_memopt.ops.shaping import element_count
@@ -56,7 +57,7 @@ def partial_results(
     axis: int,
     neighbours: tuple[Dim, Dim],
 ) -> list[ir.Value]:
-    """`inputs` start with the part of the tile that no other tile has.
+    """A tile's partial results. `inputs` start with the part that no other tile has.
 
     `neighbours` counts the tiles before and after it.
     """
@@ -168,7 +169,7 @@ def normalised(
     if combiner is not Combiner.SOFTMAX:
         _, gain, bias = statistics
         return body.op("Add", step("Mul", gaps, gain), bias)
-    if node.op_type == "LogSoftmax":
+    if is_log_softmax(node):
         return body.op("Sub", gaps, statistics[1])
     return body.op("Mul", step("Exp", gaps), statistics[1])
 
@@ -176,7 +177,7 @@ def normalised(
 def _log_sum_exp(
     builder: Builder, values: ir.Value, axes: Sequence[int], dtype: ir.DataType
 ) -> ir.Value:
-    """With the axes kept. After a first value of -inf the kernel misses a maximum below zero."""
+    """ReduceLogSumExp with the axes kept. The kernel misses a maximum below zero after a -inf."""
     top = builder.reduce("ReduceMax", values, axes, keepdims=True)
     for op_type, limit in (("Max", dtype.min), ("Min", dtype.max)):
         top = builder.op(op_type, top, builder.constant(limit, dtype.numpy()))
@@ -196,7 +197,7 @@ def _normaliser(
     dims, dtype = shapes.dims(node.inputs[0]) or (), shapes.dtype(node.inputs[0])
     scale, bias = node.inputs[1:]
     assert scale is not None and bias is not None and dtype is not None
-    if node.op_type == "GroupNormalization":
+    if is_group_norm(node):
         groups, channels = attribute(node, "num_groups"), dims[1].value or 0
         group_of = outer.constant(np.arange(channels) // (channels // groups))
 

@@ -41,7 +41,7 @@ def apply_region(
     bypass: Bypass | None = None,
     is_flat: bool = False,
 ) -> None:
-    """Leaves the graph unsorted."""
+    """Replace the region's nodes by its loops. Leaves the graph unsorted."""
     outer = Builder(model)
     loops = Builder(model) if bypass else outer  # no parent may take its arithmetic out of the If
     edges = Edges(loops, shapes, device)

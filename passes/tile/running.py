@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
@@ -13,6 +12,7 @@ from onnx_memopt.graph.editing import copy_node
 from onnx_memopt.ops.dims import ONE, Dim, maximum, minimum
 from onnx_memopt.ops.factors import Combiner
 from onnx_memopt.ops.factors.cuts import Cut
+from onnx_memopt.ops.kinds import is_log_softmax, is_top_k
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.tiles import Tiles
@@ -20,7 +20,7 @@ from onnx_memopt.passes.tile.tiles import Tiles
 COMBINERS = (Combiner.SOFTMAX, Combiner.BEST)
 
 
-class State(NamedTuple):
+class Accumulator(NamedTuple):
     first: ir.Value
     current: ir.Value
     following: ir.Value
@@ -28,8 +28,8 @@ class State(NamedTuple):
 
 def states(
     tiles: Tiles, node: ir.Node, combiner: Combiner, part: ir.Value, cut: Cut
-) -> list[State]:
-    """For a reducer. `part` is what no other tile has."""
+) -> list[Accumulator]:
+    """The accumulators of a reducer. `part` is the part of the tile that no other tile has."""
     return (_softmax if combiner is Combiner.SOFTMAX else _best)(tiles, node, part, cut)
 
 
@@ -38,8 +38,8 @@ def results(
 ) -> list[ir.Value]:
     """The node's results, or the statistics that `reductions.normalised` takes."""
     if combiner is Combiner.SOFTMAX:
-        return [last[0], outer.op("Log" if node.op_type == "LogSoftmax" else "Reciprocal", last[1])]
-    if node.op_type == "TopK":
+        return [last[0], outer.op("Log" if is_log_softmax(node) else "Reciprocal", last[1])]
+    if is_top_k(node):
         return list(last)
     return [last[1] if attribute(node, "keepdims", 1) else outer.squeeze(last[1], [axis])]
 
@@ -51,14 +51,13 @@ def _zeros(
     dims = list(tiles.shapes.dims(node.inputs[0]) or ())
     dims[axis], dtype = length, dtype or tiles.shapes.dtype(node.inputs[0])
     assert dtype is not None
-    zero = ir.tensor(np.zeros(1, dtype.numpy()))
-    first = tiles.outer.op("ConstantOfShape", tiles.outer.vector(dims), value=zero)
+    first = tiles.outer.zeros(dims, dtype)
     return first, tiles.body.input("so_far", dtype, [size.value for size in dims])
 
 
-def _state(zeros: tuple[ir.Value, ir.Value], following: ir.Value) -> State:
+def _state(zeros: tuple[ir.Value, ir.Value], following: ir.Value) -> Accumulator:
     following.type, following.shape = zeros[1].type, zeros[1].shape
-    return State(*zeros, following)
+    return Accumulator(*zeros, following)
 
 
 def _after(body: Builder, state: ir.Value, count: Dim, part: ir.Value, axis: int) -> ir.Value:
@@ -66,7 +65,7 @@ def _after(body: Builder, state: ir.Value, count: Dim, part: ir.Value, axis: int
     return body.op("Concat", body.slice(state, axis, 0, count), part, axis=axis)
 
 
-def _softmax(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[State]:
+def _softmax(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[Accumulator]:
     """The greatest value, and the sum of the exponentials of all, less that value."""
     body, axis, count = tiles.body, cut.axis, minimum(tiles.index, 1)
     top, total = (_zeros(tiles, node, axis, ONE) for _ in range(2))
@@ -90,15 +89,15 @@ def _softmax(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[Stat
     return [_state(top, new_top), _state(total, new_total)]
 
 
-def _best(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[State]:
-    """The operator itself picks among the best so far and the part, so it breaks the ties."""
-    body, axis, is_top_k = tiles.body, cut.axis, node.op_type == "TopK"
-    count = (tiles.shapes.dims(node.outputs[0]) or ())[axis] if is_top_k else ONE
+def _best(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[Accumulator]:
+    """The accumulators of TopK, ArgMax or ArgMin. The operator itself breaks the ties."""
+    body, axis, keeps_many = tiles.body, cut.axis, is_top_k(node)
+    count = (tiles.shapes.dims(node.outputs[0]) or ())[axis] if keeps_many else ONE
     values, places = (_zeros(tiles, node, axis, count, t) for t in (None, ir.DataType.INT64))
     seen = body.named(tiles.index * tiles.core * cut.step)
     held = body.named(minimum(count, seen))
     candidates = _after(body, values[1], held, part, axis)
-    if is_top_k:
+    if keeps_many:
         wanted = body.dim(minimum(count, body.length(candidates, axis)))
         best, picks = body.ops("TopK", [candidates, wanted], 2, **node.attributes)
         slots = body.op("Mod", picks, body.scalar(maximum(count, 1)))
@@ -109,7 +108,7 @@ def _best(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[State]:
         best, earlier = body.op("GatherElements", candidates, picks, axis=axis), places[1]
     is_earlier = body.op("Less", picks, body.scalar(held))
     found = body.op("Where", is_earlier, earlier, body.op("Add", picks, body.scalar(seen - held)))
-    if is_top_k:  # The first tiles may be too short to fill the state.
+    if keeps_many:  # The first tiles may be too short to fill the state.
         best, found = (
             body.slice(body.op("Concat", new, old, axis=axis), axis, 0, count)
             for new, old in ((best, values[1]), (found, places[1]))
@@ -119,7 +118,7 @@ def _best(tiles: Tiles, node: ir.Node, part: ir.Value, cut: Cut) -> list[State]:
 
 def running_sum(
     tiles: Tiles, stage: Stage, node: ir.Node, tile: ir.Value
-) -> tuple[ir.Value, State]:
+) -> tuple[ir.Value, Accumulator]:
     """The tile of a CumSum. It goes on from the sum so far, so it rounds as the whole would."""
     body, cut = tiles.body, stage.made[node.outputs[0]]
     axis, total = cut.axis, _zeros(tiles, node, cut.axis, ONE)

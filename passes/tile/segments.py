@@ -85,7 +85,7 @@ def results_of(stage: Stage) -> list[ir.Value]:
 
 
 def can_stream(stage: Stage) -> bool:
-    """Dequantisers must stay with their readers, and every value must be cut in one way."""
+    """Whether the stage can carry rows: it has no dequantiser, and cuts each value one way."""
     cuts = [*stage.made.values(), *(cut for _, cut in stage.sliced)]
     return (
         any(stage.halo)
@@ -98,7 +98,7 @@ def can_stream(stage: Stage) -> bool:
 
 
 def segments_from(stage: Stage, nodes: Sequence[ir.Node]) -> Iterator[Segment]:
-    """One for each prefix of the nodes."""
+    """A segment for each prefix of the nodes."""
     halos, parts = Halos(), 0
     taken: dict[ir.Value, None] = {}
     unpadded: dict[ir.Node, tuple[int, int]] = {}
@@ -155,7 +155,7 @@ class Partitions:
 
 
 def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
-    """A segment reads each value from the latest before it that makes it."""
+    """The stream of these segments. Each reads a value from the latest before it that makes it."""
     needs = {value: [_Need(Fraction(0), Fraction(0), Fraction(0))] for value in results_of(stage)}
     leads, carried, uncropped = [0] * len(segments), {}, set()
     for index, segment in reversed(list(enumerate(segments))):

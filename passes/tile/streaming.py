@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import ZERO, Dim, dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.segments import Segment, Stream, results_of
-from onnx_memopt.passes.tile.tiles import Window
+from onnx_memopt.passes.tile.tiles import TileWindow
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _CarriedRows:
     """The rows of one value that are at hand in a trip: those carried, then those just made."""
 
     blank: ir.Value
@@ -38,11 +37,11 @@ class _Rows:
 
 
 class StreamingLoop(Loop):
-    """The first trips only bring the early segments ahead, and their results are dropped."""
+    """A loop that carries rows. Its first trips only fill the pipeline, and give no result."""
 
     def run_nodes(self, stream: Stream | None) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
         assert stream is not None
-        self._at_hand: dict[ir.Value, _Rows] = {}
+        self._at_hand: dict[ir.Value, _CarriedRows] = {}
         self._blanks: dict[object, ir.Value] = {}
         self._unpadded: Mapping[ir.Node, tuple[int, int]] = {}
         results, kept = self.window, []
@@ -80,10 +79,10 @@ class StreamingLoop(Loop):
         stop = named(minimum(maximum(finish + segment.halo[1], segment.least), count))
         start = named(maximum(minimum(begin, stop - segment.least) - segment.halo[0], 0))
         self._unpadded = segment.unpadded
-        self.enter(Window(start, named(count - stop + start), parts))
+        self.enter(TileWindow(start, named(count - stop + start), parts))
         return begin, finish
 
-    def _keep(self, value: ir.Value, count: int, begin: Dim, finish: Dim) -> _Rows:
+    def _keep(self, value: ir.Value, count: int, begin: Dim, finish: Dim) -> _CarriedRows:
         cut, window, tiles = self.stage.made[value], self.window, self.tiles
         tile = self.edges.widened(self.body, value, self.tile(None, value, cut))
         carried = dim(count)
@@ -94,12 +93,9 @@ class StreamingLoop(Loop):
         dims = list(self.shapes.dims(value) or ())
         dims[cut.axis] = carried
         assert tile.dtype is not None
-        zero = ir.tensor(np.zeros(1, tile.dtype.numpy()))
         if (key := (tile.dtype, *dims)) not in self._blanks:
-            self._blanks[key] = self.outer.op(
-                "ConstantOfShape", self.outer.vector(dims), value=zero
-            )
-        return _Rows(
+            self._blanks[key] = self.outer.zeros(dims, tile.dtype)
+        return _CarriedRows(
             self._blanks[key],
             self.body.input("carried", tile.dtype, [size.value for size in dims]),
             tile,
@@ -132,7 +128,7 @@ class StreamingLoop(Loop):
         return self._window(value) if value in self._at_hand else super().cut_from_whole(value, cut)
 
     def _window(self, value: ir.Value, before: int = 0, after: int = 0) -> ir.Value:
-        """With so many more rows at each end, which are zeros beyond the whole."""
+        """The value's tile, with so many more rows at each end; zeros beyond the whole."""
         rows, window, named = self._at_hand[value], self.window, self.body.named
         start, dropped = (window.rows(count, rows.cut) for count in (window.start, window.dropped))
         zeros = named(maximum(after + start - dropped, 0)) if after else ZERO
@@ -148,13 +144,13 @@ class StreamingLoop(Loop):
         )
         return self._read(rows, named(offset), length, zeros)
 
-    def _read(self, rows: _Rows, offset: Dim, length: Dim, zeros: Dim = ZERO) -> ir.Value:
+    def _read(self, rows: _CarriedRows, offset: Dim, length: Dim, zeros: Dim = ZERO) -> ir.Value:
         body, axis = self.body, rows.cut.axis
         end = body.named(offset + length)
         bounds = (rows.skipped + maximum(bound - rows.carried, 0) for bound in (offset, end))
         head = body.slice(rows.state, axis, offset, end)
         return self._joined(rows, head, body.slice(rows.tile, axis, *bounds), zeros)
 
-    def _joined(self, rows: _Rows, head: ir.Value, rest: ir.Value, zeros: Dim) -> ir.Value:
+    def _joined(self, rows: _CarriedRows, head: ir.Value, rest: ir.Value, zeros: Dim) -> ir.Value:
         padding = [self.body.slice(rows.blank, rows.cut.axis, 0, zeros)] if zeros != 0 else []
         return self.body.op("Concat", head, rest, *padding, axis=rows.cut.axis)

@@ -16,14 +16,13 @@ from onnx_memopt.graph.builder import Builder
 from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, maximum, minimum, product
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.region import Stage
-from onnx_memopt.target.control import TILE_INDEX
 
 _SIZES_THAT_BOUND_A_TILE = 4
 _LEAST_SHARE_OF_PLANNED_TILE = 4  # thinner tiles would trade much time for little memory
 
 
 def _least_units(stage: Stage) -> int:
-    """Balancing can halve a tile."""
+    """The fewest units to ask for: twice what a tile needs, since balancing can halve it."""
     return 2 * stage.least_units if stage.least_units > 1 else 1
 
 
@@ -52,7 +51,7 @@ def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int
 
 
 @dataclass(frozen=True)
-class Window:
+class TileWindow:
     """What a trip computes of some nodes, counted in `parts` of a unit."""
 
     start: Dim
@@ -102,7 +101,7 @@ class Tiles:
         self.has_halo = any(stage.halo)
 
         self.idle_trips = ZERO
-        self.index_input = self.body.input(TILE_INDEX, ir.DataType.INT64, [1])
+        self.index_input = self.body.input("tile", ir.DataType.INT64, [1])
         self.index = self.trips_before = self.body.named(self.index_input)
         if is_flat:
             self.index = self.body.named(minimum(self.index, named(self.trips - 1)))
@@ -124,7 +123,7 @@ class Tiles:
 
     @property
     def all_trips(self) -> Dim:
-        """With the idle and the spare ones."""
+        """The count of trips, with the idle and the spare ones."""
         return ZERO + self.flat_trips if self.flat_trips else self.idle_trips + self.trips
 
     def unless_spare(self, current: ir.Value, following: ir.Value) -> ir.Value:
@@ -139,7 +138,7 @@ class Tiles:
         return kept
 
     def indices(self) -> ir.Value:
-        """If the runtime knew how many, it would keep a dead stack for a later loop like this."""
+        """The index of each trip. Their count is hidden, or the runtime would keep dead stacks."""
         if self.flat_trips:
             return self.outer.constant([[trip] for trip in range(self.flat_trips)])
         outer, stop = self.outer, self.outer.dim(self.trips)
@@ -147,7 +146,7 @@ class Tiles:
         return outer.unsqueeze(outer.range(-self.idle_trips, stop), [1])
 
     def runs(self, cut: Cut) -> Dim:
-        """With one trip the guards may have failed, and the axis is taken as one run."""
+        """The cut's runs; 1 if there is only one trip, since the guards may then have failed."""
         return (
             cut.runs
             if cut.runs == 1
@@ -180,7 +179,7 @@ class Tiles:
         merged = builder.reshape(tensor, (*dims[:axis], 1, length, *dims[axis + 1 :]))
         return builder.squeeze(merged, [axis])
 
-    def tile_of(self, whole: ir.Value, value: ir.Value, cut: Cut, window: Window) -> ir.Value:
+    def tile_of(self, whole: ir.Value, value: ir.Value, cut: Cut, window: TileWindow) -> ir.Value:
         """This trip's tile of `whole`, which has the shape of `value`."""
         extent = self.extent(value, cut)
         builder = self.outer if window.dropped is self.dropped else self.body

@@ -10,10 +10,9 @@ import onnx_ir as ir
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import DEFAULT_TIME_EXPONENT, Goal
 from onnx_memopt.passes.base import SearchPass
-from onnx_memopt.passes.weights.duplicates import replaceable_weights
+from onnx_memopt.passes.weights.duplicates import merge_equal, replaceable_weights
 from onnx_memopt.passes.weights.folding import needless_copies, unfoldings
 from onnx_memopt.passes.weights.layout import store_largest_first
-from onnx_memopt.passes.weights.merging import merge_equal
 from onnx_memopt.passes.weights.savings import Saving
 from onnx_memopt.passes.weights.tying import tied_weights
 from onnx_memopt.search.analysed import AnalysedModel

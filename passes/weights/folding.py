@@ -11,19 +11,17 @@ import onnx_ir as ir
 from onnx_memopt.emit.gates import can_gate, gate
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads_bytes
-from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.graph.editing import copy_node, remove_unused, replace_node, replace_value
 from onnx_memopt.ops.cost import WorkKind, node_matrices, node_traffic_bytes, work_kind
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import broadcasts_operands, is_plain_product, makes_a_copy
 from onnx_memopt.ops.nodes import Usage, operator_name
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.weights.savings import LEAST_SAVING_BYTES, Saving, packing_seconds
 from onnx_memopt.passes.weights.tying import is_flag
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.prices import PRICES
-
-_COPYING = frozenset({"Cast", "ConstantOfShape", "Expand", "Tile", "Transpose"})
-_BROADCASTING = frozenset({"Add", "And", "Div", "Mul", "Or", "Sub", "Where"})
 
 
 def needless_copies(model: ir.Model, shapes: Shapes) -> Iterator[Saving]:
@@ -61,9 +59,9 @@ def _growing(nodes: Iterable[ir.Node], shapes: Shapes) -> Iterator[tuple[ir.Node
 
 
 def _growth_bytes(node: ir.Node, shapes: Shapes) -> int:
-    """A copy of a weight that has other readers is all growth."""
+    """The bytes that folding the node adds. A copy of a weight with other readers adds all."""
     sources = [value for value in node.inputs if value is not None]
-    if operator_name(node) in _COPYING:
+    if makes_a_copy(node):
         sources = [value for value in sources[:1] if len(value.uses()) == 1]
     return (shapes.nbytes(node.outputs[0]) or 0) - sum(shapes.nbytes(v) or 0 for v in sources)
 
@@ -72,7 +70,7 @@ def _broadcasts(use: Usage, shapes: Shapes) -> bool:
     """Whether the reader's other operands give its result the same shape without the Expand."""
     expand = use.node.inputs[use.idx]
     wanted = shapes.dims(expand)
-    if operator_name(use.node) not in _BROADCASTING or wanted is None:
+    if not broadcasts_operands(use.node) or wanted is None:
         return False
     others = (shapes.dims(value) for value in use.node.inputs if value not in shapes.fixed)
     return any(dims is not None and dims[-len(wanted) :] == wanted for dims in others)
@@ -90,7 +88,7 @@ def _is_light(node: ir.Node) -> bool:
 
 def _needs_constants(node: ir.Node) -> bool:
     """Whether it loses its fast kernel when its weights are not constants."""
-    return bool(node_matrices(node)) and node.op_type not in ("MatMul", "Gemm", "Einsum")
+    return bool(node_matrices(node)) and not is_plain_product(node)
 
 
 def _is_lookup(use: Usage) -> bool:
@@ -100,12 +98,9 @@ def _is_lookup(use: Usage) -> bool:
 def _swap(model: ir.Model, cast: ir.Node) -> None:
     """Gather(Cast(table)) becomes Cast(Gather(table))."""
     for lookup in cast.outputs[0].consumers():
-        assert lookup.graph is not None
         builder = Builder(model)
         rows = copy_node(builder, lookup, [cast.inputs[0], lookup.inputs[1]])
-        replace_value(lookup.outputs[0], copy_node(builder, cast, rows.outputs).outputs[0])
-        lookup.graph.insert_before(lookup, builder.nodes)
-        remove_unused([lookup])
+        replace_node(lookup, builder, *copy_node(builder, cast, rows.outputs).outputs)
 
 
 class _Chain:
@@ -130,7 +125,7 @@ class _Chain:
 def _unfolded(
     model: ir.Model, chain: _Chain, claimed: set[ir.Node], shapes: Shapes, device: str
 ) -> Saving | None:
-    """Compute the chain on each run, when it is needed."""
+    """The saving of computing the chain on each run, when it is needed, if it can be."""
     first, readers = chain.nodes[0], [use.node for use in chain.uses]
     source = first.inputs[0]
     if (

@@ -22,7 +22,7 @@ def gate_trigger(model: ir.Model, shapes: Shapes) -> ir.Value | None:
 
 
 def _readers(weight: ir.Value, shapes: Shapes) -> Iterator[ir.Node]:
-    """Of the weight, and of the constants that are computed from it."""
+    """The readers of the weight, and of the constants that are computed from it."""
     values = [weight]
     for value in values:
         for node in filter(reads_bytes, value.consumers()):

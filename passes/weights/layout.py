@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.weights.savings import is_packed
-from onnx_memopt.units import MIB
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 
-_LEAST_PACKED_BYTES = 16 * MIB
+_LEAST_PACKED_SHARE = 1 / 3
 
 
 def store_largest_first(graph: ir.Graph, shapes: Shapes, device: str) -> bool:
-    """Sort the initializers if the runtime packs most of their bytes. Says whether it did.
+    """Sort the initializers if the runtime packs many of their bytes. Says whether it did.
 
     Packing frees each matrix. With small weights between them, the holes are never used again.
     """
@@ -26,8 +26,8 @@ def store_largest_first(graph: ir.Graph, shapes: Shapes, device: str) -> bool:
         if all(is_packed(use, shapes, device) for use in value.uses())
     )
     ordered = sorted(embedded_bytes, key=lambda value: -embedded_bytes[value])
-    is_worthwhile = packed_bytes >= max(_LEAST_PACKED_BYTES, sum(embedded_bytes.values()) / 3)
-    if not is_worthwhile or ordered == list(embedded_bytes):
+    least_bytes = max(LEAST_GAIN_BYTES, _LEAST_PACKED_SHARE * sum(embedded_bytes.values()))
+    if packed_bytes < least_bytes or ordered == list(embedded_bytes):
         return False
     graph.initializers.clear()
     for value in ordered:

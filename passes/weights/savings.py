@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import Usage, operand, operator_name
+from onnx_memopt.ops.kinds import is_matrix_product
+from onnx_memopt.ops.nodes import Usage, operand
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.units import KIB
 
@@ -28,7 +29,7 @@ class Saving:
 
 def is_packed(use: Usage, shapes: Shapes, device: str) -> bool:
     """Whether the reader, given a constant, keeps a copy of it in a layout of its own."""
-    is_product = operator_name(use.node) in ("MatMul", "Gemm") and use.idx == 1
+    is_product = is_matrix_product(use.node) and use.idx == 1
     is_matrix = is_product and len(shapes.concrete(operand(use.node, 1)) or ()) == 2
     return device == "cpu" and is_matrix and shapes.dtype(use.node.inputs[1]) == ir.DataType.FLOAT
 

@@ -15,10 +15,15 @@ from onnx_memopt.emit.gates import gate
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import remove_unused
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.kinds import is_matrix_product
 from onnx_memopt.ops.nodes import Usage, attribute, operator_name
-from onnx_memopt.passes.weights.duplicates import Weight, replaceable_weights, transposed_pairs
+from onnx_memopt.passes.weights.duplicates import (
+    StoredWeight,
+    replace_weight,
+    replaceable_weights,
+    transposed_pairs,
+)
 from onnx_memopt.passes.weights.gating import gate_trigger
-from onnx_memopt.passes.weights.merging import replace_weight
 from onnx_memopt.passes.weights.savings import (
     LEAST_SAVING_BYTES,
     Saving,
@@ -42,7 +47,7 @@ def tied_weights(analysed: AnalysedModel) -> Iterator[Saving]:
     ]
     if trigger is None:
         return
-    twins: dict[Weight, ir.Value] = {}
+    twins: dict[StoredWeight, ir.Value] = {}
     for pair in transposed_pairs(matrices):
         kept, twin = pair if _feeds_only_products(pair[1].value) else pair[::-1]
         if _feeds_only_products(twin.value):
@@ -64,7 +69,7 @@ def tied_weights(analysed: AnalysedModel) -> Iterator[Saving]:
 
 def _feeds_only_products(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(
-        operator_name(use.node) in ("MatMul", "Gemm") and use.idx < 2 for use in value.uses()
+        is_matrix_product(use.node) and use.idx < 2 for use in value.uses()
     )
 
 
@@ -77,7 +82,7 @@ def is_flag(node: ir.Node) -> bool:
 
 
 def _spare_bytes(
-    weight: Weight,
+    weight: StoredWeight,
     direct: Sequence[Usage],
     turned: Sequence[Usage],
     shapes: Shapes,
@@ -98,7 +103,7 @@ def _spare_bytes(
 def _tie(
     model: ir.Model, weight: ir.Value, transposes: Sequence[ir.Value], trigger: ir.Value
 ) -> None:
-    products = [use for use in weight.uses() if use.node.op_type in ("MatMul", "Gemm")]
+    products = [use for use in weight.uses() if is_matrix_product(use.node)]
     builder = Builder(model)
     view = gate(builder, weight, 2, trigger)
     for use in products:

@@ -1,7 +1,7 @@
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import is_repeatable
 
 
 def last_node(body, inputs=""):

@@ -11,8 +11,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.ops.factors.cuts import factors_of, why_not_cut
-from onnx_memopt.ops.families import BUILT_IN
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import BUILT_IN, is_repeatable
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.scratch import scratch_bytes
 from tests.fuzz.calls import Call, is_in_runtime, variants, with_output_types

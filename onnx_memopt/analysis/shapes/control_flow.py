@@ -32,7 +32,7 @@ def leaving(fact: Fact, body: ir.Graph) -> Fact:
 
 
 def _either(likely: Fact, other: Fact) -> Fact:
-    """What holds of both, with the hints of the first."""
+    """The fact that holds for both branches, with the hints of the likely one."""
     dtype = likely.dtype or other.dtype
     if likely.dims is None:
         return Fact(dtype)
@@ -137,7 +137,7 @@ def _holding(dtype: ir.DataType | None, number: Dim, dims: Dims | None) -> Fact:
 
 
 def _step(fact: Fact, result: ir.Value, trips: Dim) -> Fact:
-    """With no trips, the runtime keeps the lengths that it knows as constants. Others are 0."""
+    """The fact of a per-step output. With no trips, lengths that are not constants are 0."""
     if fact.dims is None or minimum(trips, 1) == 1:
         return fact
     is_ranked = result.shape is not None and len(result.shape) == len(fact.dims)
@@ -180,7 +180,7 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
 
 
 def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int | None]:
-    """What tables hold for the step that is numbered zero, if they are computed from the steps."""
+    """A function that gives the first entry of a table that is computed from the step numbers."""
 
     @functools.cache
     def first_row(value: ir.Value | None) -> int | None:

@@ -17,18 +17,13 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops import contents
-from onnx_memopt.ops.dims import Dim, element
+from onnx_memopt.ops.dims import END_OF_AXIS, Dim, element
 from onnx_memopt.ops.facts import MAX_CONTENTS, Fact, Shapes
 from onnx_memopt.ops.families import has_trait, record_of
-from onnx_memopt.ops.geometry import END_OF_AXIS
+from onnx_memopt.ops.kinds import keeps_sign, may_overflow
 from onnx_memopt.ops.record import Trait
 
 _MOST_NODES = 64
-_MAKE_NO_NEGATIVES = {
-    *("Add", "Cast", "Ceil", "Clip", "Concat", "Div", "Floor", "Gather", "Identity", "Max", "Min"),
-    *("Mul", "Pow", "Reshape", "Round", "Slice", "Sqrt", "Squeeze", "Unsqueeze", "Where"),
-}
-_MAY_WRAP = {"Add", "Cast", "Mul", "Pow"}  # given an exporter's "to the end"
 
 
 class _Sample(NamedTuple):
@@ -74,7 +69,7 @@ class _Sampler:
         self._found: dict[ir.Value, _Sample | None] = {}
 
     def sample(self, value: ir.Value) -> _Sample | None:
-        """None unless the value follows from sizes and constants."""
+        """The value's numbers at the target size, if they follow from sizes and constants."""
         if value not in self._found and len(self._found) < _MOST_NODES:
             self._found[value] = None
             self._found[value] = self._new(value)
@@ -84,7 +79,7 @@ class _Sampler:
         fact, node = self._shapes.fact(value), value.producer()
         if not _is_small(fact):
             return None
-        numbers = _hints(fact)
+        numbers = fact.numbers(at_target=True)
         if numbers is not None and fact.contents is not None and _is_proven(fact):
             signs = (
                 self._shapes.is_nonnegative(item) if isinstance(item, Dim) else item >= 0
@@ -102,9 +97,8 @@ class _Sampler:
         if numbers is None or numbers.shape != self._shapes.concrete(value):
             return None
         is_huge = any((each.numbers >= END_OF_AXIS).any() for each in inputs.values())
-        may_wrap = is_huge and node.op_type in _MAY_WRAP
-        keeps_sign = node.op_type in _MAKE_NO_NEGATIVES and not may_wrap
-        is_nonnegative = keeps_sign and all(each.is_nonnegative for each in inputs.values())
+        is_unsigned = keeps_sign(node) and not (is_huge and may_overflow(node))
+        is_nonnegative = is_unsigned and all(each.is_nonnegative for each in inputs.values())
         return _Sample(numbers, is_nonnegative or fact.dtype == ir.DataType.BOOL)
 
     def _evaluated(
@@ -126,12 +120,3 @@ class _Sampler:
 def _is_arithmetic(node: ir.Node) -> bool:
     is_followed = record_of(node).contents is not None and reads_bytes(node)
     return node.domain == "" and (is_followed or has_trait(node, Trait.CHEAP))
-
-
-def _hints(fact: Fact) -> npt.NDArray[Any] | None:
-    if fact.contents is None or fact.dtype is None:
-        return None
-    hints = [item.hint if isinstance(item, Dim) else item for item in fact.contents.flat]
-    if None in hints:
-        return None
-    return np.array(hints).astype(fact.dtype.numpy()).reshape(fact.contents.shape)

@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import control_flow, derived, library
 from onnx_memopt.goal import Sizes
-from onnx_memopt.graph.builder import is_built
+from onnx_memopt.graph.roles import expected_percent
 from onnx_memopt.ops import contents
 from onnx_memopt.ops.dims import Dim, dim, maximum, symbol, unknown
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
 from onnx_memopt.ops.families import record_of
-from onnx_memopt.ops.nodes import NotKnownError, operator_name
+from onnx_memopt.ops.nodes import NotKnownError, operand, operator_name, required
 from onnx_memopt.ops.record import ShapeRule, Trait
 
 # Rules index into shapes freely; a node that contradicts its schema just stays unknown.
@@ -118,19 +118,18 @@ class _Inference:
             return self._call(node)
         if name in control_flow.RULES:
             return control_flow.RULES[name](node, self.shapes, self._walk_body)
-        if (record := record_of(node)).shape is not None:
-            try:
-                facts = record.shape(node, self.shapes)
-            except _GAPS:
-                return library.infer(node, self.shapes, self.model.opset_imports)
-            try:
-                return contents.with_contents(node, record.contents, self.shapes, facts)
-            except _GAPS:
-                return facts
-        return library.infer(node, self.shapes, self.model.opset_imports)
+        record = record_of(node)
+        try:
+            facts = required(record.shape, "shape")(node, self.shapes)
+        except _GAPS:
+            return library.infer(node, self.shapes, self.model.opset_imports)
+        try:
+            return contents.with_contents(node, record.contents, self.shapes, facts)
+        except _GAPS:
+            return facts
 
     def _call(self, node: ir.Node) -> list[Fact]:
-        """A local function is walked once for each call, and keeps the facts of the last."""
+        """The facts of a call's results. The function's own values keep those of the last call."""
         identifier = node.op_identifier()
         body = self.model.functions[identifier].graph
         if identifier in self._calls:
@@ -159,10 +158,9 @@ class _Inference:
 
     def _anchored(self, value: ir.Value, fact: Fact) -> Fact:
         seen = self.sizes.observed.get(value.name or "")
-        if (maker := value.producer()) and maker.op_type == "Slice" and is_built(maker):
-            # The keys that a tile sees: half of all, on average, under a causal mask.
-            whole = self.shapes.concrete(maker.inputs[0])
-            seen = seen or (whole and tuple(-(-length // 2) for length in whole))
+        if (percent := expected_percent(maker := value.producer())) and maker:
+            whole = self.shapes.concrete(operand(maker, 0))
+            seen = seen or (whole and tuple(-(-length * percent // 100) for length in whole))
         is_unsized = fact.dims is None or any(s.is_loose and s.hint is None for s in fact.dims)
         is_result = value.producer() is not None and value.graph is self.model.graph
         if is_unsized and seen is None and is_result and value.name and fact.dtype is not None:

@@ -26,7 +26,7 @@ SEED_STEP = 2**24 * 3**8 * 5**6 * 7**4 * 11**2 * 13**2 * 17 * 19 * 23
 
 @dataclass(frozen=True)
 class Cut:
-    """Where a tensor is cut. A tile drops whole *units* from both ends of every cut tensor.
+    """Where a tensor is cut into tiles. A tile drops whole *units* from both ends of the axis.
 
     The axis holds `runs` equal runs, as after a Reshape that merged the batch into it, and a unit
     is `step` elements of each.
@@ -47,7 +47,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Placement:
-    """A node with all its operands cut to fit each other."""
+    """The cut of each operand of one node, along one factor."""
 
     factor: Factor
     inputs: tuple[Cut | None, ...]

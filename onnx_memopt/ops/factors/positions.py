@@ -37,7 +37,7 @@ class Count(NamedTuple):
 
 
 def counts(node: ir.Node, shapes: Shapes) -> Iterator[Count]:
-    """Those that run through all of their axis of the data, at the target size."""
+    """The coordinates that count through all of their axis of the data, at the target size."""
     data, indices = (shapes.concrete(value) or () for value in node.inputs[:2])
     for coordinate in range(min([len(data), *indices[-1:]]) if indices else 0):
         found = _coordinate(shapes, node.inputs[_INDICES_INPUT], coordinate, data[coordinate])

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import ONE, Dim
 from onnx_memopt.ops.facts import Dims, Shapes
-from onnx_memopt.ops.nodes import NotKnownError, is_used, operand
+from onnx_memopt.ops.nodes import NotKnownError, is_used, operand, required
 
 Guard: TypeAlias = tuple[Dim, Dim]
 """Two sizes that are equal at the target size, and must be compared again at run time."""
@@ -47,7 +47,7 @@ class Combiner(enum.Enum):
 
 @dataclass(frozen=True)
 class Window:
-    """Dropping n elements from an end of the input drops n * `ratio` from that end of the output.
+    """How an operator slides along an axis: n input elements give n * `ratio` outputs.
 
     The operator takes the new end for an edge, which spoils the outputs that reach beyond it.
     """
@@ -71,7 +71,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Factor:
-    """Parallel, unless it has a window or a combiner. An axis in no factor is needed whole."""
+    """Axes that are cut together: parallel, unless it has a window or a combiner.
+
+    An axis in no factor is needed whole.
+    """
 
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
@@ -115,17 +118,11 @@ class Gap(NamedTuple):
 
 
 def proven_dims(node: ir.Node, shapes: Shapes, index: int = 0) -> Dims:
-    dims = shapes.dims(operand(node, index))
-    if dims is None:
-        raise NotKnownError("shape")
-    return dims
+    return required(shapes.dims(operand(node, index)), "shape")
 
 
 def output_rank(node: ir.Node, shapes: Shapes) -> int:
-    dims = shapes.dims(node.outputs[0])
-    if dims is None:
-        raise NotKnownError("shape")
-    return len(dims)
+    return len(required(shapes.dims(node.outputs[0]), "shape"))
 
 
 def labels(rank: int, whole: Sequence[int] | range = ()) -> list[int | None]:
@@ -146,9 +143,7 @@ def parallel(
     node: ir.Node, shapes: Shapes, inputs: Sequence[Term], outputs: Sequence[Term]
 ) -> list[Factor]:
     """A factor for each label that every used output has. Inputs without a term are read whole."""
-    lengths = shapes.dims(node.outputs[0])
-    if lengths is None:
-        raise NotKnownError("shape")
+    lengths = required(shapes.dims(node.outputs[0]), "shape")
     found = [
         _parallel_factor(node, shapes, inputs, outputs, label, length)
         for label, length in zip(reversed(outputs[0]), reversed(lengths), strict=False)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.dims import ONE, ZERO, Dim, dim, minimum
 from onnx_memopt.ops.factors.records import Factor, Guard, one_axis
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.geometry import slices
+from onnx_memopt.ops.families.slicing import slices
 from onnx_memopt.ops.nodes import NotKnownError, operand, operator_name
 
 _FORMS = [["Reshape", "Slice", "Reshape", crop] for crop in ("Slice", "Gather")]
@@ -85,7 +85,7 @@ def _factor(chain: list[ir.Node], position: int, shapes: Shapes) -> Factor:
 
 
 def _bounds(node: ir.Node, shapes: Shapes, rank: int, axis: int) -> tuple[Dim, Dim]:
-    """Of a Slice along that axis alone."""
+    """The start and the end of a Slice along that axis alone."""
     named = slices(node, shapes, rank)
     bounds = named.get(axis)
     is_int64 = shapes.dtype(operand(node, 1)) == ir.DataType.INT64

@@ -29,6 +29,7 @@ from onnx_memopt.ops.families.normalisation import LAYER_NORMS as LAYER_NORMS
 from onnx_memopt.ops.nodes import operator_name
 from onnx_memopt.ops.record import UNKNOWN, Operator, Trait
 
+_GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _FAMILIES = (
     *(attention, convolution, elementwise, indexing, layout, normalisation),
     *(products, quantisation, recurrent, reductions, resampling, slicing, sources),
@@ -49,3 +50,9 @@ def record_of(node: ir.Node) -> Operator:
 def has_trait(node: ir.Node, traits: Trait) -> bool:
     """Whether the node's operator has any of these."""
     return bool(record_of(node).traits & traits)
+
+
+def is_repeatable(node: ir.Node) -> bool:
+    """Whether running the node again gives the same outputs and does nothing else."""
+    has_body = any(attribute.type in _GRAPH_ATTRIBUTES for attribute in node.attributes.values())
+    return not has_body and record_of(node).is_pure(node)

@@ -11,15 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, Term, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute, operand, operator_name
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Table,
-    Trait,
-    WorkKind,
-    contrib,
-    is_discrete,
-    one_scratch,
-)
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, is_discrete
 from onnx_memopt.ops.shaping import element_count, same_shape
 
 
@@ -197,30 +189,36 @@ TABLE.add(
     "Attention",
     Trait.HALF_KERNEL,
     factors=_standard,
-    scratch=one_scratch(_standard_scratch, on_cuda=_transposed_operands),
+    scratch=_standard_scratch,
+    cuda_scratch=_transposed_operands,
 )
 TABLE.add(
     contrib("Attention"),
     factors=_packed,
     flops=_packed_flops,
-    scratch=one_scratch(_packed_scratch, partial(_packed_scratch, planes=_cuda_planes)),
+    scratch=_packed_scratch,
+    cuda_scratch=partial(_packed_scratch, planes=_cuda_planes),
 )
 TABLE.add(
     contrib("MultiHeadAttention"),
     factors=_multi_head,
-    scratch=one_scratch(_multi_head_scratch, partial(_multi_head_scratch, planes=_cuda_planes)),
+    scratch=_multi_head_scratch,
+    cuda_scratch=partial(_multi_head_scratch, planes=_cuda_planes),
 )
 TABLE.add(
     contrib("GroupQueryAttention"),
     Trait.HALF_KERNEL,
     factors=_grouped,
-    scratch=one_scratch(_transposed_operands),
+    scratch=_transposed_operands,
     is_pure=lambda _: False,  # it may update its cache in place
 )
 TABLE.add(contrib("EmbedLayerNormalization"), Trait.COPIES_LENGTHS, factors=_embedding)
-_add = partial(TABLE.add, shape=same_shape, factors=_rotary)
-_add("RotaryEmbedding", Trait.HALF_KERNEL)
-_add(contrib("RotaryEmbedding"), Trait.HALF_KERNEL)
+TABLE.add(
+    "RotaryEmbedding" + contrib("RotaryEmbedding"),
+    Trait.HALF_KERNEL,
+    shape=same_shape,
+    factors=_rotary,
+)
 TABLE.add(contrib("QAttention"))
 TABLE.add(
     "Attention RotaryEmbedding"

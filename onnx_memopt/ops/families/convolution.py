@@ -28,13 +28,12 @@ from onnx_memopt.ops.record import (
     WorkKind,
     contrib,
     in_place,
-    one_scratch,
 )
 from onnx_memopt.ops.shaping import dims_of, element_count, like_input, product_type
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelAxis:
     """One spatial axis of a convolution or a pool."""
 
     span: int
@@ -51,7 +50,7 @@ def _filters(node: ir.Node) -> ir.Value | None:
     return next((node.inputs[index] for index in TABLE[operator_name(node)].matrices), None)
 
 
-def _kernels(node: ir.Node, shapes: Shapes) -> list[Kernel]:
+def _kernels(node: ir.Node, shapes: Shapes) -> list[KernelAxis]:
     taps = attribute(node, "kernel_shape")
     if taps is None:
         taps = [size.value for size in (shapes.dims(_filters(node)) or ())[2:]]
@@ -64,7 +63,7 @@ def _kernels(node: ir.Node, shapes: Shapes) -> list[Kernel]:
     dilations = attribute(node, "dilations") or [1] * count
     extra = attribute(node, "output_padding") or [0] * count
     return [
-        Kernel(
+        KernelAxis(
             (taps[i] - 1) * dilations[i] + 1,
             strides[i],
             pads[i],
@@ -76,7 +75,7 @@ def _kernels(node: ir.Node, shapes: Shapes) -> list[Kernel]:
     ]
 
 
-def _slid(length: Dim, kernel: Kernel, is_ceil: bool, is_pool: bool) -> Dim:
+def _slid(length: Dim, kernel: KernelAxis, is_ceil: bool, is_pool: bool) -> Dim:
     if kernel.is_same:
         return ceil_div(length, kernel.stride)
     room = length + kernel.pad_before + kernel.pad_after - kernel.span
@@ -114,7 +113,7 @@ def _pool_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
-    def spread(length: Dim, kernel: Kernel) -> Dim:
+    def spread(length: Dim, kernel: KernelAxis) -> Dim:
         full = (length - 1) * kernel.stride + kernel.span + kernel.output_padding
         if not kernel.is_same:
             return full - kernel.pad_before - kernel.pad_after
@@ -129,7 +128,7 @@ def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, (batch, channels, *spatial))
 
 
-def _kernel_window(kernel: Kernel, is_ceil: bool, has_zeros: bool) -> Window | str:
+def _kernel_window(kernel: KernelAxis, is_ceil: bool, has_zeros: bool) -> Window | str:
     before, after = kernel.pad_before, kernel.pad_after
     if kernel.is_same:
         before = after = kernel.span // 2
@@ -151,7 +150,7 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
 
 
 def _transposed_factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
-    def window(kernel: Kernel) -> Window | str:
+    def window(kernel: KernelAxis) -> Window | str:
         if attribute(node, "output_shape"):
             return "with output_shape"
         overlap = kernel.span - kernel.stride
@@ -208,7 +207,7 @@ _add = partial(
     work=WorkKind.CONVOLUTION,
     flops=_flops,
     matrices=(1,),
-    scratch=one_scratch(_float_patches),
+    scratch=_float_patches,
 )
 _add("Conv", rank_inputs=(1,))
 _add(contrib("FusedConv"))
@@ -217,11 +216,11 @@ _add(
     shape=_transposed_shape,
     rank_inputs=(1,),
     factors=_transposed_factors,
-    scratch=one_scratch(_columns),
+    scratch=_columns,
 )
-_add = partial(_add, work=WorkKind.INTEGER_PRODUCT, scratch=one_scratch(_patches))
+_add = partial(_add, work=WorkKind.INTEGER_PRODUCT, scratch=_patches)
 _add("ConvInteger")
-_add("QLinearConv", matrices=(3,), scratch=one_scratch(_quantised_patches))
+_add("QLinearConv", matrices=(3,), scratch=_quantised_patches)
 # Fused with a residual Add, it accumulates into the other summand.
 TABLE.add(
     f"{BLOCKED_LAYOUT}.Conv",

@@ -35,7 +35,6 @@ from onnx_memopt.ops.record import (
     Trait,
     WorkKind,
     contrib,
-    cpu_scratch,
     in_place,
     is_discrete,
 )
@@ -227,7 +226,7 @@ TABLE.add("Pow PRelu Sum Max Min" + contrib("BiasGelu"), pairs=in_place(0))
 TABLE.add("Add Sub Mul Div And Or Xor", pairs=in_place(0, 1))
 TABLE.add("Gelu" + contrib("FastGelu Gelu QuickGelu"), pairs=in_place(0, only="cuda"))
 
-TABLE.add("Max Min Mean Sum", scratch=cpu_scratch(_partial_result))
+TABLE.add("Max Min Mean Sum", scratch=_partial_result, cuda_scratch=lambda _: 0)
 TABLE.add("Div Mod", may_fail=lambda node, shapes, i: i == 1 and is_discrete(node, shapes, i))
 TABLE.add("Cast CastLike", may_fail=_parses_text)
 TABLE.add("Cast", Trait.DROPPED_IF_IDLE, contents=_cast)
@@ -251,4 +250,4 @@ TABLE.add(
     },
     work=WorkKind.SELECTION,
 )
-TABLE.add(contrib("BiasGelu"), scratch=cpu_scratch(KernelCall.nbytes))
+TABLE.add(contrib("BiasGelu"), scratch=KernelCall.nbytes, cuda_scratch=lambda _: 0)

@@ -11,15 +11,7 @@ from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.factors.records import Factor, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute, operand
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Table,
-    Trait,
-    WorkKind,
-    contrib,
-    on_inputs,
-    one_scratch,
-)
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, on_inputs
 from onnx_memopt.ops.shaping import dims_of, element_count, same_shape
 from onnx_memopt.ops.signature import letters, signature
 
@@ -74,9 +66,10 @@ TABLE.add(
     factors=_experts,
     work=WorkKind.PRODUCT,
     flops=_expert_flops,
+    may_fail=on_inputs(1),  # a NaN picks no expert
 )
-TABLE.add(contrib("MoE"), matrices=(2, 4), scratch=one_scratch(lambda call: 2 * _expert_rows(call)))
-TABLE.add(contrib("QMoE"), matrices=(2, 5), scratch=one_scratch(_expert_rows))
+TABLE.add(contrib("MoE"), matrices=(2, 4), scratch=lambda call: 2 * _expert_rows(call))
+TABLE.add(contrib("QMoE"), matrices=(2, 5), scratch=_expert_rows)
 TABLE.add(
     contrib("GatherBlockQuantized"),
     Trait.READS_IN_PART,
@@ -93,4 +86,3 @@ TABLE.add(contrib("GatedRMSNorm"), **signature("...C,_,...C->...C"))
 TABLE.add(contrib("BranchwiseRMSNorm"), **signature(_by_branch))
 TABLE.add(contrib("LinearAttentionGate"), **signature("...C,_,_,...C->...C,...C"))
 TABLE.add(contrib("GatherBlockQuantized"), may_fail=on_inputs(1))
-TABLE.add(contrib("MoE QMoE"), may_fail=on_inputs(1))  # a NaN picks no expert

@@ -98,8 +98,8 @@ TABLE.add(
     factors=_gather_elements,
 )
 TABLE.add("GatherND", Trait.CHEAP, shape=_gather_nd_shape, factors=_gather_nd)
-TABLE.add("Trilu", Trait.OVERWRITES, shape=same_shape, pairs=in_place(0, only="cpu"))
-TABLE.add("Trilu", Trait.CHEAP, factors=_trilu)
+TABLE.add("Trilu", Trait.CHEAP, shape=same_shape, factors=_trilu)
+TABLE.add("Trilu", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
 TABLE.add("Compress", Trait.HALF_KERNEL)
 TABLE.add("Compress NonZero", Trait.COPIES_LENGTHS)
 TABLE.add("Gather GatherElements GatherND", may_fail=on_inputs(1))

@@ -19,19 +19,9 @@ from onnx_memopt.ops.factors.records import (
     proven_dims,
 )
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Table,
-    Trait,
-    WorkKind,
-    contrib,
-    in_place,
-    one_scratch,
-)
+from onnx_memopt.ops.nodes import FIRST_OPSET_OF_ONE_AXIS, NoRuleError, attribute, softmax_axes
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, in_place
 from onnx_memopt.ops.shaping import dims_of, same_shape
-
-_FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX = 13
 
 
 def _layer_norm_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -46,9 +36,7 @@ def _layer_norm_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _softmax(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    rank, is_single = output_rank(node, shapes), shapes.opset >= _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX
-    axis = attribute(node, "axis", -1 if is_single else 1) % rank
-    axes = range(axis, axis + 1 if is_single else rank)
+    axes = softmax_axes(node, shapes.opset, output_rank(node, shapes))
     factors = aligned(node, shapes, axes)
     if (
         len(axes) > 1
@@ -84,7 +72,7 @@ def _moved_axis(call: KernelCall) -> int:
     """Any other axis is moved to the end and back. Before opset 13 the input is flattened."""
     shape = call.shape()
     axis = call.node.attributes.get_int("axis", -1)
-    if call.opset < _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX or axis in (-1, len(shape) - 1):
+    if call.opset < FIRST_OPSET_OF_ONE_AXIS or axis in (-1, len(shape) - 1):
         return 0
     return 2 * call.nbytes()
 
@@ -102,7 +90,7 @@ TABLE.add(
     shape=same_shape,
     factors=_softmax,
     work=WorkKind.SOFTMAX,
-    scratch=one_scratch(_moved_axis),
+    scratch=_moved_axis,
 )
 TABLE.add("LogSoftmax Softmax", Trait.OVERWRITES, pairs=in_place(0))
 
@@ -124,7 +112,7 @@ _add("GroupNormalization")
 _add("InstanceNormalization", pairs=in_place(0, only="cpu"))
 TABLE.add("BatchNormalization LRN LpNormalization MeanVarianceNormalization", shape=same_shape)
 TABLE.add("BatchNormalization", factors=_batch_norm, pairs=in_place(0, only="cpu"))
-TABLE.add("LRN", scratch=one_scratch(_squares), factors=partial(first_only, whole=[1]))
+TABLE.add("LRN", scratch=_squares, factors=partial(first_only, whole=[1]))
 TABLE.add(
     "LpNormalization",
     factors=lambda node, shapes: first_only(node, shapes, [attribute(node, "axis", -1)]),

@@ -12,7 +12,7 @@ from onnx_memopt.ops.dims import broadcast, dim
 from onnx_memopt.ops.factors.records import Factor, Term, first_only, labels, parallel, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand, operator_name
-from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of, element_count, like_input, product_type
 from onnx_memopt.ops.signature import signature
 
@@ -156,27 +156,21 @@ _add = partial(
     flops=_flops,
     matrices=(1,),
 )
-_add("MatMul")
-_add(contrib("FusedMatMul TransposeMatMul"))
+_add("MatMul" + contrib("FusedMatMul TransposeMatMul"))
 _add("Gemm" + contrib("FusedGemm"), shape=_gemm_shape, factors=_gemm)
 TABLE.add("Gemm", rank_inputs=())
-_add("Einsum", shape=_einsum_shape, factors=_einsum, scratch=one_scratch(_einsum_scratch))
+_add("Einsum", shape=_einsum_shape, factors=_einsum, scratch=_einsum_scratch)
 _add(
-    contrib("MatMulNBits"),
-    Trait.HALF_KERNEL,
-    shape=_packed_shape,
-    factors=partial(first_only, whole=[-1]),
+    contrib("MatMulBnb4 MatMulNBits"), shape=_packed_shape, factors=partial(first_only, whole=[-1])
 )
-
-_add(contrib("MatMulBnb4"), shape=_packed_shape, factors=partial(first_only, whole=[-1]))
+TABLE.add(contrib("MatMulNBits"), Trait.HALF_KERNEL)
 _add(contrib("CDist"), **signature("mK,nK->mn"))
 TABLE.add("Det", **signature("...MM->..."))
 TABLE.add(contrib("Inverse"), **signature("...MM->...MM"))
 
 _add = partial(_add, work=WorkKind.INTEGER_PRODUCT)
-_add("MatMulInteger")
+_add("MatMulInteger" + contrib("MatMulIntegerToFloat"))
 _add("QLinearMatMul", matrices=(3,))
-_add(contrib("MatMulIntegerToFloat"))
 # It quantises by the range of its whole input.
 _add(contrib("DynamicQuantizeMatMul"), factors=None)
 _add(contrib("MatMulInteger16"), **signature("...mK,KN->...mN", ir.DataType.INT32))

@@ -12,12 +12,10 @@ from onnx_memopt.ops.dims import ZERO, Dim
 from onnx_memopt.ops.factors.records import Combiner, Factor, first_only, over_axes, proven_dims
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.families import convolution
-from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand
-from onnx_memopt.ops.record import Table, Trait, WorkKind, contrib, one_scratch
+from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand, softmax_axes
+from onnx_memopt.ops.record import Table, Trait, WorkKind, contrib
 from onnx_memopt.ops.shaping import dims_of
 from onnx_memopt.ops.signature import letters, signature
-
-_FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX = 13
 
 
 def _quantised(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -53,10 +51,8 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
 
 
 def _softmax(node: ir.Node, shapes: Shapes) -> str:
-    rank = len(dims_of(node, shapes))
-    axis = attribute(node, "axis", -1) % rank
-    is_single = attribute(node, "opset") >= _FIRST_OPSET_OF_SINGLE_AXIS_SOFTMAX
-    axes = letters(rank, *range(axis, axis + 1 if is_single else rank))
+    rank, axis = len(dims_of(node, shapes)), attribute(node, "axis", -1)
+    axes = letters(rank, *softmax_axes(node, attribute(node, "opset"), rank, axis))
     return f"{axes},*,*,*,*->{axes}"
 
 
@@ -94,12 +90,10 @@ def _as_float_pool(rule: Any) -> Callable[[ir.Node, Shapes], Any]:
 
 _POOL = convolution.TABLE["AveragePool"]
 TABLE = Table()
-TABLE.add("DequantizeLinear QuantizeLinear", Trait.HALF_KERNEL, factors=_factors)
-TABLE.add("DequantizeLinear", shape=_dequantised)
-TABLE.add("QuantizeLinear", shape=_quantised)
+TABLE.add("DequantizeLinear" + contrib("DequantizeLinear"), shape=_dequantised, factors=_factors)
+TABLE.add("QuantizeLinear" + contrib("QuantizeLinear"), shape=_quantised, factors=_factors)
+TABLE.add("DequantizeLinear QuantizeLinear", Trait.HALF_KERNEL)
 TABLE.add("DynamicQuantizeLinear", shape=_dynamic_shape, factors=_dynamic)
-TABLE.add(contrib("DequantizeLinear"), shape=_dequantised, factors=_factors)
-TABLE.add(contrib("QuantizeLinear"), shape=_quantised, factors=_factors)
 
 TABLE.add(contrib("QLinearAdd QLinearMul"), **signature("...,*,*,...,*,*,*,*->..."))
 TABLE.add(contrib("QLinearLeakyRelu QLinearSigmoid"), **signature("...,*,*,*,*->..."))
@@ -116,5 +110,5 @@ TABLE.add(
     shape=_as_float_pool(_POOL.shape),
     factors=_as_float_pool(_POOL.factors),
     work=WorkKind.POOL,
-    scratch=one_scratch(lambda call: call.nbytes() * ir.DataType.FLOAT.bitwidth // 8),
+    scratch=lambda call: call.nbytes() * ir.DataType.FLOAT.bitwidth // 8,
 )

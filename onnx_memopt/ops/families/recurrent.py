@@ -13,7 +13,9 @@ from onnx_memopt.ops.nodes import NoRuleError, attribute
 from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, on_inputs
 from onnx_memopt.ops.shaping import element_count
 
-_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}  # by input: the steps, their lengths and the first states
+LENGTHS_INPUT = 4
+INPUT_BATCH_AXES = {0: 1, LENGTHS_INPUT: 0, 5: 1, 6: 1}  # the steps, their lengths, first states
+OUTPUT_BATCH_AXES = (2, 1, 1)
 
 
 def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
@@ -22,10 +24,11 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
         raise NoRuleError("with the batch first")
     batch = proven_dims(node, shapes)[1]
     inputs = tuple(
-        None if value is None else _BATCH_AXES.get(i) for i, value in enumerate(node.inputs)
+        None if value is None else INPUT_BATCH_AXES.get(i) for i, value in enumerate(node.inputs)
     )
     sizes = [proven_dims(node, shapes, i)[a] for i, a in enumerate(inputs) if a is not None]
-    outputs = tuple(a if v.name else None for v, a in zip(node.outputs, (2, 1, 1), strict=False))
+    named = zip(node.outputs, OUTPUT_BATCH_AXES, strict=False)
+    outputs = tuple(axis if value.name else None for value, axis in named)
     guards = tuple((size, batch) for size in sizes if size != batch)
     return [Factor(inputs, outputs, guards)] if (batch.hint or 0) > 1 else []
 
@@ -71,8 +74,7 @@ TABLE.add(
     work=WorkKind.PRODUCT,
     flops=_flops,
     matrices=(1, 2),
+    may_fail=on_inputs(LENGTHS_INPUT),
 )
 TABLE.add("RNN", scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)})
-TABLE.add("GRU", scratch=_GATED)
-TABLE.add("LSTM", scratch=_GATED)
-TABLE.add("GRU LSTM RNN", may_fail=on_inputs(4))
+TABLE.add("GRU LSTM", scratch=_GATED)

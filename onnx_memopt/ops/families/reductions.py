@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -29,6 +28,7 @@ from onnx_memopt.ops.record import Table, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
 
 _EXACT_TYPES = (*WIDE_FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # a state holds them unrounded
+# Partial products do not combine: one may overflow where the kernel has already met a zero.
 _COMBINERS = {
     "ArgMax": Combiner.BEST,
     "ArgMin": Combiner.BEST,
@@ -122,15 +122,13 @@ def _top_k_factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     return factors
 
 
-_REDUCE = "ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum"
 TABLE = Table()
-_add = partial(TABLE.add, shape=_shape, factors=_factors, work=WorkKind.REDUCTION)
-_add(f"{_REDUCE} ReduceSumSquare")
-# Partial products do not combine: one may overflow where the kernel has already met a zero.
-_add("ReduceLogSum ReduceProd")
-_add("ArgMax ArgMin")
-_add("GlobalAveragePool GlobalMaxPool")
-_add("GlobalLpPool")
+TABLE.add(
+    " ".join(_COMBINERS) + " GlobalLpPool ReduceLogSum ReduceProd",
+    shape=_shape,
+    factors=_factors,
+    work=WorkKind.REDUCTION,
+)
 TABLE.add("ReduceMax ReduceMin ReduceProd ReduceSum", contents=_contents)
 TABLE.add("CumSum", shape=same_shape, factors=_cumulative)
 TABLE.add(

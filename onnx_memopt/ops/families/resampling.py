@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from fractions import Fraction
-from functools import partial
 
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim, as_float32, dim, maximum, minimum, product, unknown
 from onnx_memopt.ops.factors.records import Factor, Gap, Guard, Window, proven_dims, sliding
 from onnx_memopt.ops.facts import Fact, Shapes
-from onnx_memopt.ops.geometry import stated_sizes
-from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
+from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand, stated_sizes
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input
 
@@ -170,6 +168,4 @@ TABLE = Table()
 TABLE.add("Pad", shape=_pad_shape, factors=_pad, work=WorkKind.COPY)
 TABLE.add("Resize Upsample", shape=_resize_shape, work=WorkKind.RESIZE)
 TABLE.add("Resize", Trait.CHEAP, factors=_resize)
-_add = partial(TABLE.add, shape=_block_shape, factors=_block, work=WorkKind.SHUFFLE)
-_add("DepthToSpace")
-_add("SpaceToDepth")
+TABLE.add("DepthToSpace SpaceToDepth", shape=_block_shape, factors=_block, work=WorkKind.SHUFFLE)

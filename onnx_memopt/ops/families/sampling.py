@@ -10,15 +10,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, parallel, proven_dims, proven_elements
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Table,
-    Trait,
-    WorkKind,
-    contrib,
-    on_inputs,
-    one_scratch,
-)
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, on_inputs
 from onnx_memopt.ops.shaping import dims_of, element_count, stated_dims
 from onnx_memopt.ops.signature import Length, signature
 
@@ -104,7 +96,7 @@ TABLE.add(
     work=WorkKind.PRODUCT,
     flops=_deformed_flops,
     matrices=(1,),
-    scratch=one_scratch(_deformed_patches),
+    scratch=_deformed_patches,
 )
 TABLE.add(
     "Col2Im",

@@ -9,15 +9,41 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_memopt.ops.contents import contents_of, numbers_of
-from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, dim, maximum, minimum, unknown
+from onnx_memopt.ops.dims import (
+    END_OF_AXIS,
+    ONE,
+    ZERO,
+    Dim,
+    ceil_div,
+    dim,
+    maximum,
+    minimum,
+    unknown,
+)
 from onnx_memopt.ops.factors.records import Factor, Gap, Guard, Window, proven_dims, sliding
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
-from onnx_memopt.ops.geometry import END_OF_AXIS, slices
-from onnx_memopt.ops.nodes import NotKnownError, operand
+from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand, stated_sizes
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input
 
 _ENDS_INPUT = 2
+
+
+def slices(node: ir.Node, shapes: Shapes, rank: int) -> dict[int, tuple[Dim, Dim, Dim] | None]:
+    """Start, end and step of each axis that Slice names; None where they depend on the data."""
+    count = shapes.fact(operand(node, 1)).dims
+    named = len(attribute(node, "starts", ())) if count is None else count[0].value
+    axes = integers(node, shapes, "axes", 3)
+    if axes is None and not named:
+        raise NotKnownError("axes")
+    axes = [axis % rank for axis in axes or range(named or 0)]
+    try:
+        starts = stated_sizes(node, shapes, "starts", 1)
+        ends = stated_sizes(node, shapes, "ends", 2)
+        strides = stated_sizes(node, shapes, "steps", 4) or (ONE,) * len(axes)
+    except NotKnownError:
+        return dict.fromkeys(axes)
+    return dict(zip(axes, zip(starts or (), ends or (), strides, strict=True), strict=True))
 
 
 def _clamped(shapes: Shapes, bound: Dim, length: Dim) -> Dim:

@@ -21,7 +21,8 @@ from onnx_memopt.ops.factors.records import (
 )
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.families.slicing import steps
-from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute
+from onnx_memopt.ops.kinds import is_opaque_zero
+from onnx_memopt.ops.nodes import NoRuleError, attribute, required
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of, like_input, same_shape, stated_dims
 
@@ -35,15 +36,11 @@ def _constant(node: ir.Node, _: Shapes) -> list[Fact]:
     if name == "value" and found.value is not None:
         return [tensor_fact(found.value)]
     dtype = {"int": np.int64, "float": np.float32}[name.removeprefix("value_").removesuffix("s")]
-    if found.value is None:
-        raise NotKnownError("value")
-    return [tensor_fact(ir.tensor(np.array(found.value, dtype)))]
+    return [tensor_fact(ir.tensor(np.array(required(found.value, "value"), dtype)))]
 
 
 def _sequence_length(node: ir.Node, _: Shapes) -> list[Fact]:
-    producer = node.inputs[0].producer() if node.inputs[0] is not None else None
-    is_empty = producer is not None and producer.op_type == "SequenceEmpty"
-    return [Fact(ir.DataType.INT64, (), array([dim(0) if is_empty else unknown()], ()))]
+    return [Fact(ir.DataType.INT64, (), array([dim(0) if is_opaque_zero(node) else unknown()], ()))]
 
 
 def _dropout_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -98,9 +95,7 @@ def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _shape_contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> Contents:
-    dims = shapes.fact(node.inputs[0]).dims
-    if dims is None:
-        raise NotKnownError("shape")
+    dims = dims_of(node, shapes)
     if node.op_type == "Size":
         return array([product(dims)], ())
     return array(dims[attribute(node, "start", 0) : attribute(node, "end")], shape)

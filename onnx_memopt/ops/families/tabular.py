@@ -10,16 +10,8 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim, product
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import NotKnownError, attribute
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Scratch,
-    Table,
-    Trait,
-    WorkKind,
-    on_inputs,
-    one_scratch,
-)
+from onnx_memopt.ops.nodes import attribute, required
+from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, on_inputs
 from onnx_memopt.ops.shaping import dims_of, element_count
 from onnx_memopt.ops.signature import signature
 
@@ -36,9 +28,7 @@ def _listed(node: ir.Node, prefix: str) -> tuple[ir.DataType, Sequence[Any]]:
     for suffix, dtype in kinds.items():
         if items := attribute(node, f"{prefix}_{suffix}"):
             return dtype, items
-    if (tensor := attribute(node, f"{prefix}_tensor")) is None:
-        raise NotKnownError(prefix)
-    return tensor.dtype, ()
+    return required(attribute(node, f"{prefix}_tensor"), prefix).dtype, ()
 
 
 def _label_type(node: ir.Node, _: Shapes) -> ir.DataType:
@@ -91,7 +81,7 @@ def _picked(node: ir.Node, shapes: Shapes) -> Dim:
 
 
 TABLE = Table()
-TABLE.add(_ml("Binarizer"), **signature("...->..."))
+TABLE.add(_ml("Binarizer"), **signature("...->..."), may_fail=on_inputs(0))  # on a NaN
 # A list of settings goes with the second axis, which is the last of a table.
 TABLE.add(_ml("Scaler"), **signature("n*->n*", _FLOAT))
 TABLE.add(_ml("Imputer"), **signature("n*->n*"))
@@ -132,12 +122,8 @@ TABLE.add(
     _ml("LinearClassifier"),
     **signature("nF->n,n{scores}", _label_type, _FLOAT, scores=_linear_scores),
 )
-TABLE.add(
-    _ml("SVMClassifier SVMRegressor"),
-    work=WorkKind.PRODUCT,
-    flops=_machine_flops,
-)
-TABLE.add(_ml("SVMRegressor"), **signature("nF->n1", _FLOAT), scratch=one_scratch(_kernel_values))
+TABLE.add(_ml("SVMClassifier SVMRegressor"), work=WorkKind.PRODUCT, flops=_machine_flops)
+TABLE.add(_ml("SVMRegressor"), **signature("nF->n1", _FLOAT), scratch=_kernel_values)
 TABLE.add(
     _ml("SVMClassifier"),
     **signature("nF->n,n{scores}", _label_type, _FLOAT, scores=_machine_scores),
@@ -145,4 +131,3 @@ TABLE.add(
 )
 TABLE.add(_ml("ArrayFeatureExtractor"), may_fail=on_inputs(1))
 TABLE.add(_ml("OneHotEncoder"), may_fail=lambda node, *_: not attribute(node, "zeros", 1))
-TABLE.add(_ml("Binarizer"), may_fail=on_inputs(0))  # on a NaN

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import is_repeatable
 from onnx_memopt.ops.record import BLOCKED_LAYOUT
 from onnx_memopt.runtime.budget import BudgetError, budget_for, usable_bytes
 from onnx_memopt.runtime.evicting.policy import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.canonicalise.masks import add_mask, fill_side
+from onnx_memopt.passes.canonicalise.branchless import add_mask, fill_side
 from tests.fuzz.differences import sizes_of
 from tests.helpers import parse, run, signal, weight
 

@@ -3,7 +3,7 @@
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.canonicalise.ranges import gathered_span, slice_span
+from onnx_memopt.passes.canonicalise.gathers import gathered_span, slice_span
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.canonicalise.rolls import gather_roll, rolled_source
+from onnx_memopt.passes.canonicalise.gathers import gather_roll, rolled_source
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.passes.tile.test_tile import squeezed

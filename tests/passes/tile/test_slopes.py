@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.passes.canonicalise.slopes import finite_slopes, multiply_out
+from onnx_memopt.passes.canonicalise.branchless import finite_slopes, multiply_out
 from tests.fuzz.differences import sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 

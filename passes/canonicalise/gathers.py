@@ -1,7 +1,8 @@
-"""A roll, or a padding that wraps around, as one Gather.
+"""Rows that are picked by position: a roll as one Gather, and a Gather by a Range as a Slice.
 
-Exporters write these as a Concat of Slices of one tensor, which no tile can follow, since its far
-end comes first. Any part of the Gather can be made alone, and it copies once and not twice.
+Exporters write a roll, or a padding that wraps around, as a Concat of Slices of one tensor. No tile
+can follow that, since its far end comes first. Any part of a Gather can be made alone.
+The runtime itself makes a Slice of a Gather by a Range, but not across a loop's edge.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
-from onnx_memopt.graph.editing import copy_node, remove_unused, replace_value
+from onnx_memopt.graph.editing import copy_node, replace_node
+from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.nodes import attribute, operand, operator_name
 from onnx_memopt.target.work import LEAST_ROW_ELEMENTS
 
@@ -41,8 +43,8 @@ def _slice_along(part: ir.Value | None, axis: int, shapes: Shapes) -> ir.Node | 
 
 
 def gather_roll(model: ir.Model, shapes: Shapes, concat: ir.Node) -> None:
-    """The same Slices and Concat, of the positions, give the indices."""
-    builder, source, result = Builder(model), rolled_source(concat, shapes), concat.outputs[0]
+    """Replace the roll by a Gather. The same Slices and Concat of positions give its indices."""
+    builder, source = Builder(model), rolled_source(concat, shapes)
     dims = shapes.dims(source) or ()
     axis = attribute(concat, "axis") % len(dims)
     positions = builder.range(0, dims[axis])
@@ -56,8 +58,26 @@ def gather_roll(model: ir.Model, shapes: Shapes, concat: ir.Node) -> None:
         else:
             parts.append(positions)
     picked = builder.op("Gather", source, builder.op("Concat", *parts, axis=0), axis=axis)
-    assert concat.graph is not None
-    concat.graph.insert_after(concat, builder.nodes)
-    shapes.record(picked, shapes.fact(result))
-    replace_value(result, picked)
-    remove_unused([concat])
+    replace_node(concat, builder, picked, shapes=shapes)
+
+
+def gathered_span(node: ir.Node, shapes: Shapes) -> tuple[Dim, Dim] | None:
+    """The start and the end of a run of neighbours that it gathers one element at a time."""
+    if operator_name(node) != "Gather":
+        return None
+    last_axes = -1, len(shapes.dims(node.inputs[0]) or ()) - 1
+    indices = node.inputs[1] if attribute(node, "axis", 0) in last_axes else None
+    if indices is None or (maker := indices.producer()) is None or operator_name(maker) != "Range":
+        return None
+    start, _, step = map(shapes.elements, maker.inputs)
+    lengths = shapes.dims(indices)
+    if not (start and step and lengths) or step[0] != 1 or not shapes.is_nonnegative(start[0]):
+        return None
+    return start[0], start[0] + lengths[0]
+
+
+def slice_span(model: ir.Model, shapes: Shapes, node: ir.Node, span: tuple[Dim, Dim]) -> None:
+    builder, source = Builder(model), node.inputs[0]
+    assert source is not None
+    result = builder.slice(source, attribute(node, "axis", 0), *span)
+    replace_node(node, builder, result, shapes=shapes)

@@ -1,0 +1,66 @@
+"""Questions about a node's operator, for the code outside `ops/`, which compares no names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_memopt.ops.nodes import operator_name
+from onnx_memopt.ops.record import BLOCKED_LAYOUT, contrib
+
+
+def _one_of(names: str) -> Callable[[ir.Node | None], bool]:
+    wanted = frozenset(names.split())
+    return lambda node: node is not None and operator_name(node) in wanted
+
+
+is_constant = _one_of("Constant")
+is_if = _one_of("If")
+is_loop = _one_of("Loop")
+is_shape = _one_of("Shape")
+is_size = _one_of("Size")
+is_reshape = _one_of("Reshape")
+is_addition = _one_of("Add")
+is_sum = _one_of("Sum")
+is_top_k = _one_of("TopK")
+is_log_softmax = _one_of("LogSoftmax")
+is_group_norm = _one_of("GroupNormalization")
+is_cast = _one_of("Cast CastLike")
+is_quantiser = _one_of("QuantizeLinear" + contrib("QuantizeLinear"))
+is_convolution = _one_of(f"Conv {BLOCKED_LAYOUT}.Conv")
+is_matrix_product = _one_of("Gemm MatMul")
+is_plain_product = _one_of("Einsum Gemm MatMul")
+"""It runs the same kernel whether its operands are constants or not."""
+broadcasts_operands = _one_of("Add And Div Mul Or Sub Where")
+makes_a_copy = _one_of("Cast ConstantOfShape Expand Tile Transpose")
+is_cheap_copy = _one_of("Cast Expand Gather ReverseSequence Slice Transpose")
+"""It is worth repeating on a few rows even while another reader needs the whole."""
+is_control_flow = _one_of("If Loop Scan")
+reads_only_shape = _one_of("Shape Size")
+copies_elements = _one_of(
+    "Expand Flatten Gather Identity Reshape Slice Squeeze Tile Transpose Unsqueeze"
+)
+"""Each element of its result is an element of its first input."""
+keeps_sign = _one_of(
+    "Add Cast Ceil Clip Concat Div Floor Gather Identity Max Min Mul Pow Reshape Round Slice Sqrt "
+    "Squeeze Unsqueeze Where"
+)
+"""It makes no negative number of inputs that have none, unless it overflows."""
+may_overflow = _one_of("Add Cast Mul Pow")
+starts_with_cast = _one_of("Cast CastLike GroupNormalization")  # as the runtime expands it
+folds_into_convolution = _one_of("Add BatchNormalization Div Mul Sub Transpose")
+"""The runtime may remove it after a Conv, if its other inputs are constants."""
+needs_local_constants = _one_of("QLinearConv" + contrib("QLinearConv"))
+"""Its integer filters are packed only if they lie near its own graph."""
+
+
+def is_convolution_or_pool(node: ir.Node) -> bool:
+    return node.op_type.endswith(("Conv", "Pool"))
+
+
+def is_opaque_zero(node: ir.Node) -> bool:
+    """Whether it is the length of an empty sequence: a zero that the runtime cannot fold."""
+    sequence = node.inputs[0] if operator_name(node) == "SequenceLength" else None
+    maker = sequence.producer() if sequence else None
+    return maker is not None and operator_name(maker) == "SequenceEmpty"
