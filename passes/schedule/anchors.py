@@ -17,9 +17,14 @@ from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.kinds import is_size
 from onnx_memopt.ops.nodes import is_used
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.solvers.dataflow import Dataflow
 from onnx_memopt.solvers.ordering_anchors import Anchoring
+
+_SPARED_SHARE = 0.01
+"""An anchor that saves less of the peak is left out, since it might block a fusion.
+
+At 3%, an offer on a random model missed its promised peak by 2%.
+"""
 
 
 def is_anchor(node: ir.Node) -> bool:
@@ -52,8 +57,7 @@ def plan_anchors(
     barred: Collection[int] = range(len(order))
     if not any(_escapes_anchor(v, shapes, device) for node in last_nodes for v in node.outputs):
         barred = {b for b in order if anchor_value(last_nodes[b], shapes) is None}
-    # An anchor that saves less than can be measured is not worth the fusions that it might block.
-    anchoring = Anchoring(flow, order, int(peak_bytes * (1 + RESOLUTION)), barred)
+    anchoring = Anchoring(flow, order, int(peak_bytes * (1 + _SPARED_SHARE)), barred)
     return anchoring if anchoring.is_possible() else None
 
 
