@@ -15,7 +15,7 @@ from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes, subgraphs
 from onnx_memopt.graph.editing import redirect, remove_unused
-from onnx_memopt.graph.roles import Role, has_role, is_added, set_role
+from onnx_memopt.graph.roles import NodeRole, has_role, is_added, set_role
 from onnx_memopt.ops.families import has_trait
 from onnx_memopt.ops.kinds import (
     folds_into_convolution,
@@ -42,7 +42,7 @@ def make_portable(model: ir.Model, sizes: Sizes) -> None:
     nodes = list(model.graph.all_nodes())
     if not any(is_added(node) and any(subgraphs(node)) for node in nodes):
         return
-    remove_unused(node for node in nodes if has_role(node, Role.RESERVED_NAMES))
+    remove_unused(node for node in nodes if has_role(node, NodeRole.RESERVED_NAMES))
     shapes = infer_shapes(model, sizes)
     for graph in list(model.graphs()):  # outer ones first
         holders = [node for node in graph if any(subgraphs(node))]
@@ -153,5 +153,5 @@ def _define_last(model: ir.Model, shapes: Shapes, graph: ir.Graph, names: list[s
     stated = {"num_outputs": count} if builder.opset >= _FIRST_OPSET_OF_COUNTED_SPLIT else {}
     for value, name in zip(builder.ops("Split", [empty], count, **stated), names, strict=True):
         value.name = name
-    set_role(builder.nodes[-1], Role.RESERVED_NAMES)
+    set_role(builder.nodes[-1], NodeRole.RESERVED_NAMES)
     graph.insert_after(last, builder.nodes)

@@ -13,7 +13,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.graph.editing import drop_unproven_sizes, remove_unused_weights, weight_of
-from onnx_memopt.graph.roles import Role, set_role
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.target.estimate import Wrap
 
 
@@ -71,7 +71,7 @@ def wrap(model: ir.Model, shapes: Shapes, *, moves_filters: bool, reserved_bytes
         branch.add(node)
     branches = {"then_branch": branch.graph([], results), "else_branch": unused.graph([], blanks)}
     holder = ir.node("If", [is_empty], branches, outputs=outputs, name=outer.name("If"))
-    set_role(outer.add(holder), Role.CONTROL)
+    set_role(outer.add(holder), NodeRole.CONTROL)
     graph.extend(outer.nodes)
     remove_unused_weights(value for value in sources if value in shapes.fixed)
     return True

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_memopt.graph.roles import Role, set_role
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops import dims
 from onnx_memopt.ops.dims import Atom, Dim, Element, Kind, Symbol
 from onnx_memopt.ops.kinds import is_constant, is_control_flow
@@ -117,7 +117,7 @@ class Builder:
         outputs = [ir.Value(name=f"{name}:{index}") for index in range(count)]
         node = ir.node(op_type, list(inputs), attributes, domain=domain, outputs=outputs, name=name)
         if is_control_flow(node):
-            set_role(node, Role.CONTROL)
+            set_role(node, NodeRole.CONTROL)
         return self.add(node).outputs
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import InlinePass
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import inner_nodes, reads
-from onnx_memopt.graph.roles import Role, copy_roles, set_role
+from onnx_memopt.graph.roles import NodeRole, copy_roles, set_role
 from onnx_memopt.ops.dims import ONE, product
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait, is_repeatable
@@ -55,7 +55,7 @@ def copy_node(builder: Builder, node: ir.Node, inputs: Sequence[ir.Value | None]
         name=builder.name(node.name or node.op_type),
     )
     if is_control_flow(copy):
-        set_role(copy, Role.CONTROL)
+        set_role(copy, NodeRole.CONTROL)
     copy_roles(node, copy)
     return builder.add(copy)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 _ROLE, _KEPT_PERCENT = "onnx_memopt.role", "onnx_memopt.kept_percent"
 
 
-class Role(enum.Enum):
+class NodeRole(enum.Enum):
     CONTROL = "control"
     """An If, Loop or Scan with none of the roles below."""
     TILES = "tiles"
@@ -22,12 +22,12 @@ class Role(enum.Enum):
     """Its outputs only keep the runtime from using their names."""
 
 
-def set_role(node: ir.Node | None, role: Role) -> None:
+def set_role(node: ir.Node | None, role: NodeRole) -> None:
     assert node is not None
     node.metadata_props[_ROLE] = role.value
 
 
-def has_role(node: ir.Node, role: Role) -> bool:
+def has_role(node: ir.Node, role: NodeRole) -> bool:
     return node.metadata_props.get(_ROLE) == role.value
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import weight_of
-from onnx_memopt.graph.roles import Role, has_role
+from onnx_memopt.graph.roles import NodeRole, has_role
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operand
 
@@ -25,7 +25,7 @@ def carried_count(node: ir.Node) -> int:
 
 def is_flat(node: ir.Node) -> bool:
     """Whether it is a Scan of a fixed number of tiles, which the file will hold written out."""
-    indices = node.inputs[-1] if has_role(node, Role.TILES) and node.inputs else None
+    indices = node.inputs[-1] if has_role(node, NodeRole.TILES) and node.inputs else None
     return indices is not None and weight_of(indices) is not None
 
 

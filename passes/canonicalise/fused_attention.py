@@ -20,7 +20,7 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.emit.edges import Edges, is_requantised
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import copy_node, replace_node
-from onnx_memopt.graph.roles import Role, has_role, set_role
+from onnx_memopt.graph.roles import NodeRole, has_role, set_role
 from onnx_memopt.ops.dims import ZERO, Dim, dim, maximum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families.attention import CACHE_INPUTS
@@ -62,7 +62,7 @@ def can_spell_out(node: ir.Node, shapes: Shapes, *, may_branch: bool = True) -> 
         or not all(shapes.nbytes(value) or value in _pasts(node) for value in given.values())
         or (_has_cache(node) and not _can_extend_outside(node, shapes))
         or len(shapes.dims(_mask(node)) or ()) > 3
-        or has_role(node, Role.FALLBACK)
+        or has_role(node, NodeRole.FALLBACK)
     ):
         return False
     guards = _guards(node, shapes)
@@ -104,7 +104,7 @@ def spell_out(
         # Without a parent, the branch keeps its arithmetic to itself.
         usual, other = Builder(model), outer.nested()
         kept = copy_node(other, node, node.inputs)
-        set_role(kept, Role.FALLBACK)
+        set_role(kept, NodeRole.FALLBACK)
         made, originals = spelled(usual), [kept.outputs[index] for index in used]
         for value in (*made, *originals):
             value.dtype = dtype

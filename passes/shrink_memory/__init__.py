@@ -10,7 +10,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.graph.editing import drop_unproven_sizes
-from onnx_memopt.graph.roles import Role, has_role
+from onnx_memopt.graph.roles import NodeRole, has_role
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import operator_name, reads_quantised_matrix
@@ -58,7 +58,7 @@ class ShrinkMemoryPass(MemoryPass):
 
 def _recurrences(graph: ir.Graph) -> list[ir.Node]:
     """The recurrences that are not rewritten yet: inner scopes first, each scope in order."""
-    holders = (node for node in graph if not has_role(node, Role.SHRUNK))
+    holders = (node for node in graph if not has_role(node, NodeRole.SHRUNK))
     inner = [found for node in holders for body in subgraphs(node) for found in _recurrences(body)]
     return inner + [node for node in graph if has_lengths(node) or operator_name(node) in LOOPS]
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import declare_shape, remove_unused
-from onnx_memopt.graph.roles import Role, set_role
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
 from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT
 from onnx_memopt.ops.nodes import is_used
@@ -50,7 +50,7 @@ def apply_groups(model: ir.Model, plan: Grouping, device: str) -> None:
     body = _group_body(builder.nested(), plan, table.block_rows)
     scanned = [table.blocks, _skipped_steps(builder, plan, lengths, table)]
     stacks = builder.ops("Scan", scanned, len(plan.results), body=body, num_scan_inputs=2)
-    set_role(stacks[0].producer(), Role.SHRUNK)
+    set_role(stacks[0].producer(), NodeRole.SHRUNK)
     places = place_of_each_row(builder, table, rows)
     outputs = []
     for (value, axis), stack in zip(plan.results.items(), stacks, strict=True):

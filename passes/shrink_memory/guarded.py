@@ -14,7 +14,7 @@ from onnx_memopt.emit.edges import Edges
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import captured, inner_nodes, reads
 from onnx_memopt.graph.editing import copy_node, redirect, remove_unused, replace_value
-from onnx_memopt.graph.roles import Role, set_role
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.kinds import is_opaque_zero
@@ -88,7 +88,7 @@ class GuardedRewrite:
             "else_branch": self._fallback(),
         }
         results = self.outer.ops("If", [condition], len(outputs), **branches)
-        set_role(results[0].producer(), Role.SHRUNK)
+        set_role(results[0].producer(), NodeRole.SHRUNK)
         return results
 
     def _branch(self, builder: Builder, outputs: Sequence[ir.Value]) -> ir.Graph:

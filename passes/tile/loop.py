@@ -12,7 +12,7 @@ from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import SizeName, declared_size_name
 from onnx_memopt.graph.dependencies import captured
 from onnx_memopt.graph.editing import copy_node, declare_shape
-from onnx_memopt.graph.roles import Role, set_role
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops.dims import Dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.nodes import dequantising, is_dequantiser
@@ -90,7 +90,7 @@ class Loop:
             body=graph,
             num_scan_inputs=len(scanned),
         )
-        set_role(self.outer.nodes[-1], Role.TILES)
+        set_role(self.outer.nodes[-1], NodeRole.TILES)
         stacked = outputs[len(states) :]
 
         wholes = {
