@@ -15,16 +15,20 @@ from onnx_memopt.emit.gates import has_size
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import reads
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import is_used, operator_name
+from onnx_memopt.ops.kinds import is_size
+from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.solvers.dataflow import Dataflow
 from onnx_memopt.solvers.ordering_anchors import Anchoring
 
 _SPARED_SHARE = 0.01
-"""Of the peak: an anchor that saves less is not worth the fusions that it might block."""
+"""An anchor that saves less of the peak is left out, since it might block a fusion.
+
+At 3%, an offer on a random model missed its promised peak by 2%.
+"""
 
 
 def is_anchor(node: ir.Node) -> bool:
-    return node.op_type == "Size" and operator_name(node) == "Size" and not is_used(node.outputs[0])
+    return is_size(node) and not is_used(node.outputs[0])
 
 
 def are_anchors_sound(graph: ir.Graph) -> bool:

@@ -11,8 +11,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.ops.factors.cuts import factors_of, why_not_cut
-from onnx_memopt.ops.families import BUILT_IN
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import BUILT_IN, is_repeatable
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.scratch import scratch_bytes
 from tests.fuzz.calls import Call, is_in_runtime, variants, with_output_types
@@ -20,6 +19,7 @@ from tests.fuzz.differences import assert_shapes_hold, sizes_of
 from tests.fuzz.graphs import is_defined
 from tests.helpers import assert_same_outputs, session
 from tests.ops.binding import both_ways
+from tests.ops.examples import EXAMPLES
 from tests.tiling import forced_tilings
 
 # The first sizes are the target; the others are ragged and small.
@@ -38,7 +38,7 @@ UNCLAIMED_BYTES = 2**17  # a kernel's fixed working space, which does not grow w
 
 
 def calls(name):
-    for example, cuts in BUILT_IN[name].examples.items():
+    for example, cuts in EXAMPLES.get(name, {}).items():
         yield from ((Call(name, text), cuts) for text in variants(example))
 
 
@@ -51,7 +51,7 @@ EVERY_CALL = [
 
 def test_every_claim_has_an_example():
     claiming = {name for name, r in BUILT_IN.items() if r.factors or r.pairs or r.scratch}
-    assert {name for name in claiming if not BUILT_IN[name].examples} == set()
+    assert claiming <= EXAMPLES.keys() <= BUILT_IN.keys()
 
 
 def edge_feeds(call, running):

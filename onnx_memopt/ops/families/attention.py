@@ -11,15 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.ops.factors.records import Factor, Term, parallel, proven_dims
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NoRuleError, attribute, operand, operator_name
-from onnx_memopt.ops.record import (
-    KernelCall,
-    Table,
-    Trait,
-    WorkKind,
-    contrib,
-    is_discrete,
-    one_scratch,
-)
+from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib, is_discrete
 from onnx_memopt.ops.shaping import element_count, same_shape
 
 
@@ -178,8 +170,6 @@ def _packed_flops(node: ir.Node, shapes: Shapes) -> float:
     return 2.0 * batch * length * weights + 4.0 * results * length
 
 
-_HEADS, _TOKENS = "[B,4,H,8] [B,4,W,8] [B,4,W,8]", "[B,H,8] [B,W,8] [B,W,8]"
-_FILL = "{|, mask_filter_value=-3.4028234e38|, mask_filter_value=-2.0|, scale=0.5}"
 CACHE_INPUTS = {
     "Attention": (4, 5),
     "com.microsoft.Attention": (4,),
@@ -199,65 +189,35 @@ TABLE.add(
     "Attention",
     Trait.HALF_KERNEL,
     factors=_standard,
-    scratch=one_scratch(_standard_scratch, on_cuda=_transposed_operands),
-    examples={
-        _HEADS + "{| [H,W]| bool[B,1,H,W]| [4,H,W]}": 3,
-        f"<is_causal=1{{|, softcap=2.0|, scale=0.5}}> {_HEADS}{{|| [H,W]}}": 2,
-        f"<q_num_heads=4, kv_num_heads=4> {_HEADS}": 2,
-        f"<q_num_heads=2, kv_num_heads=2> {_TOKENS}{{| [B,2,H,W]}}": 2,
-        f"<q_num_heads=2, kv_num_heads=2, is_causal=1> {_TOKENS}": 1,
-        f"<is_causal={{0|1}}> {_HEADS} _ [B,4,D,8] [B,4,D,8] ->xxx": 0,
-    },
+    scratch=_standard_scratch,
+    cuda_scratch=_transposed_operands,
 )
 TABLE.add(
     contrib("Attention"),
     factors=_packed,
     flops=_packed_flops,
-    scratch=one_scratch(_packed_scratch, partial(_packed_scratch, planes=_cuda_planes)),
-    examples={
-        f"<num_heads=2, unidirectional={{0|1}}{_FILL}> [B,H,8] [8,24] [24]"
-        "{| int32[B,H]| int32[B]| int32[B,H,H]| int32[B,H] _ [B,2,H,H]}": 1,
-        "<num_heads=2, qkv_hidden_sizes=[4,4,8]> [B,H,8] [8,16] [16] int32[B,{1|H}]": 1,
-    },
+    scratch=_packed_scratch,
+    cuda_scratch=partial(_packed_scratch, planes=_cuda_planes),
 )
 TABLE.add(
     contrib("MultiHeadAttention"),
     factors=_multi_head,
-    scratch=one_scratch(_multi_head_scratch, partial(_multi_head_scratch, planes=_cuda_planes)),
-    examples={
-        f"<num_heads=2{_FILL}> {_TOKENS}"
-        "{| [24] int32[B,W] [B,2,H,W]| _ int32[B]| _ int32[B,H,W]}": 2,
-        f"<num_heads=2, unidirectional=1{_FILL}> [B,H,8] [B,H,8] [B,H,8]"
-        "{| [24] int32[B,H] [B,2,H,H]| _ int32[B]| _ int32[B,H,H]}": 1,
-        f"<num_heads=2, unidirectional=1> {_TOKENS}": 1,
-    },
+    scratch=_multi_head_scratch,
+    cuda_scratch=partial(_multi_head_scratch, planes=_cuda_planes),
 )
 TABLE.add(
     contrib("GroupQueryAttention"),
     Trait.HALF_KERNEL,
     factors=_grouped,
-    scratch=one_scratch(_transposed_operands),
+    scratch=_transposed_operands,
     is_pure=lambda _: False,  # it may update its cache in place
-    examples={
-        "<num_heads=2, kv_num_heads=1> [B,H,16] [B,H,8] [B,H,8] _ _ int32[B]=H-1 int32[]=H ->xxx": 1
-    },
 )
+TABLE.add(contrib("EmbedLayerNormalization"), Trait.COPIES_LENGTHS, factors=_embedding)
 TABLE.add(
-    contrib("EmbedLayerNormalization"),
-    Trait.COPIES_LENGTHS,
-    factors=_embedding,
-    examples={"int32[B,H] _ [4,8] [512,8] _ [8] [8] int32[B,H] ->xx": 1},
-)
-_add = partial(TABLE.add, shape=same_shape, factors=_rotary)
-_add(
-    "RotaryEmbedding",
+    "RotaryEmbedding" + contrib("RotaryEmbedding"),
     Trait.HALF_KERNEL,
-    examples={"[B,2,H,8] {[512,4] [512,4] int64[B,H]|[B,H,4] [B,H,4]}": 2},
-)
-_add(
-    contrib("RotaryEmbedding"),
-    Trait.HALF_KERNEL,
-    examples={"[B,2,H,8] int64[B,H] [512,4] [512,4]": 2, "[B,2,H,8] =[3] [512,4] [512,4]": 1},
+    shape=same_shape,
+    factors=_rotary,
 )
 TABLE.add(contrib("QAttention"))
 TABLE.add(

@@ -13,7 +13,9 @@ from onnx_memopt.ops.nodes import NoRuleError, attribute
 from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, on_inputs
 from onnx_memopt.ops.shaping import element_count
 
-_BATCH_AXES = {0: 1, 4: 0, 5: 1, 6: 1}  # by input: the steps, their lengths and the first states
+LENGTHS_INPUT = 4
+INPUT_BATCH_AXES = {0: 1, LENGTHS_INPUT: 0, 5: 1, 6: 1}  # the steps, their lengths, first states
+OUTPUT_BATCH_AXES = (2, 1, 1)
 
 
 def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
@@ -22,10 +24,11 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
         raise NoRuleError("with the batch first")
     batch = proven_dims(node, shapes)[1]
     inputs = tuple(
-        None if value is None else _BATCH_AXES.get(i) for i, value in enumerate(node.inputs)
+        None if value is None else INPUT_BATCH_AXES.get(i) for i, value in enumerate(node.inputs)
     )
     sizes = [proven_dims(node, shapes, i)[a] for i, a in enumerate(inputs) if a is not None]
-    outputs = tuple(a if v.name else None for v, a in zip(node.outputs, (2, 1, 1), strict=False))
+    named = zip(node.outputs, OUTPUT_BATCH_AXES, strict=False)
+    outputs = tuple(axis if value.name else None for value, axis in named)
     guards = tuple((size, batch) for size in sizes if size != batch)
     return [Factor(inputs, outputs, guards)] if (batch.hint or 0) > 1 else []
 
@@ -57,14 +60,6 @@ def _flops(node: ir.Node, shapes: Shapes) -> float:
     return 2.0 * math.prod((shapes.concrete(node.inputs[0]) or (1,))[:2]) * weights
 
 
-def _examples(rows: int) -> dict[str, int]:
-    return {
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]{{| _ int32[B]| _ _ [1,B,4]}} ->xx": 1,
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4] ->_x": 1,
-        f'<hidden_size=4, direction="bidirectional"> [H,B,8] [2,{rows},8] [2,{rows},4]': 1,
-    }
-
-
 _GATED = {
     "scratch": Scratch(_projections),
     "second direction": Scratch(_second_direction),
@@ -79,12 +74,7 @@ TABLE.add(
     work=WorkKind.PRODUCT,
     flops=_flops,
     matrices=(1, 2),
+    may_fail=on_inputs(LENGTHS_INPUT),
 )
-TABLE.add(
-    "RNN",
-    scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)},
-    examples=_examples(4),
-)
-TABLE.add("GRU", scratch=_GATED, examples=_examples(12))
-TABLE.add("LSTM", scratch=_GATED, examples=_examples(16))
-TABLE.add("GRU LSTM RNN", may_fail=on_inputs(4))
+TABLE.add("RNN", scratch={"scratch": Scratch(_projections), "steps": Scratch(_unreturned_steps)})
+TABLE.add("GRU LSTM", scratch=_GATED)

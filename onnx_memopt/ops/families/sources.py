@@ -21,7 +21,8 @@ from onnx_memopt.ops.factors.records import (
 )
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.families.slicing import steps
-from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute
+from onnx_memopt.ops.kinds import is_opaque_zero
+from onnx_memopt.ops.nodes import NoRuleError, attribute, required
 from onnx_memopt.ops.record import Table, Trait, WorkKind
 from onnx_memopt.ops.shaping import broadcast_dims, dims_of, like_input, same_shape, stated_dims
 
@@ -35,15 +36,11 @@ def _constant(node: ir.Node, _: Shapes) -> list[Fact]:
     if name == "value" and found.value is not None:
         return [tensor_fact(found.value)]
     dtype = {"int": np.int64, "float": np.float32}[name.removeprefix("value_").removesuffix("s")]
-    if found.value is None:
-        raise NotKnownError("value")
-    return [tensor_fact(ir.tensor(np.array(found.value, dtype)))]
+    return [tensor_fact(ir.tensor(np.array(required(found.value, "value"), dtype)))]
 
 
 def _sequence_length(node: ir.Node, _: Shapes) -> list[Fact]:
-    producer = node.inputs[0].producer() if node.inputs[0] is not None else None
-    is_empty = producer is not None and producer.op_type == "SequenceEmpty"
-    return [Fact(ir.DataType.INT64, (), array([dim(0) if is_empty else unknown()], ()))]
+    return [Fact(ir.DataType.INT64, (), array([dim(0) if is_opaque_zero(node) else unknown()], ()))]
 
 
 def _dropout_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
@@ -98,9 +95,7 @@ def _shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
 
 
 def _shape_contents(node: ir.Node, shapes: Shapes, shape: list[int]) -> Contents:
-    dims = shapes.fact(node.inputs[0]).dims
-    if dims is None:
-        raise NotKnownError("shape")
+    dims = dims_of(node, shapes)
     if node.op_type == "Size":
         return array([product(dims)], ())
     return array(dims[attribute(node, "start", 0) : attribute(node, "end")], shape)
@@ -174,36 +169,24 @@ TABLE.add("Shape", Trait.HALF_KERNEL, shape=_shape)
 TABLE.add("Size", shape=lambda node, shapes: [Fact(ir.DataType.INT64, ())])
 TABLE.add("Range", shape=_range, contents=_range_contents)
 TABLE.add("ConstantOfShape Expand Tile", Trait.CHEAP, factors=_to_shape, work=WorkKind.COPY)
-TABLE.add(
-    "ConstantOfShape",
-    shape=_constant_of_shape,
-    contents=_filled,
-    examples={"<value=float[1] {2}> shape[B,H]": 2},
-)
+TABLE.add("ConstantOfShape", shape=_constant_of_shape, contents=_filled)
 TABLE.add(
     "Expand",
     Trait.HALF_KERNEL | Trait.DROPPED_IF_IDLE,
     shape=_expand,
     contents=lambda node, shapes, shape: np.broadcast_to(contents_of(node, shapes), shape),
-    examples={"{[H,1]|[B,1,W]} shape[B,H,W]": 3},
 )
-TABLE.add(
-    "Tile",
-    shape=_tile_shape,
-    factors=_tile,
-    examples={"[B,H,W] =[1,2,1]": 2, "[B,1,W] {shape[1,H,1]|=[1,9,1]}": 3},
-)
+TABLE.add("Tile", shape=_tile_shape, factors=_tile)
 
 _DRAWN_LIKE = "Bernoulli RandomNormalLike RandomUniformLike"
 TABLE.add(
     f"{_DRAWN_LIKE} Multinomial RandomNormal RandomUniform", Trait.RANDOM, is_pure=lambda _: False
 )
-TABLE.add(_DRAWN_LIKE, shape=_drawn_like, examples={"[B,H]=0.5 @18": 0})
+TABLE.add(_DRAWN_LIKE, shape=_drawn_like)
 TABLE.add(
     "Dropout",
     Trait.RANDOM | Trait.DROPPED_IF_IDLE,
     shape=_dropout_shape,
     factors=_dropout,
     is_pure=lambda node: not _may_be_training(node),
-    examples={"[B,H]{| =0.5 bool=0} ->{x|xx}": 2, "[B,H] =0.5 bool=1 ->xx": 0},
 )

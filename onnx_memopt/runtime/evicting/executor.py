@@ -9,7 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.limits import MAX_RANK
-from onnx_memopt.ops.purity import is_repeatable
+from onnx_memopt.ops.families import is_repeatable
 from onnx_memopt.ops.record import BLOCKED_LAYOUT
 from onnx_memopt.runtime.evicting.policy import (
     Evictor,
