@@ -7,12 +7,12 @@ from functools import partial
 
 from onnx_memopt.emit.gates import can_gate
 from onnx_memopt.emit.hiding import hide_sizes
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.ops.facts import MAX_CONTENTS, Shapes
 from onnx_memopt.passes.base import SearchPass
 from onnx_memopt.passes.rematerialize.copies import write_replay
 from onnx_memopt.passes.schedule.anchors import plan_anchors
 from onnx_memopt.passes.schedule.scope import Scope, read_scope
-from onnx_memopt.search.cost import RESOLUTION
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.solvers.dataflow import peak_bytes, unavoidable_bytes
 from onnx_memopt.solvers.eviction import Run, UnrolledRuns, plan_evictions, replay

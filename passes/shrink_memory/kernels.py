@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT, OUTPUT_BATCH_AXES
@@ -21,7 +22,6 @@ from onnx_memopt.passes.shrink_memory.routes import (
 )
 from onnx_memopt.passes.shrink_memory.site import DeclinedError, Recurrence
 from onnx_memopt.passes.shrink_memory.trace import Trace, has_lengths, trace_back
-from onnx_memopt.search.cost import RESOLUTION
 
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 

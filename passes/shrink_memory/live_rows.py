@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.ops.dims import Dim, ceil_div, maximum
 from onnx_memopt.passes.shrink_memory.masked import Shrinking, control_cone
 from onnx_memopt.passes.shrink_memory.masks import Mask
 from onnx_memopt.passes.shrink_memory.rank_table import RankTable, build_rank_table
 from onnx_memopt.passes.shrink_memory.steps import loop_inputs, state_input, step_replica
-from onnx_memopt.search.cost import RESOLUTION
 
 _INT64, _BOOL = ir.DataType.INT64, ir.DataType.BOOL
 # Rows leave in blocks, so that shapes change a few times and not at every step.
