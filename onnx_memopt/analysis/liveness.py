@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads, reads_bytes
-from onnx_memopt.ops.node_kinds import is_constant_node
+from onnx_memopt.ops.kinds import is_constant
 from onnx_memopt.plan.records import Owner
 
 
@@ -38,7 +38,7 @@ def analyse_liveness(graph: ir.Graph) -> Liveness:
     for step, node in enumerate(order):
         if reads_bytes(node):
             last_read.update(dict.fromkeys(reads(node), step))
-        if not is_constant_node(node):
+        if not is_constant(node):
             born.update((value, step) for value in node.outputs if value.name)
     return Liveness(order, born, last_read, frozenset(graph.outputs))
 

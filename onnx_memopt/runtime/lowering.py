@@ -16,7 +16,7 @@ from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.modelio import load_model, save_model
-from onnx_memopt.ops.node_kinds import is_device_copy
+from onnx_memopt.ops.kinds import is_device_copy
 from onnx_memopt.ops.nodes import is_used, operator_name
 from onnx_memopt.runtime.interface import Interface
 from onnx_memopt.runtime.launcher import ERRORS_ONLY, Launcher

@@ -18,7 +18,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnx_memopt.limits import POLL_SECONDS
-from onnx_memopt.ops.node_kinds import may_pack_weights
+from onnx_memopt.ops.kinds import may_pack_weights
 from onnx_memopt.runtime.memory import PLAIN_TYPES
 from onnx_memopt.runtime.segments import is_weight
 

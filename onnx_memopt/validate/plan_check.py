@@ -18,7 +18,7 @@ from onnx_memopt.errors import ValidationError
 from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.node_kinds import is_constant_node
+from onnx_memopt.ops.kinds import is_constant
 from onnx_memopt.ops.scratch import scratch_requests
 from onnx_memopt.plan.records import BODIES, ArenaBuffer, ArenaScratch, Pair, Plan, ScopePlan
 
@@ -107,7 +107,7 @@ class _PlanReplay:
         for pair in pairs:
             self._check_pair(node, pair)
         for index, value in enumerate(node.outputs):
-            if not value.name or is_constant_node(node):
+            if not value.name or is_constant(node):
                 continue
             nbytes, buffer = self.shapes.nbytes(value), self.buffer_of.get(value.name)
             if nbytes is None:

@@ -19,7 +19,7 @@ from onnx_memopt.graph.editing import copy_node, replace_value, working_copy
 from onnx_memopt.limits import LEAST_DATA_ELEMENTS, SMALL_ELEMENTS
 from onnx_memopt.modelio.walk import all_nodes, replace_tensors
 from onnx_memopt.ops.families import has_trait, is_repeatable
-from onnx_memopt.ops.node_kinds import seed_attribute, sums_whole_pictures
+from onnx_memopt.ops.kinds import seed_attribute, sums_whole_pictures
 from onnx_memopt.ops.nodes import attribute, is_used, operator_name
 from onnx_memopt.ops.record import Trait
 

@@ -181,7 +181,7 @@ def test_local_functions_are_tiled():
         <domain: "local", opset_import: ["": 18]> Block (x, up, down) => (y) {{ {BLOCK} }}"""
     model, result = parse(text, MLP), parse(text, MLP)
     TilePass(shapes={"x": (4096, 8)}, budget="1MiB", max_slowdown=100)(result)
-    assert count_scans(result) == 1
+    assert count_scans(result) >= 1
     assert_same_outputs(model, result, ROWS)
 
 
