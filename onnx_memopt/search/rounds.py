@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
 from onnx_memopt.limits import LAYER_NODES, RESOLUTION
+from onnx_memopt.ops.kinds import is_if
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Edit, Proposal, Site
 from onnx_memopt.search.recipe import Recipe, Rewrite
@@ -172,5 +173,5 @@ def _bytes_around(timeline: Timeline, step: int) -> int:
     node, live, scratch = timeline.order[step], timeline.live_bytes, timeline.scratch_bytes
     around = max(live[step] - timeline.body_of[node].peak_bytes, timeline.carried_bytes[step])
     results = filter(None, map(timeline.buffer_of.get, node.outputs))
-    ends = [each.last_step for each in results if node.op_type != "If"]
+    ends = [each.last_step for each in results if not is_if(node)]
     return max([around, *(live[end] - scratch[end] for end in ends)])

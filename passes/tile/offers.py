@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.limits import CLEAR_FACTOR
+from onnx_memopt.ops.kinds import is_dynamic_quantiser, is_integer_product, is_layer_statistic
 from onnx_memopt.passes.tile.bypass import SmallInputCosts
 from onnx_memopt.passes.tile.growth import Grower, Growth
 from onnx_memopt.passes.tile.pricing import Price, Pricer
@@ -56,6 +57,8 @@ class OfferFinder:
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
         pairs = zip(site.timeline.live_bytes, self._pricer.shared_bytes, strict=True)
         self._lowest_bytes = [nbytes - shared for nbytes, shared in pairs]
+        quantisers = filter(is_dynamic_quantiser, site.timeline.order)
+        self._last_quantiser = max(map(site.timeline.step_of.__getitem__, quantisers), default=-1)
         marks: dict[Hashable, int] = {}
         self._marks = [
             marks.setdefault(
@@ -156,7 +159,8 @@ class OfferFinder:
     def _layout(self, growth: Growth, span: range) -> Hashable:
         """A key that is equal for the same region of layers that are alike."""
         placements = map(growth.placements.get, self._timeline.order[span.start : span.stop])
-        return (*self._marks[span.start : span.stop], *(p and p.factor.outputs for p in placements))
+        cuts = (each and each.factor.outputs for each in placements)
+        return span.stop > self._last_quantiser, *self._marks[span.start : span.stop], *cuts
 
     def _price(self, growth: Growth, span: range, streams: bool) -> Iterator[_RegionPrices]:
         for generates in (True, False):
@@ -189,7 +193,9 @@ class OfferFinder:
             seed = max(nodes, key=lambda node: timeline.live_bytes[timeline.step_of[node]])
             least_bytes = min((shapes.nbytes(value) or 0 for value in shared), default=math.inf)
             region = build_region(self._grower, growth, seed, span, least_bytes)
-            is_exact = region is not None and not _is_quantised_again(region, timeline)
+            is_exact = region is not None and not _is_quantised_again(
+                region, timeline, self._last_quantiser
+            )
             self._regions[growth, span, generates] = region if is_exact else None
         return self._regions[growth, span, generates]
 
@@ -229,14 +235,14 @@ class OfferFinder:
         return Edit(summary, apply, region.placements)
 
 
-def _is_quantised_again(region: Region, timeline: Timeline) -> bool:
+def _is_quantised_again(region: Region, timeline: Timeline, last_quantiser: int) -> bool:
     """Whether it holds an integer product and a layer norm, with a dynamic quantiser after them.
 
     In a loop the runtime may newly fuse the norm with the sum before it, and the quantiser turns
     the other rounding into whole steps.
     """
     nodes = [node for stage in region.stages for node in stage.placements]
-    steps = [timeline.step_of[node] for node in nodes if node.op_type == "MatMulInteger"]
-    normalises = any(node.op_type in ("ReduceMean", "LayerNormalization") for node in nodes)
-    later = timeline.order[min(steps) :] if steps and normalises else ()
-    return any(node.op_type == "DynamicQuantizeLinear" for node in later)
+    is_before = (
+        timeline.step_of[node] < last_quantiser for node in filter(is_integer_product, nodes)
+    )
+    return any(is_before) and any(map(is_layer_statistic, nodes))
