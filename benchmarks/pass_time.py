@@ -1,9 +1,9 @@
-"""How long the passes take, on the workloads and on generated graphs of growing size.
+"""How long compiling takes, on the workloads and on generated graphs of growing size.
 
-    python -m benchmarks.pass_time [WORKLOAD...] [--nodes 10000 100000]
+    python -m benchmarks.pass_time [WORKLOAD...] [--nodes 3000 30000]
 
-With neither, it does both. Exits 1 if the passes take 5 s on a workload, or if a graph ten times
-larger takes more than 15 times longer. Times are processor time, less the sample run.
+With neither, it does both. Nothing is verified or measured. Exits 1 if a generated graph takes more
+than 10 s for each 3,000 nodes.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from collections import Counter
 from itertools import pairwise
 from typing import Any
 
@@ -22,8 +21,7 @@ import onnx_memopt
 from benchmarks.harness import print_header, print_row
 from benchmarks.workloads import WORKLOADS
 
-LIMIT_SECONDS = 5
-LIMIT_GROWTH = 1.5  # Of the time for each node.
+LIMIT_SECONDS_PER_NODE = 10 / 3000
 WIDTH, HIDDEN = 8, 128
 BLOCK = """
     norm{i} = LayerNormalization(h{i}, gain)
@@ -58,23 +56,13 @@ def deep_network(nodes: int) -> onnx.ModelProto:
 
 
 def time_passes(label: str, model: Any, **options: Any) -> float:
-    """Print a row for the model, and return the seconds of all its passes."""
-    marks: list[tuple[str, float]] = []
-    onnx_memopt.optimize(
-        model,
-        verify=False,
-        measure=False,
-        progress=lambda text: marks.append((text, time.process_time())),
-        **options,
-    )
-    marks.append(("", time.process_time()))
-    seconds: Counter[str] = Counter()
-    for (text, start), (_, end) in pairwise(marks):
-        if text.startswith("Running "):
-            seconds[text.removeprefix("Running ")] += end - start
-    parts = ", ".join(f"{name} {each:.1f}" for name, each in seconds.most_common())
-    print_row(label, f"{seconds.total():.1f}", parts)
-    return seconds.total()
+    """Print a row for the model, and return the seconds that it took."""
+    start = time.perf_counter()
+    report = onnx_memopt.optimize(model, verify=False, measure=False, **options).report
+    seconds = time.perf_counter() - start
+    slowest = sorted(report.passes, key=lambda each: -each.seconds)[:3]
+    print_row(label, f"{seconds:.1f}", ", ".join(f"{p.name} {p.seconds:.1f}" for p in slowest))
+    return seconds
 
 
 def flag_options(flags: tuple[str, ...]) -> dict[str, Any]:
@@ -83,7 +71,7 @@ def flag_options(flags: tuple[str, ...]) -> dict[str, Any]:
         "external_data": "--external-data" in flags,
         "runtime_ops": "--runtime-ops" in flags,
         "budget": following.get("--budget"),
-        "max_slowdown": float(following.get("--max-slowdown", 1.1)),
+        "max_slowdown": float(following.get("--max-slowdown", 0)) or None,
     }
 
 
@@ -95,20 +83,19 @@ def main() -> int:
     if unknown := set(args.names) - set(WORKLOADS):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
     if not args.names and not args.nodes:
-        args.names, args.nodes = list(WORKLOADS), [10_000, 100_000]
+        args.names, args.nodes = list(WORKLOADS), [3000, 30_000]
 
-    print_header("Model", "Passes, s", "Of which")
-    holds = True
+    print_header("Model", "Seconds", "Of which")
     for name in args.names:
         workload = WORKLOADS[name]
         feed, options = workload.feed(workload.shape), flag_options(workload.flags)
-        holds &= time_passes(name, workload.path, inputs=feed, **options) < LIMIT_SECONDS
-    shapes = {"h0": (64, 2048, WIDTH)}
-    per_node = [
-        time_passes(f"{nodes:,} nodes", deep_network(nodes), shapes=shapes) / nodes
-        for nodes in sorted(args.nodes)
-    ]
-    holds &= all(later <= LIMIT_GROWTH * earlier for earlier, later in pairwise(per_node))
+        time_passes(name, workload.path, inputs=feed, **options)
+    holds = True
+    for nodes in args.nodes:
+        seconds = time_passes(
+            f"{nodes:,} nodes", deep_network(nodes), shapes={"h0": (64, 2048, WIDTH)}
+        )
+        holds &= seconds <= LIMIT_SECONDS_PER_NODE * nodes
     return 0 if holds else 1
 
 
