@@ -17,7 +17,14 @@ from onnx_memopt.graph.dependencies import origin
 from onnx_memopt.graph.editing import is_no_op
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait
-from onnx_memopt.ops.kinds import is_cast, is_quantiser, is_sum, starts_with_cast
+from onnx_memopt.ops.kinds import (
+    is_cast,
+    is_quantiser,
+    is_shape,
+    is_sum,
+    is_transpose,
+    starts_with_cast,
+)
 from onnx_memopt.ops.nodes import is_dequantiser
 from onnx_memopt.ops.record import Trait
 
@@ -148,6 +155,8 @@ class Edges:
         readers = [
             n for value in node.outputs if self._is_half(value) for n in self._readers(value)
         ]
+        if is_transpose(node):  # The runtime reads its shape from its input's.
+            readers = [reader for reader in readers if not is_shape(reader)]
         return bool(makers) and all(map(self._lacks_kernel, makers + readers))
 
     def _is_wide(self, value: ir.Value) -> bool:

@@ -120,9 +120,17 @@ class Comparer:
         return self._noise_of(self.model, trial, fetch(self.output_files[trial]), self.wanted)
 
     def _noise_of(self, model: ir.Model, trial: Trial, outputs: Outputs, wanted: Wanted) -> Noise:
-        """How far `model` moves from `outputs` when inputs and weights are one rounding off."""
+        """How far `model` moves from `outputs` when inputs and weights are one rounding off.
+
+        It also runs in the plain layout, whose kernels add up in another order. Fusions stay.
+        """
+        import onnxruntime as ort
+
+        level = {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED}
         feed = {name: nudged(content) for name, content in fetch(trial.feed_file).items()}
-        with self._running(with_nudged_weights(model)) as run:
+        with self._running(
+            with_nudged_weights(model), dataclasses.replace(self.bench.settings, options=level)
+        ) as run:
             moved = run(feed)
         found = differences(outputs, wanted.of(moved)) if moved else {}
         return {name: each.bands for name, each in found.items()}

@@ -296,6 +296,18 @@ def _in_double(model, feed):
         return ReferenceEvaluator(ir.to_proto(model)).run(None, wide)
 
 
+def _gaps_of_labels(model, index, feed, labels):
+    """For an ArgMax: how far the original's score at each label is below its best, as a share."""
+    node = model.graph.outputs[index].producer()
+    if node is None or node.op_type != "ArgMax":
+        return None
+    model.graph.outputs.append(node.inputs[0])
+    scores, axis = _run(session(model), feed)[-1], node.attributes.get_int("axis", 0)
+    best = scores.max(axis, keepdims=True)
+    picked = np.take_along_axis(scores, labels.reshape(best.shape), axis)
+    return np.abs((best - picked) / best).reshape(labels.shape)
+
+
 def _compare(chain, feed, is_half, original, result):
     """Returns whether a difference was excused, as where a threshold magnifies rounding."""
     where, is_excused = sizes_of(feed).shapes, False
@@ -317,6 +329,8 @@ def _compare(chain, feed, is_half, original, result):
                 nudge = functools.partial(_nudged, seed=seed, step=step)
                 moved = _run(session(chain.model(nudge)), nudge(feed))[index]
                 wrong &= ~_apart(wanted, moved, share / 2)
+        if wrong.any() and (gaps := _gaps_of_labels(chain.model(), index, feed, got)) is not None:
+            wrong &= ~(gaps <= np.finfo(np.float32).eps)
         # A hazard is where the runtime departs from the standard, and a result must do so too.
         if (
             wrong.any()

@@ -4,7 +4,10 @@ import collections
 import contextlib
 import itertools
 
+import pytest
+
 from tests.fuzz.campaign import outcomes
+from tests.fuzz.differences import examine
 from tests.fuzz.graphs import OPERATORS
 from tests.fuzz.hazards import HAZARDS
 
@@ -45,3 +48,9 @@ def test_no_loop_around_a_branch_or_an_inner_loop_changes_an_output():
         found = list(itertools.islice(stream, 30))
     assert [f"seed {each.seed}: {each.fault}" for each in found if each.fault] == []
     assert sum("tile" in each.rewrites for each in found) >= 15
+
+
+@pytest.mark.parametrize("seed", [3570, 5388, 5749])
+def test_earlier_findings_stay_mended(seed):
+    """A tie of labels; the Shape of a float16 Transpose; LogSoftmax of infinity in float64."""
+    assert examine(seed).fault is None

@@ -42,6 +42,8 @@ def _softmax(node: ir.Node, shapes: Shapes) -> list[Factor]:
         len(axes) > 1
         or node.op_type == "Hardmax"
         or shapes.dtype(node.inputs[0]) not in WIDE_FLOATS
+        # That kernel drops the NaN that an infinite score puts into its sum.
+        or (node.op_type == "LogSoftmax" and shapes.dtype(node.inputs[0]) == ir.DataType.DOUBLE)
     ):
         return factors
     return factors + over_axes(node, shapes, axes, Combiner.SOFTMAX, is_kept=True)
