@@ -56,13 +56,17 @@ class Shapes:
         self.fixed: set[ir.Value] = set()
         """Weights, and values that are computed from weights alone."""
         self._lengths: dict[Dim, None] = {}
+        self._nbytes: dict[ir.Value | None, int | None] = {}
         self._concrete: dict[ir.Value, tuple[int, ...] | None] = {}
 
     def record(self, value: ir.Value, fact: Fact) -> None:
         self.facts[value] = fact
         hints = tuple(size.hint for size in fact.dims or () if size.hint is not None)
         is_sized = fact.dims is not None and len(hints) == len(fact.dims)
-        self._concrete[value] = hints if is_sized and min(hints, default=0) >= 0 else None
+        is_sized = is_sized and min(hints, default=0) >= 0
+        self._concrete[value], self._nbytes[value] = hints if is_sized else None, None
+        if is_sized and fact.dtype and fact.dtype != ir.DataType.STRING:
+            self._nbytes[value] = (math.prod(hints) * fact.dtype.bitwidth + 7) // 8
         self._lengths.update(dict.fromkeys(fact.dims or ()))
 
     @contextlib.contextmanager
@@ -93,11 +97,7 @@ class Shapes:
 
     def nbytes(self, value: ir.Value | None) -> int | None:
         """The bytes at the target size; None if unknown, as for strings."""
-        shape, dtype = self.concrete(value), self.dtype(value)
-        if shape is None or dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
-            return None
-        assert dtype is not None
-        return (math.prod(shape) * dtype.bitwidth + 7) // 8
+        return self._nbytes.get(value)
 
     def elements(self, value: ir.Value | None) -> Dims | None:
         """The flattened contents of a small tensor of integers, such as a shape."""

@@ -74,12 +74,13 @@ class Recipes:
     def _with_choice(self, recipe: Recipe) -> tuple[Recipe, AnalysedModel]:
         *others, (name, number) = recipe.choices
         earlier, analysed = self.built(replace(recipe, choices=tuple(others)))
-        for option in self.options(analysed, name)[number - 1 : number]:
+        options = self.options(analysed, name)[:number]  # Under other offers there may be fewer.
+        for option in options[-1:]:
             with self._watch(name), undone_afterwards(analysed.model):
                 if summaries := option():
                     analysed.model.graph.sort()
                     rewrites = (*earlier.rewrites, *(Rewrite(name, text) for text in summaries))
-                    choices = (*earlier.choices, Choice(name, number))
+                    choices = (*earlier.choices, Choice(name, len(options)))
                     chosen = AnalysedModel(working_copy(analysed.model), analysed.goal)
                     return replace(earlier, choices=choices, rewrites=rewrites), chosen
         return earlier, analysed
@@ -145,7 +146,7 @@ class Recipes:
                 choices = tuple(Choice(n, numbers[n]) for n in self._proposers if n in numbers)
                 selected = self.selections[int(found[1])].recipe
                 recipe, analysed = self.built(replace(selected, choices=choices))
-                if len(recipe.choices) == len(numbers):
+                if dict(recipe.choices) == numbers:
                     return replace(recipe, wrap=self.wraps(analysed)[wrap - 1] if wrap else None)
         raise InputError(
             f"there is no recipe {key!r}: give one from the frontier of a run with the same model, "

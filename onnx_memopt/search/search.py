@@ -142,13 +142,23 @@ class Search:
             best = _best([each for each in plain if not each.recipe.offers], objective)
             if objective.is_met(best.cost):
                 return best
-        # Once the effort is spent, only a great promise or a missed goal is worth another try.
-        for share in [1 - RESOLUTION] * (self._tries - 1) + [1 / CLEAR_FACTOR] * (_MOST_TRIES // 2):
-            if not self._try_likeliest(objective, self._best(objective), share):
-                break
+        self._explore(objective, self._tries, ())
         for each in self._proposers:
             self._try_options(self._best(objective), each.name)
+        if goal.budget_bytes:  # What the options save may leave room for faster offers.
+            selected = _selected(self._best(objective).recipe)
+            alike = [c for c in self._candidates.values() if _selected(c.recipe) == selected]
+            lean = _best(alike, Objective(replace(goal, budget_bytes=None)))
+            if lean.recipe.choices:
+                self._tried = {each: lean.cost for each in self._tried if each.recipe == selected}
+                self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
         return self._best(objective)
+
+    def _explore(self, objective: Objective, tries: int, choices: tuple[Choice, ...]) -> None:
+        # Once the effort is spent, only a great promise or a missed goal is worth another try.
+        for share in [1 - RESOLUTION] * (tries - 1) + [1 / CLEAR_FACTOR] * (_MOST_TRIES // 2):
+            if not self._try_likeliest(objective, share, choices):
+                break
 
     def _best(self, objective: Objective) -> Candidate:
         most_bytes = self.candidate(Recipe()).cost.peak_bytes - LEAST_GAIN_BYTES
@@ -161,18 +171,22 @@ class Search:
         )
         return _best(list(worthwhile), objective)
 
-    def _try_likeliest(self, objective: Objective, best: Candidate, share: float) -> bool:
+    def _try_likeliest(
+        self, objective: Objective, share: float, choices: tuple[Choice, ...]
+    ) -> bool:
         """Build the selection that promises most, if that is below a `share` of the best's peak."""
+
+        def promised_rank(selection: Selection) -> tuple[float, ...]:
+            cost = self._predicted(selection, objective)
+            return objective.rank(replace(cost, peak_bytes=int(cost.peak_bytes / share)))
+
         untried = (each for each in self.recipes.selections if each not in self._tried)
-        promises = {each: self._predicted(each, objective) for each in untried}
-        selection = min(promises, key=lambda each: objective.rank(promises[each]), default=None)
-        if selection is None:
+        if (selection := min(untried, key=promised_rank, default=None)) is None:
             return False
-        promise = promises[selection]
-        promise = replace(promise, peak_bytes=int(promise.peak_bytes / share))
-        if objective.rank(promise) >= objective.rank(best.cost) and objective.is_met(best.cost):
+        best = self._best(objective).cost
+        if promised_rank(selection) >= objective.rank(best) and objective.is_met(best):
             return False
-        self._try(selection, objective, best.recipe.choices)
+        self._try(selection, objective, choices)
         return True
 
     def _predicted(self, selection: Selection, objective: Objective) -> Cost:
@@ -249,10 +263,10 @@ class Search:
         for limit in limits:
             goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, is_limit_given=True)
             objective = Objective(goal)
-            best = replace(self._best(objective), recipe=chosen.recipe)
-            spare_tries -= spare_tries > 0 and self._try_likeliest(
-                objective, best, 1 / CLEAR_FACTOR
-            )
+            if spare_tries:
+                spare_tries -= self._try_likeliest(
+                    objective, 1 / CLEAR_FACTOR, chosen.recipe.choices
+                )
             yield self._best(objective)
         yield self._wrapped(Recipe())[-1]
 
@@ -276,6 +290,11 @@ class Search:
         counts = collections.Counter(text for name, text in recipe.rewrites if name == pass_name)
         lines = [text if n == 1 else f"{text} ({n} times)" for text, n in counts.items()]
         return lines or [*filter(None, [self._declined[pass_name]])]
+
+
+def _selected(recipe: Recipe) -> Recipe:
+    """The recipe of its offers alone."""
+    return Recipe(recipe.round, recipe.offers)
 
 
 def _best(candidates: Sequence[Candidate], objective: Objective) -> Candidate:
