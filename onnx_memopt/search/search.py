@@ -114,7 +114,8 @@ class Search:
                 return
             self._try(base, Objective(self._goal))
             peak_bytes = self._wrapped(base.recipe)[-1].cost.peak_bytes
-            has_room = self.least_bytes < peak_bytes / CLEAR_FACTOR or self._tries == _MOST_TRIES
+            least_bytes = CLEAR_FACTOR * (self.least_bytes + LEAST_GAIN_BYTES)
+            has_room = least_bytes < peak_bytes or self._tries == _MOST_TRIES
             if not has_room or self._product(base) > earlier / CLEAR_FACTOR:
                 return
             recipe, analysed = self.recipes.built(base.recipe)
