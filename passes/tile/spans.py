@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.limits import CLEAR_FACTOR
+from onnx_memopt.limits import CLEAR_FACTOR, LAYER_NODES
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.target.groups import fusion_groups
 from onnx_memopt.target.timeline import Buffer, Timeline
@@ -64,7 +64,14 @@ class Boundaries:
             stops = (edges[index + 1].stop for index in range(maximum, after))
             goes_far = halves or len(higher) == 3
             minima = [self._minima(side, heights[maximum], goes_far) for side in (starts, stops)]
+            middle = edges[maximum].start
+            shortest_side = min(max((abs(s - middle) for s in side), default=0) for side in minima)
             for start, stop in itertools.product(*minima):
+                # Without halos, a loop that could span many layers need not end at a middle one.
+                near, far = sorted([middle - start, stop - middle])
+                is_lopsided = near < LAYER_NODES < shortest_side and far >= shortest_side
+                if is_lopsided and not halves:
+                    continue
                 if start < growth.stretch.stop and growth.stretch.start < stop:
                     yield range(start, stop)
 
