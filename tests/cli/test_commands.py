@@ -152,7 +152,7 @@ def test_an_interrupt_leaves_no_file_and_no_child(folder):
     command = [sys.executable, "-m", "onnx_memopt", EXAMPLE, "-o", "out.onnx", "-q"]
     environment = {**os.environ, "TMPDIR": str(folder / "temporary")}
     with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as tool:
-        while tool.poll() is None and not list(folder.glob("temporary/*/*/verdict-1")):
+        while tool.poll() is None and not list(folder.glob("temporary/*/outputs*")):
             time.sleep(0.01)
         (child,) = tool.children()
         tool.send_signal(signals.SIGTERM)
