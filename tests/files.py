@@ -28,6 +28,16 @@ def proto(text=MLP, weights=None, **options):
     return model
 
 
+def normalised_cnn():
+    """A map is either held across its statistic, or computed again."""
+    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
+        a = Conv(x, first) b = Conv<pads = [1, 1, 1, 1]>(a, w)
+        c = InstanceNormalization(b, gain, gain) d = Conv<pads = [1, 1, 1, 1]>(c, w)
+        y = Conv(d, last) }"""
+    weights = {"first": (32, 1, 1, 1), "w": (32, 32, 3, 3), "gain": (32,), "last": (1, 32, 1, 1)}
+    return proto(text, weights)
+
+
 def write(model, path, data_file=None):
     """Write a proto unchecked; with `data_file`, its weights go there."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())

@@ -6,7 +6,7 @@ from onnx_memopt import optimize
 from onnx_memopt.cli import main
 from onnx_memopt.report.tables import remaining_table
 from onnx_memopt.units import MIB
-from tests.files import MLP, proto, write
+from tests.files import MLP, normalised_cnn, proto, write
 
 UNCHECKED = {"verify": False, "measure": False}
 
@@ -17,16 +17,6 @@ def deep_cnn():
     text = f"""g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {{
         x1 = Conv(x, first) {layers} y = Conv(x13, last) }}"""
     return proto(text, {"first": (32, 1, 1, 1), "w": (32, 32, 7, 7), "last": (1, 32, 1, 1)})
-
-
-def normalised_cnn():
-    """A map is either held across its statistic, or computed again."""
-    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
-        a = Conv(x, first) b = Conv<pads = [1, 1, 1, 1]>(a, w)
-        c = InstanceNormalization(b, gain, gain) d = Conv<pads = [1, 1, 1, 1]>(c, w)
-        y = Conv(d, last) }"""
-    weights = {"first": (32, 1, 1, 1), "w": (32, 32, 3, 3), "gain": (32,), "last": (1, 32, 1, 1)}
-    return proto(text, weights)
 
 
 def test_the_flags_of_each_row_give_that_row(tmp_path):

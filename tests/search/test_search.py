@@ -21,7 +21,7 @@ from onnx_memopt.search.recipe import Choice, Recipe
 from onnx_memopt.search.search import Search
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
-from tests.files import MLP, ROOT
+from tests.files import MLP, ROOT, normalised_cnn
 from tests.helpers import parse
 from tests.random_models import random_model
 
@@ -38,14 +38,8 @@ def mlp(rows, middle="Tanh("):
     return searched(model, {"x": (rows, 8)})
 
 
-def normalised_cnn():
-    """A map is either held across its statistic, or computed again."""
-    text = """g (float[1, 1, H, W] x) => (float[1, 1, H, W] y) {
-        a = Conv(x, first) b = Conv<pads = [1, 1, 1, 1]>(a, w)
-        c = InstanceNormalization(b, gain, gain) d = Conv<pads = [1, 1, 1, 1]>(c, w)
-        y = Conv(d, last) }"""
-    weights = {"first": (32, 1, 1, 1), "w": (32, 32, 3, 3), "gain": (32,), "last": (1, 32, 1, 1)}
-    return searched(parse(text, weights), {"x": (1, 1, 1024, 1024)})
+def cnn():
+    return searched(ir.from_proto(normalised_cnn()), {"x": (1, 1, 1024, 1024)})
 
 
 def passes_in(recipe):
@@ -92,7 +86,7 @@ def test_the_order_is_a_choice_of_the_recipe():
 def test_more_time_buys_a_leaner_recipe_within_each_limit():
     peaks = []
     for limit in (1.0, 2.0):
-        search, goal = normalised_cnn()
+        search, goal = cnn()
         cost = search.pick(replace(goal, max_slowdown=limit, is_limit_given=True)).cost
         assert max(cost.time_ratios) <= limit
         peaks.append(cost.peak_bytes)
@@ -100,7 +94,7 @@ def test_more_time_buys_a_leaner_recipe_within_each_limit():
 
 
 def test_a_recipes_cost_is_the_estimate_of_the_model_that_it_emits():
-    search, goal = normalised_cnn()
+    search, goal = cnn()
     picked = search.pick(goal)
     candidates = [picked, *search.alternatives(picked, (1.0, 2.0))]
     assert any(each.recipe.wrap for each in candidates)
@@ -110,9 +104,9 @@ def test_a_recipes_cost_is_the_estimate_of_the_model_that_it_emits():
 
 
 def test_a_key_gives_the_same_bytes_in_a_search_that_has_tried_nothing_else():
-    search, goal = normalised_cnn()
+    search, goal = cnn()
     for each in search.alternatives(search.pick(goal), (1.0, 2.0)):
-        fresh = normalised_cnn()[0]
+        fresh = cnn()[0]
         named = fresh.recipes.named(search.recipes.key(each.recipe))
         assert fresh.candidate(named).cost == each.cost
         assert ir.to_proto(fresh.emit(named)) == ir.to_proto(search.emit(each.recipe))
