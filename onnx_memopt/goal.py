@@ -38,6 +38,10 @@ class Goal:
     """Whether the result will be saved with its weights beside it."""
     also_at: tuple[Sizes, ...] = ()
     """Further sizes at which `max_slowdown` holds, such as a decoder's step."""
+    small: Sizes | None = None
+    """The size of a small call. Its time counts in the trade, but no limit holds there."""
+    concurrency: int = 1
+    """The runs at once on one inference session that every peak, and the budget, are for."""
     runtime_ops: bool = False
     """Whether the result may use ONNX Runtime's own operators."""
     map_weights: bool = False

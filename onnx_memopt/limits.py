@@ -9,6 +9,8 @@ MAX_RANK = 64
 MAX_TENSOR_ELEMENTS = 2**40
 MAX_SPARSE_ELEMENTS = 2**31
 """A few stored bytes declare them, and the runtime makes every one."""
+MAX_CONCURRENCY = 1024
+"""Measuring starts a thread for each caller."""
 MAX_PROTO_BYTES = 2**31 - 1
 """Protobuf's own limit."""
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 import re
 from dataclasses import replace
 
 from onnx_memopt.errors import InputError
 from onnx_memopt.goal import Goal
+from onnx_memopt.limits import MAX_CONCURRENCY
 from onnx_memopt.units import parse_bytes
 
 _PROVIDER_ALIASES = {"cpuexecutionprovider": "cpu", "cudaexecutionprovider": "cuda"}
@@ -20,10 +22,19 @@ def parse_provider(provider: str) -> str:
     return name
 
 
-def make_goal(provider: str, budget: int | str | None, max_slowdown: float | None) -> Goal:
+def make_goal(
+    provider: str, budget: int | str | None, max_slowdown: float | None, concurrency: int = 1
+) -> Goal:
     """A goal, still without sizes, from options as a user gives them."""
-    budget_bytes = None if budget is None else parse_bytes(budget)
-    goal = Goal(provider=parse_provider(provider), budget_bytes=budget_bytes)
+    if not (isinstance(concurrency, numbers.Integral) and 1 <= concurrency <= MAX_CONCURRENCY):
+        raise InputError(
+            f"the concurrency is a whole number from 1 to {MAX_CONCURRENCY}, not {concurrency!r}"
+        )
+    goal = Goal(
+        provider=parse_provider(provider),
+        budget_bytes=None if budget is None else parse_bytes(budget),
+        concurrency=int(concurrency),
+    )
     if max_slowdown is None:
         return goal
     if not 1 <= max_slowdown < float("inf"):

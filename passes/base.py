@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 import onnx_ir as ir
 
 from onnx_memopt.analysis.sizes import resolve_sizes
+from onnx_memopt.analysis.small_size import small_size
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import adopt
 from onnx_memopt.options import make_goal
@@ -65,7 +66,9 @@ class MemoryPass(ir.passes.InPlacePass):
             function.sort()
         goal = self._goal
         if not self._has_sizes:
-            goal = dataclasses.replace(goal, sizes=resolve_sizes(model, self._shapes, self._dims))
+            sizes = resolve_sizes(model, self._shapes, self._dims)
+            small = small_size(model, sizes) if isinstance(self, SearchPass) else None
+            goal = dataclasses.replace(goal, sizes=sizes, small=small)
         work = model if self.only_annotates else settled(model, goal.sizes)
         is_modified = self.run(work, goal)
         if is_modified and work is not model:

@@ -32,6 +32,9 @@ from onnx_memopt.goal import Sizes
 from onnx_memopt.limits import MAX_TENSOR_ELEMENTS, SMALL_ELEMENTS
 from onnx_memopt.ops.input_uses import is_trip_count
 
+SizeChanges = Mapping[str, int | Sequence[int]]
+"""Sizes by the names of dimensions, and shapes by the names of inputs."""
+
 _TYPICAL = {
     Role.BATCH: 16,
     Role.SEQUENCE: 512,
@@ -103,16 +106,26 @@ def step_dims(model: ir.Model, sizes: Sizes) -> dict[str, int]:
 
 
 def with_dims(
-    model: ir.Model, sizes: Sizes, dims: Mapping[str, int], feed: Mapping[str, Any]
+    model: ir.Model, sizes: Sizes, changes: SizeChanges, feed: Mapping[str, Any]
 ) -> Sizes:
-    """`sizes` with some dimensions changed. A total follows the past and the sequence."""
+    """`sizes` with some dimensions or shapes changed. A total follows the past and the sequence."""
     old = axis_sizes(dynamic_axes(model), sizes.shapes)
-    dims = _checked_dims(list(old), dims)
-    new = {axis: dims[axis.label] for axis in old if axis.label in dims}
+    only_inputs = {value.name for value in model.graph.inputs} - {axis.label for axis in old}
+    given = dict(
+        _checked_shape(model, name, size if isinstance(size, Iterable) else [size])
+        for name, size in changes.items()
+        if isinstance(size, Iterable) or name in only_inputs
+    )
+    named = {k: n for k, n in changes.items() if not (isinstance(n, Iterable) or k in only_inputs)}
+    stated = axis_sizes(old, given)
+    dims = {axis.label: size for axis, size in stated.items()} | _checked_dims(list(old), named)
+    alike = {(axis.role, old[axis]): size for axis, size in stated.items()}
+    new = {axis: alike[axis.role, size] for axis, size in old.items() if (axis.role, size) in alike}
+    new |= {axis: dims[axis.label] for axis in old if axis.label in dims}
     growth = {axis.role: new[axis] - old[axis] for axis in new if not axis.is_context}
     added = growth.get(Role.PAST, 0) + growth.get(Role.SEQUENCE, 0)
     totals = {axis: max(size + added, 0) for axis, size in old.items() if axis.role is Role.TOTAL}
-    return resolve_sizes(model, with_sizes(sizes.shapes, totals | new), feed=feed)
+    return resolve_sizes(model, with_sizes(sizes.shapes, totals | new) | given, feed=feed)
 
 
 def format_shape(dims: Iterable[int | str | None] | None) -> str:

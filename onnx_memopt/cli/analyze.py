@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from onnx_memopt.options import make_goal
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
-    goal = make_goal(args.provider, args.budget, args.max_slowdown)
+    goal = make_goal(args.provider, args.budget, args.max_slowdown, args.concurrency)
     terminal.check_outputs(args, args.model, report=args.report)
     with terminal.show_progress(args) as progress:
         from onnx_memopt.pipeline.analyze import analyze
@@ -56,7 +56,9 @@ def run(args: argparse.Namespace) -> None:
         found = analyze(
             open_original(args.model, shapes, dims, args.inputs, progress),
             replace(goal, external_data=args.external_data, flat=args.flat),
-            make_settings(goal.provider, args.custom_ops) if args.measure or args.advise else None,
+            make_settings(goal.provider, args.custom_ops, goal.concurrency)
+            if args.measure or args.advise
+            else None,
             with_advice=args.advise,
             with_result=bool(args.budget or args.report or args.external_data or args.flat),
             progress=progress,

@@ -75,8 +75,17 @@ def given_dims(args: argparse.Namespace) -> dict[str, int]:
     return _once_each((pair for text in args.dim for pair in parse_dims(text)), "--dim")
 
 
-def further_dims(args: argparse.Namespace) -> list[dict[str, int]]:
-    return [_once_each(parse_dims(text), "--also-at") for text in args.also_at]
+def parse_further_size(text: str) -> dict[str, int | tuple[int, ...]]:
+    """Read what `--dim` or `--shape` takes, or several of those with commas between."""
+    pairs: list[tuple[str, int | tuple[int, ...]]] = []
+    for part in re.split(r"(?<=[0-9\])]), *(?=[^,]*[:=])", text):
+        is_dimension = re.fullmatch(r".*[:=][^x×*,\[(]*", part, re.IGNORECASE)  # noqa: RUF001
+        pairs += parse_dims(part) if is_dimension else [parse_shape(part)]
+    return _once_each(pairs, "--also-at")
+
+
+def further_sizes(args: argparse.Namespace) -> list[dict[str, int | tuple[int, ...]]]:
+    return list(map(parse_further_size, args.also_at))
 
 
 def add_further_size_flag(parser: argparse.ArgumentParser) -> None:
@@ -84,8 +93,8 @@ def add_further_size_flag(parser: argparse.ArgumentParser) -> None:
         "--also-at",
         action="append",
         default=[],
-        metavar="NAME=1,NAME=16",
-        help="a further size at which outputs and time are checked, by the dimensions that differ",
+        metavar="NAME:1x16",
+        help="a further size at which outputs and time are checked, as for --shape or --dim",
     )
 
 
@@ -140,6 +149,13 @@ def add_interface_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_runtime_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("runtime")
+    group.add_argument(
+        "--concurrency",
+        type=int,
+        default=1,
+        metavar="N",
+        help="peaks and the budget are for N runs at once on one inference session",
+    )
     group.add_argument("--provider", default="cpu", help="cpu (the default), cuda or cuda:N")
     group.add_argument(
         "--custom-ops",

@@ -33,7 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> None:
     from onnx_memopt.analysis.wanted import read_wanted
     from onnx_memopt.cli import terminal
-    from onnx_memopt.options import parse_provider
+    from onnx_memopt.options import make_goal
     from onnx_memopt.pipeline.baseline import open_original
     from onnx_memopt.pipeline.verify import compare_models
     from onnx_memopt.report.text import render_summary
@@ -42,10 +42,11 @@ def run(args: argparse.Namespace) -> None:
 
     shapes, dims = arguments.given_shapes(args), arguments.given_dims(args)
     terminal.check_outputs(args, args.first, args.second)
-    settings = make_settings(parse_provider(args.provider), args.custom_ops)
+    goal = make_goal(args.provider, None, None, args.concurrency)
+    settings = make_settings(goal.provider, args.custom_ops, goal.concurrency)
     with terminal.show_progress(args) as progress:
         first = open_original(args.first, shapes, dims, args.inputs, progress)
-        first.also_at = arguments.further_dims(args)
+        first.also_at = arguments.further_sizes(args)
         first.wanted = read_wanted(first.model, first.sizes, args.slice_output, args.drop_output)
         report, problem = compare_models(
             first,

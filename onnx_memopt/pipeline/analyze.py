@@ -57,7 +57,9 @@ def analyze(
 
     progress("Estimating")
     model, further = original.model, original.further_sizes()
-    goal = replace(goal, sizes=original.sizes, also_at=(*further.values(),))
+    goal = replace(
+        goal, sizes=original.sizes, also_at=(*further.values(),), small=original.small_size()
+    )
     before = estimate_model(model, replace(goal, external_data=False))
     varied = dimensions(model, goal.sizes)
     if len(varied) > _MOST_DIMENSIONS:
@@ -115,7 +117,7 @@ def advise_on_result(
     """Measure runtime options on a saved result; None if it does not run at its sizes."""
     model, goal = result.model, result._goal
     feed = make_feed(model, goal.sizes, read_feed(model, inputs) if inputs else {})
-    with open_bench(make_settings(goal.provider, custom_ops)) as bench:
+    with open_bench(make_settings(goal.provider, custom_ops, goal.concurrency)) as bench:
         progress("Measuring the default options")
         default = bench.measure(model_file, trial := bench.stage_feed(feed))
         if default is None:

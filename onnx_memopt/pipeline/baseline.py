@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,14 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import axis_sizes, dynamic_axes
 from onnx_memopt.analysis.shapes import infer_shapes
-from onnx_memopt.analysis.sizes import resolve_sizes, step_dims, with_dims
+from onnx_memopt.analysis.sizes import (
+    SizeChanges,
+    format_shape,
+    resolve_sizes,
+    step_dims,
+    with_dims,
+)
+from onnx_memopt.analysis.small_size import small_size
 from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
@@ -51,11 +58,12 @@ class Original:
     dims: Mapping[str, int]
     given: Feed
     wanted: Wanted = field(default_factory=Wanted)
-    also_at: Sequence[Mapping[str, int]] = ()
+    also_at: Sequence[SizeChanges] = ()
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.sizes = resolve_sizes(self.model, self.shapes, self.dims, self.given)
+        self._small: tuple[Sizes | None, Sizes | None] = None, None
         if missing := describe_missing(self.model, self.given):
             self.notes.append(missing)
 
@@ -69,13 +77,24 @@ class Original:
 
     def further_sizes(self) -> dict[str, Sizes]:
         """The other sizes at which the limit on time holds, by their descriptions."""
-        asked = {", ".join(f"{k}={n}" for k, n in dims.items()): dims for dims in self.also_at}
+        asked = {", ".join(map(_describe_change, each.items())): each for each in self.also_at}
         found: dict[str, Sizes] = {}
         for label, dims in {_STEP: step_dims(self.model, self.sizes), **asked}.items():
             sizes = with_dims(self.model, self.sizes, dims, self.given) if dims else self.sizes
             if all(sizes.shapes != known.shapes for known in (self.sizes, *found.values())):
                 found[label] = sizes
         return found
+
+    def small_size(self) -> Sizes | None:
+        """The size of a small call, unless it is one of the further sizes."""
+        if self.sizes is not self._small[0]:
+            try:
+                self._small = self.sizes, small_size(self.model, self.sizes)
+            except Exception as error:
+                self._small = self.sizes, None
+                self.notes.append(f"no small size was priced, after {describe_fault(error)}")
+        known = [each.shapes for each in self.further_sizes().values()]
+        return small if (small := self._small[1]) and small.shapes not in known else None
 
     def announcement(self) -> Notice:
         """The sizes, told before the slow work so that a user can stop it and give others."""
@@ -92,6 +111,13 @@ class Original:
         except Exception as error:
             self.notes.append(f"no peak was estimated, after {describe_fault(error)}")
             return None
+
+
+def _describe_change(change: tuple[str, int | Sequence[int]]) -> str:
+    name, size = change
+    return (
+        f"{name} {format_shape(size)}".strip() if isinstance(size, Iterable) else f"{name}={size}"
+    )
 
 
 def open_original(
@@ -133,10 +159,13 @@ def run_original(
         original.sizes = sizes
         _check_inputs_fit(model, sizes)
         feed = make_feed(model, sizes, original.given)
-        further = {}
-        for label, other in original.further_sizes().items():
+
+        def feed_at(other: Sizes) -> Feed:
             _check_inputs_fit(model, other)
-            further[label] = make_feed(model, other, other_feed(model, feed, other.shapes))
+            return make_feed(model, other, other_feed(model, feed, other.shapes))
+
+        further = {label: feed_at(other) for label, other in original.further_sizes().items()}
+        small = original.small_size()
         return Reference(
             bench,
             model,
@@ -146,6 +175,7 @@ def run_original(
             measure=measure,
             wanted=original.wanted,
             further=further,
+            small=feed_at(small) if small else None,
             estimate=estimate,
             progress=progress,
         )

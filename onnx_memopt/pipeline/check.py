@@ -155,7 +155,8 @@ class Checker:
             model_file = self._bench.stage_model(
                 compiler.with_interface(model), self._goal.external_data
             )
-            found = self._reference.check(model_file, checked.check.failed_trial, measure=False)
+            failed = checked.check.failed_trial
+            found = self._reference.check(model_file, [failed] if failed else None, measure=False)
             self._bench.discard_model(model_file)
             return found.problem is not None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.sizes import SizeChanges
 from onnx_memopt.analysis.wanted import read_wanted
 from onnx_memopt.errors import InputError, ValidationError, describe_fault
 from onnx_memopt.goal import Sizes
@@ -28,7 +29,7 @@ from onnx_memopt.pipeline.reporting import summarise
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.progress import Progress
-from onnx_memopt.report.summary import FurtherSize, PlanFigures
+from onnx_memopt.report.summary import PlanFigures
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource
 from onnx_memopt.validate.numerics import Tolerance
@@ -42,7 +43,8 @@ def optimize(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     inputs: FeedSource | None = None,
-    also_at: Iterable[Mapping[str, int]] = (),
+    also_at: Iterable[SizeChanges] = (),
+    concurrency: int = 1,
     budget: int | str | None = None,
     max_slowdown: float | None = None,
     recipe: str | None = None,
@@ -69,8 +71,9 @@ def optimize(
         shapes: The shape to optimise for, by input name.
         dims: The size to optimise for, by dimension name. The rest get realistic sizes.
         inputs: Real inputs, as arrays by name or as the files that `--inputs` takes.
-        also_at: Further sizes at which `max_slowdown` must hold, each as the dimensions that
-            differ. For a model with a cache, the step of one token is such a size anyway.
+        also_at: Further sizes at which `max_slowdown` must hold, each as the dimensions or
+            shapes that differ. For a model with a cache, the step of one token is such a size.
+        concurrency: How many runs at once on one inference session the peaks and budget are for.
         budget: The whole peak to stay under, in bytes or as text such as `512MiB`.
             If it is missed, the best result is returned and `report.budget_met` is false.
         max_slowdown: How many times the original's time the result may take. By default the
@@ -98,7 +101,7 @@ def optimize(
         ValidationError: Not even the unchanged graph gives the original's outputs.
     """
     progress = progress or (lambda text: None)
-    goal, tolerance = make_goal(provider, budget, max_slowdown), Tolerance(rtol, atol)
+    goal, tolerance = make_goal(provider, budget, max_slowdown, concurrency), Tolerance(rtol, atol)
     if map_weights and goal.device != "cpu":
         raise InputError("--map-weights is for the CPU: a GPU needs the weights in its own memory")
     goal = dataclasses.replace(goal, map_weights=map_weights, runtime_ops=runtime_ops)
@@ -113,7 +116,9 @@ def optimize(
     external_data = external_data or map_weights or is_huge or has_external_data(original.model)
 
     # Without any checks, the sample run must work on a machine that lacks the device.
-    settings = make_settings(goal.provider if verify or measure else "cpu", custom_ops)
+    settings = make_settings(
+        goal.provider if verify or measure else "cpu", custom_ops, goal.concurrency
+    )
     settings = dataclasses.replace(settings, counts_mapped_apart=map_weights)
     protect(original.model, settings.custom_ops)
     with open_bench(settings) as bench:
@@ -128,7 +133,12 @@ def optimize(
         if reference is not None:
             further = {trial.group: further[trial.group] for trial in reference.further}
         goal = dataclasses.replace(
-            goal, sizes=sizes, external_data=external_data, flat=flat, also_at=(*further.values(),)
+            goal,
+            sizes=sizes,
+            external_data=external_data,
+            flat=flat,
+            also_at=(*further.values(),),
+            small=original.small_size(),
         )
         choose = None if recipe is None else lambda s: s.candidate(s.recipes.named(recipe))
         for pushes_slices in (True, False):
@@ -166,14 +176,13 @@ def optimize(
         measured_before=reference.measurement if reference else None,
         rejected=checker.rejected if checker else None,
         goal_flags=flags,
+        further_labels=[*further],
         search_flags=trade.search_flags(goal, entries, planned.passes),
     )
-    races = checked.check.further_races
     report = dataclasses.replace(
         report,
         passes=planned.passes,
         plan=PlanFigures(plan.arena_bytes, plan.lower_bound_bytes) if plan else None,
-        also_at=tuple(FurtherSize.of(k, each, races.get(k)) for k, each in further.items()),
     )
     return Result(planned.model, plan, report, original.model, goal)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnx_memopt.errors import describe_fault
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import CLEAR_TIME_SHARE, RESOLUTION
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.pipeline import trade
@@ -16,9 +16,9 @@ from onnx_memopt.pipeline.baseline import Original
 from onnx_memopt.pipeline.check import Checked
 from onnx_memopt.pipeline.compiler import Compiler
 from onnx_memopt.report.remedies import describe_large_output
-from onnx_memopt.report.summary import Figures, FrontierRow, Report
+from onnx_memopt.report.summary import Figures, FrontierRow, FurtherSize, Report
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, cost_of
+from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, cost_of
 from onnx_memopt.search.recipe import Recipe
 from onnx_memopt.search.search import Candidate
 from onnx_memopt.target.remaining import describe_obstacles
@@ -34,6 +34,7 @@ def summarise(
     *,
     measured_before: Measurement | None,
     rejected: Checked | None,
+    further_labels: Sequence[str],
     goal_flags: Sequence[str],
     search_flags: Sequence[str],
 ) -> Report:
@@ -54,7 +55,9 @@ def summarise(
         rewritten=compiled.changed or bool(original.wanted),
         budget_bytes=goal.budget_bytes,
         peaks_are_private=goal.map_weights,
+        concurrency=goal.concurrency,
     )
+    report = _with_further(report, goal, further_labels, checked, None)
     try:
         candidate = compiled.candidate or _without_recipe(compiler, checked, goal)
         was = compiler.original.estimate.stored(external_data=has_external_data(original.model))
@@ -65,6 +68,7 @@ def summarise(
             estimated_time_ratio=candidate.cost.time_ratios[0],
             notes=(*report.notes, *_hints(original, goal, candidate, compiler.original)),
         )
+        report = _with_further(report, goal, further_labels, checked, candidate.cost)
         flags = tuple(dict.fromkeys((*goal_flags, *search_flags)))
         report = _with_trade(report, compiler, candidate, checked, rejected, flags, search_flags)
     except Exception as error:
@@ -79,9 +83,27 @@ def summarise(
     )
 
 
+def _with_further(
+    report: Report, goal: Goal, labels: Sequence[str], checked: Checked, cost: Cost | None
+) -> Report:
+    """With the times at the further sizes and at the small one."""
+    check, ratios = checked.check, dict(enumerate(cost.time_ratios[1:] if cost else ()))
+    also_at = tuple(
+        FurtherSize.of(label, sizes, check.further_races.get(label), ratios.get(index))
+        for index, (label, sizes) in enumerate(zip(labels, goal.also_at, strict=True))
+    )
+    estimated = cost.small_time_ratio if cost else None
+    small = FurtherSize.of(None, goal.small, check.small_race, estimated) if goal.small else None
+    notes = report.notes
+    if goal.budget_bytes and small and cost and (small.time_ratio or 1) > 1 + CLEAR_TIME_SHARE:
+        slower = f"they take {small.time_ratio:.2f} times the time"
+        notes += (f"the budget outranks the speed of small calls: {slower}",)
+    return replace(report, also_at=also_at, small=small, notes=notes)
+
+
 def _without_recipe(compiler: Compiler, checked: Checked, goal: Goal) -> Candidate:
     analysed = AnalysedModel(working_copy(checked.compiled.model, inlined=True), goal)
-    cost = cost_of(analysed, None, [each.seconds for each in compiler.original.estimates])
+    cost = cost_of(analysed, None, compiler.original)
     return Candidate(Recipe(), cost, analysed.estimate)
 
 

@@ -40,6 +40,7 @@ def search_flags(
     """Those that decide which recipes there are."""
     flags = ["--external-data"] * (goal.external_data and not goal.map_weights)
     flags += ["--flat"] * goal.flat
+    flags += [f"--concurrency={goal.concurrency}"] * (goal.concurrency > 1)
     noted = {each.name for each in reports if each.notes}
     if any(entry.follows_data and entry.name in noted for entry in entries):
         flags += goal_flags(replace(goal, budget_bytes=None))
@@ -124,6 +125,7 @@ def peak_parts(estimate: Estimate, peak_bytes: int) -> PeakParts:
     live_bytes = estimate.activation_bytes + estimate.scratch_bytes - alive_outputs
     # Outputs may not be alive at the fullest step, so the parts can add up to more than the peak.
     parts: list[int] = []
-    for nbytes in (estimate.weight_bytes, estimate.output_bytes, live_bytes):
+    callers = estimate.goal.concurrency
+    for nbytes in (estimate.weight_bytes, callers * estimate.output_bytes, callers * live_bytes):
         parts.append(max(min(nbytes, peak_bytes - estimate.runtime_bytes - sum(parts)), 0))
     return PeakParts(parts[0], parts[1], parts[2], peak_bytes - sum(parts))

@@ -48,7 +48,7 @@ def compare_models(
         after = replace(after, seconds=race.original_seconds * race.ratio)
     elif before.seconds and after.seconds:
         check.notes.append("the two were not timed by turns, so these are cold times")
-    sizes = original.further_sizes()
+    sizes, small = original.further_sizes(), original.small_size()
     further = [FurtherSize.of(label, sizes[label], r) for label, r in check.further_races.items()]
     report = Report(
         shapes=dict(original.sizes.shapes),
@@ -59,6 +59,8 @@ def compare_models(
         comparisons=tuple(check.comparisons),
         notes=(*original.notes, *reference.notes, *check.notes),
         also_at=tuple(further),
+        small=FurtherSize.of(None, small, check.small_race) if small else None,
+        concurrency=settings.concurrency,
     )
     return report, check.problem
 

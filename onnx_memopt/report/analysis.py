@@ -47,7 +47,17 @@ class Analysis:
             notes=tuple(self.notes),
             passes=tuple(self.passes),
             obstacles=tuple(self.obstacles),
+            concurrency=goal.concurrency,
         )
+
+    def callers(self) -> dict[str, int | None] | None:
+        """How many runs at once fit the budget, now and after optimising. None stands for any."""
+        if not (self.after and (budget := self.budget_bytes)):
+            return None
+        now, optimised = (
+            each.estimate.callers_within(budget) for each in (self.before, self.after)
+        )
+        return {"now": now, "optimised": optimised}
 
     def scaling_tables(self) -> list[TextTable]:
         found = [tables.growth_table(self.growth)] if self.growth else []
@@ -68,6 +78,8 @@ class Analysis:
             "growth": [asdict(growth) for growth in self.growth],
             "budget_bytes": self.budget_bytes,
             "largest": [asdict(fit) for fit in self.fits],
+            "concurrency": goal.concurrency,
+            "callers": self.callers(),
             "optimised_estimate": self.after and asdict(self.after.findings),
             "advice": self.advice and asdict(self.advice),
             "notes": list(self.notes),
@@ -99,7 +111,14 @@ def _parts(analysis: Analysis) -> Iterator[RenderableType]:
     if analysis.after and (budget := analysis.budget_bytes):
         was, now = ("fit" if side.peak_bytes <= budget else "do not fit" for side in sides.values())
         verdict = f"These inputs {was} in {format_bytes(budget)} now, and {now} after optimising."
-        yield from ("", literal(verdict))
+        was, now = (
+            "any number" if n is None else str(n) for n in (analysis.callers() or {}).values()
+        )
+        yield from (
+            "",
+            literal(verdict),
+            literal(f"Callers at once that fit: {was} now, and {now} after optimising."),
+        )
     if analysis.advice:
         yield from ("", render_advice(analysis.advice))
     notes = [f"Note: {note}" for note in analysis.notes]

@@ -23,6 +23,7 @@ PARTS = {
     "scratch_bytes": ("Scratch", "inside that step's kernel"),
     "slack_bytes": ("Arena slack", "gaps, and dead buffers that the runtime keeps"),
     "pattern_bytes": ("Second run", "the memory pattern, allocated beside the first run's memory"),
+    "others_bytes": ("Other callers", "as much again for each further run at once"),
     "runtime_bytes": ("Runtime", "its code, the graph, and what loading leaves behind"),
     "loading_bytes": ("Loading", "how far the peak while loading lies above that of a run"),
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 from onnx_memopt import __version__
 from onnx_memopt.goal import Sizes
+from onnx_memopt.validate.bench import describe_shapes
 from onnx_memopt.validate.job import Measurement
 from onnx_memopt.validate.numerics import Comparison
 from onnx_memopt.validate.race import Race
@@ -44,18 +45,29 @@ class Figures:
 
 @dataclass(frozen=True)
 class FurtherSize:
-    """A size beside the target at which the time is held."""
+    """A size beside the target at which the time counts."""
 
     description: str
     shapes: Mapping[str, tuple[int, ...]]
     before_seconds: float | None = None
     after_seconds: float | None = None
     """Both measured, or else None."""
+    estimated_time_ratio: float | None = None
 
     @classmethod
-    def of(cls, description: str, sizes: Sizes, race: Race | None) -> FurtherSize:
-        seconds = (race.original_seconds, race.original_seconds * race.ratio) if race else ()
-        return cls(description, dict(sizes.shapes), *seconds)
+    def of(
+        cls, label: str | None, sizes: Sizes, race: Race | None, estimated: float | None = None
+    ) -> FurtherSize:
+        was = race.original_seconds if race else None
+        now = race.original_seconds * race.ratio if race else None
+        label = label or f"a small size, {describe_shapes(sizes.shapes, most=1)}"
+        return cls(label, dict(sizes.shapes), was, now, estimated)
+
+    @property
+    def time_ratio(self) -> float | None:
+        """As it was measured, or else as it is estimated."""
+        was, now = self.before_seconds, self.after_seconds
+        return now / was if was and now else self.estimated_time_ratio
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,9 @@ class Report:
     also_at: tuple[FurtherSize, ...] = ()
     peaks_are_private: bool = False
     """Whether every peak, and the budget, leave out the pages of mapped files."""
+    small: FurtherSize | None = None
+    concurrency: int = 1
+    """The runs at once that every peak, and the budget, are for."""
 
     @property
     def largest_error(self) -> float | None:

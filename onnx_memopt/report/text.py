@@ -28,6 +28,7 @@ def format_seconds(seconds: float) -> str:
 
 def describe_sizes(report: Report) -> str:
     text = f"Inputs: {printable(describe_shapes(report.shapes))}; provider: {report.provider}"
+    text += f"; {report.concurrency} callers at once" * (report.concurrency > 1)
     if report.assumed:
         sizes = ", ".join(f"{label}={size}" for label, size in list(report.assumed.items())[:8])
         text += f"\nAssumed {printable(sizes)}; set yours with --shape, --dim or --inputs"
@@ -91,6 +92,7 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
         return ["-" if figure is None else write(figure) for figure in figures]
 
     before, after = report.before, report.after
+    further = [*report.also_at, *filter(None, [report.small])]
     peak = "Peak private memory" if report.peaks_are_private else "Peak memory"
     if after.peak_bytes is not None or before.peak_bytes is not None:
         peaks = before.peak_bytes, after.peak_bytes
@@ -101,7 +103,7 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
         timed = [("Time of a run, measured", before.seconds, after.seconds)]
         timed += [
             (f"  at {printable(each.description)}", each.before_seconds, each.after_seconds)
-            for each in report.also_at
+            for each in further
             if each.before_seconds
         ]
         for title, was, now in timed:
@@ -112,6 +114,10 @@ def _rows(report: Report) -> Iterator[tuple[str, ...]]:
         yield f"{peak}, estimated", *pair(format_bytes, *peaks), _saving(*peaks)
     if report.estimated_time_ratio and not (before.seconds and after.seconds):
         yield "Time of a run, estimated", "", "", f"{report.estimated_time_ratio:.2f}x the time"
+    for each in further:
+        if each.time_ratio and not each.before_seconds:
+            title = f"  at {printable(each.description)}, estimated"
+            yield title, "", "", f"{each.time_ratio:.2f}x the time"
     if report.budget_bytes is not None:
         yield (
             "Budget",

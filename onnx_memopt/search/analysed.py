@@ -52,6 +52,12 @@ class AnalysedModel:
             found.append(Further(shapes, running, estimate, worth))
         return found
 
+    @cached_property
+    def small(self) -> Estimate | None:
+        """The estimate at the size of a small call, if there is one."""
+        sizes = self.goal.small
+        return estimate_peak(self.model, replace(self.goal, sizes=sizes)) if sizes else None
+
     @property
     def estimates(self) -> list[Estimate]:
         """At the target size, and then at each further one."""

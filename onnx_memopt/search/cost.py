@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.target.estimate import Wrap
+from onnx_memopt.target.estimate import Estimate, Wrap
 from onnx_memopt.units import MIB
 
 LEAST_GAIN_BYTES = 4 * MIB
@@ -23,6 +22,7 @@ class Cost:
     """On the stock runtime, over loading and several runs, slack included."""
     time_ratios: tuple[float, ...] = (1.0,)
     """Shares of the original's time: at the target size, and then at each further one."""
+    small_time_ratio: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Miss:
                 ratio + share * max(e, 0)
                 for ratio, e in zip(cost.time_ratios, errors, strict=False)
             ),
+            cost.small_time_ratio,
         )
 
 
@@ -73,13 +74,17 @@ class Objective:
         return not excess and peak_bytes <= (self.goal.budget_bytes or math.inf)
 
 
-def cost_of(analysed: AnalysedModel, wrap: Wrap | None, original_seconds: Sequence[float]) -> Cost:
+def cost_of(analysed: AnalysedModel, wrap: Wrap | None, original: AnalysedModel) -> Cost:
     """The one cost function: of a rewritten model, in a wrap or not."""
+
+    def ratio(now: Estimate | None, was: Estimate | None) -> float:
+        if not (now and was and was.seconds):
+            return 1.0
+        return (now.wrapped_seconds if wrap else now.seconds) / was.seconds
+
     estimate = analysed.estimate
-    seconds = (each.wrapped_seconds if wrap else each.seconds for each in analysed.estimates)
     return Cost(
         estimate.wrapped_peak_bytes(wrap) if wrap else estimate.peak_bytes,
-        tuple(
-            now / was if was else 1.0 for now, was in zip(seconds, original_seconds, strict=True)
-        ),
+        tuple(map(ratio, analysed.estimates, original.estimates)),
+        ratio(analysed.small, original.small),
     )

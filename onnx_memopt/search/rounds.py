@@ -55,6 +55,7 @@ class Round:
             # Around a loop, the planner may count bytes that the runtime does not hold.
             known = min(estimate.peak_bytes, *map(estimate.wrapped_peak_bytes, estimate.wraps()))
             known -= estimate.weight_bytes + estimate.runtime_bytes
+            known //= self.analysed.goal.concurrency
             excess = max([0, *(each.peak_bytes - known for each in choices if not each.offers)])
         return [
             Selection(

@@ -61,7 +61,7 @@ class Search:
         self._goal, self._watch = goal, watch
         self.start = AnalysedModel(working_copy(model, inlined=True), goal)
         self.recipes = Recipes(self.start, self._proposers, watch)
-        self._original_seconds = [each.seconds for each in (original or self.start).estimates]
+        self._original = original or self.start
         nodes = sum(1 for _ in self.start.model.graph.all_nodes()) * (1 + len(goal.also_at))
         self._tries = min(max(_EFFORT_NODES // (nodes + 1), 1), _MOST_TRIES)
         self._candidates: dict[Recipe, Candidate] = {}
@@ -81,7 +81,11 @@ class Search:
     def least_bytes(self) -> int:
         """The part of the peak that no tile changes."""
         estimate = self._first.analysed.estimate
-        return estimate.weight_bytes + estimate.runtime_bytes + estimate.output_bytes
+        return (
+            estimate.weight_bytes
+            + estimate.runtime_bytes
+            + self._goal.concurrency * estimate.output_bytes
+        )
 
     def _restated(self) -> Round | None:
         # The start's own model is restated, to spare an analysis where nothing is.
@@ -128,8 +132,12 @@ class Search:
     def _planned(self, selection: Selection) -> Cost:
         """The planner's own figures. Its seconds include what the further sizes lose."""
         estimate = self.recipes.rounds[selection.recipe.round].analysed.estimate
-        peak_bytes = estimate.weight_bytes + estimate.runtime_bytes + selection.live_bytes
-        return Cost(peak_bytes, (selection.seconds / (self._original_seconds[0] or 1),))
+        peak_bytes = (
+            estimate.weight_bytes
+            + estimate.runtime_bytes
+            + self._goal.concurrency * selection.live_bytes
+        )
+        return Cost(peak_bytes, (selection.seconds / (self._original.estimate.seconds or 1),))
 
     def _product(self, selection: Selection) -> float:
         share = selection.seconds / (self.start.estimate.seconds or 1)
@@ -255,7 +263,7 @@ class Search:
         if recipe in self._candidates:
             return self._candidates[recipe]
         recipe, analysed = self.recipes.built(recipe)
-        cost = cost_of(analysed, recipe.wrap, self._original_seconds)
+        cost = cost_of(analysed, recipe.wrap, self._original)
         return Candidate(recipe, cost, analysed.estimate)
 
     def alternatives(self, chosen: Candidate, limits: Sequence[float]) -> Iterator[Candidate]:

@@ -64,8 +64,20 @@ class Estimate:
     @property
     def peak_bytes(self) -> int:
         """Of the whole process, over loading and several runs."""
-        running = self.runtime_bytes + self.weight_bytes + self._held_bytes[-1]
+        running = self.runtime_bytes + self.weight_bytes + self._held_bytes[-1] + self.others_bytes
         return max(self.load_peak_bytes, running)
+
+    @property
+    def others_bytes(self) -> int:
+        """What the runs beside the first hold. At worst, all are at their fullest step together."""
+        return (self.goal.concurrency - 1) * self._held_bytes[-1]
+
+    def callers_within(self, budget_bytes: int) -> int | None:
+        """How many runs at once fit; None if any number does."""
+        if max(self.load_peak_bytes, self.peak_bytes - self.others_bytes) > budget_bytes:
+            return 0
+        room, each = budget_bytes - self.runtime_bytes - self.weight_bytes, self._held_bytes[-1]
+        return room // each if each else None
 
     @cached_property
     def seconds(self) -> float:
@@ -123,7 +135,9 @@ class Estimate:
     def wrapped_peak_bytes(self, wrap: Wrap) -> int:
         loading = self._wrapped_loading
         held = self._replayed(replace(self.program, has_pattern=False), wrap.reserved_bytes)[-1]
-        running = self._running_bytes + self._prices.bytes_per_subgraph + held
+        running = (
+            self._running_bytes + self._prices.bytes_per_subgraph + self.goal.concurrency * held
+        )
         return max(loading.peak_bytes, loading.other_bytes + loading.weight_bytes + running)
 
     @cached_property

@@ -79,14 +79,16 @@ class Bench:
         return child.measurement
 
 
-def make_settings(provider: str, custom_ops: Iterable[str | os.PathLike[str]]) -> Settings:
+def make_settings(
+    provider: str, custom_ops: Iterable[str | os.PathLike[str]], concurrency: int = 1
+) -> Settings:
     listed = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     # The loader would search the system's folders for a bare name.
     libraries = [Path(library).absolute() for library in listed]
     for library in libraries:
         if not library.is_file():
             raise InputError(f"there is no library of custom operators at {library}")
-    return Settings(provider, tuple(map(str, libraries)))
+    return Settings(provider, tuple(map(str, libraries)), concurrency=concurrency)
 
 
 @contextlib.contextmanager

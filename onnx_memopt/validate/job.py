@@ -30,6 +30,8 @@ class Settings:
     """Whether a measurement ends with a warm run for its time, because no race will follow."""
     counts_mapped_apart: bool = False
     """Whether peaks are of private memory alone."""
+    concurrency: int = 1
+    """How many runs at once a peak is measured with. Times are those of one alone."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ class Check:
     """At the target size; None unless both models were measured there, and their outputs match."""
     further_races: dict[str, Race] = field(default_factory=dict)
     """At the further sizes, by their descriptions."""
+    small_race: Race | None = None
 
 
 class Reference:
@@ -87,13 +88,14 @@ class Reference:
         measure: bool,
         wanted: Wanted | None = None,
         further: Mapping[str, Feed] | None = None,
+        small: Feed | None = None,
         estimate: Callable[[Feed], Estimate | None] = lambda feed: None,
         progress: Callable[[str], None] = lambda text: None,
     ) -> None:
         """Without a `tolerance` no outputs are compared. `estimate` spares costly runs.
 
         Another model is held to only the `wanted` parts of the outputs. It is also compared on
-        the `further` feeds, which come by their descriptions.
+        the `further` feeds, which come by their descriptions, and on that of a `small` call.
         """
         self.wanted = wanted or Wanted()
         self._bench, self._model, self.model_file = bench, model, model_file
@@ -108,6 +110,7 @@ class Reference:
         self.target = bench.stage_feed(feed)
         self.further = [bench.stage_feed(each, label) for label, each in (further or {}).items()]
         """Those on which the original runs. The group of each is its description."""
+        self._small = [bench.stage_feed(small, "small call")] if small else []
         self.measurement: Measurement | None = None
         self.outputs: dict[Trial, Path] = {}
 
@@ -149,6 +152,8 @@ class Reference:
         self.further = [trial for trial in self.further if trial in self.outputs]
         if self._tolerance is not None:
             self._try_other_sizes(feed, bool(estimate and estimate.seconds > _COSTLY_SECONDS))
+        self._small = [trial for trial in self._small if self._record(trial) is None]
+        if self._tolerance is not None:
             if _has_float16(self._model):
                 self._try_large_values()
             self._comparer = Comparer(
@@ -218,14 +223,14 @@ class Reference:
             return False
         self._timed_alone = {}
         with contextlib.closing(self._child) as child, contextlib.suppress(ChildProcessError):
-            for trial in [self.target, *self.further] if self.measurement else ():
+            for trial in [self.target, *self.further, *self._small] if self.measurement else ():
                 self._timed_alone[trial] = [*child.warm_up(trial), child.time(trial)]
         return True
 
     def check(
         self,
         model_file: Path,
-        only: Trial | None = None,
+        only: Sequence[Trial] | None = None,
         *,
         measure: bool = True,
         limit: float | None = None,
@@ -242,7 +247,7 @@ class Reference:
                 if not check.out_of_memory:
                     check.problem = _describe(failure, self.target)
                     return check
-            for trial in [only] if only else self.outputs:
+            for trial in self.outputs if only is None else only:
                 self._check_trial(child, trial, check, measure=measure and trial == self.target)
                 check.measurement = child.measurement
                 if check.problem:
@@ -254,6 +259,7 @@ class Reference:
                 races = {t: self._race(child, t, limit) for t in (self.target, *self.further)}
                 check.race = races.pop(self.target)
                 check.further_races = {t.group: race for t, race in races.items() if race}
+                check.small_race = next((self._race(child, t, None) for t in self._small), None)
         return check
 
     def _check_trial(self, child: Child, trial: Trial, check: Check, *, measure: bool) -> None:

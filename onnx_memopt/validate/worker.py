@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dataclasses
 import math
+import operator
 import os
 import pickle
 import re
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -181,6 +183,10 @@ def _run(request: Request, session: Any, feed: dict[str, Any], meter: Meter | No
     if meter is None:
         return Reply([timing])
     timings = [timing, _timed(run, 0)[0]]  # The second run allocates the memory pattern.
+    if (callers := request.settings.concurrency) > 1:
+        with ThreadPoolExecutor(callers) as pool:
+            for _ in range(2):
+                list(pool.map(operator.call, [run] * callers))
     meter.stop()
     mapped_bytes = meter.mapped_bytes() if isinstance(meter, PrivateMeter) else None
     seconds = min(each.seconds for each in timings)

@@ -36,8 +36,8 @@ def test_a_model_that_is_wrong_only_with_a_past_is_caught_whatever_the_names(com
     reference, check, other = compare(text, "Identity", "Neg", A=300, P=0, Z=300)
     assert "output 'y' differs" in check.problem and check.failed_trial.group == "grown"
     assert check.failed_trial.sizes == "x 1x97, p 1x7, m 1x104"
-    assert reference.check(other, only=check.failed_trial).problem == check.problem
-    assert reference.check(other, only=reference.target).problem is None
+    assert reference.check(other, only=[check.failed_trial]).problem == check.problem
+    assert reference.check(other, only=[reference.target]).problem is None
 
 
 def test_a_model_that_mixes_rows_is_caught_from_a_batch_of_one(compare):
