@@ -29,7 +29,9 @@ def can_gate(value: ir.Value, shapes: Shapes) -> bool:
     return is_known and has_size(value, shapes)
 
 
-def gate(builder: Builder, value: ir.Value, rank: int, trigger: ir.Value) -> ir.Value:
-    """A view of `value`, which has `rank` axes, that exists only once `trigger` does."""
-    zeros = builder.op("Mul", builder.constant([0] * rank), builder.op("Size", trigger))
+def gate(builder: Builder, value: ir.Value, rank: int, *triggers: ir.Value) -> ir.Value:
+    """A view of `value`, which has `rank` axes, that exists only once the triggers do."""
+    zeros = builder.constant([0] * rank)
+    for trigger in triggers:
+        zeros = builder.op("Mul", zeros, builder.op("Size", trigger))
     return builder.op("Reshape", value, zeros)

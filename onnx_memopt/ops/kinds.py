@@ -46,6 +46,8 @@ copies_elements = _one_of(
     "Expand Flatten Gather Identity Reshape Slice Squeeze Tile Transpose Unsqueeze"
 )
 """Each element of its result is an element of its first input."""
+picks_elements = _one_of("Gather Slice")
+"""It reads only the part of its first input that it returns, whatever the type."""
 keeps_sign = _one_of(
     "Add Cast Ceil Clip Concat Div Floor Gather Identity Max Min Mul Pow Reshape Round Slice Sqrt "
     "Squeeze Unsqueeze Where"

@@ -14,7 +14,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.fusion import Operation
 from onnx_memopt.target.packing import needs_local_filters, packs
-from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, widening
+from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, stays_narrow, widening
 from onnx_memopt.units import KIB, MIB
 
 _RUNTIME_BYTES = 10 * MIB
@@ -192,6 +192,7 @@ def _add_widened(
     """Replace the weights that are cast for their kernels, and give the bytes of the casts."""
     computed = {value for value, op in lowered.weight_reads if op.kind != "Gather"}
     widened = [v for v in computed if v in weights and widening(shapes.dtype(v), device) > 1]
+    widened = [value for value in widened if not stays_narrow(value)]
     for value in widened:
         weights[value] = _LoadedWeight(
             2 * weights[value].nbytes, depth=weights[value].depth, is_widened=True

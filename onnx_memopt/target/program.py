@@ -15,6 +15,7 @@ from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait, is_repeatable
+from onnx_memopt.ops.kinds import copies_elements, is_cast, reads_only_shape
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.record import Trait, WorkKind
 from onnx_memopt.ops.scratch import scratch_requests
@@ -107,6 +108,16 @@ def lower(graph: ir.Graph, shapes: Shapes, device: str) -> tuple[Program, Lowere
 def widening(dtype: ir.DataType | None, device: str) -> int:
     """A CPU has few kernels for half precision, so the runtime computes in single."""
     return 2 if device == "cpu" and dtype == ir.DataType.FLOAT16 else 1
+
+
+def stays_narrow(value: ir.Value) -> bool:
+    """Whether its elements are only moved until they are cast, which needs no wider type."""
+    return not value.is_graph_output() and all(
+        is_cast(node)
+        or reads_only_shape(node)
+        or (copies_elements(node) and stays_narrow(node.outputs[0]))
+        for node in value.consumers()
+    )
 
 
 class _Lowering:
@@ -322,8 +333,8 @@ class _Emitter:
         if nbytes is None and dtype is not None:
             self._lowering.found.unsized.append(value)
         nbytes, shape = nbytes or 0, self._lowering.known.named_shape(value)
-        if not value.is_graph_output():
-            nbytes *= widening(dtype, self._lowering.device)
+        if (factor := widening(dtype, self._lowering.device)) > 1 and not value.is_graph_output():
+            nbytes *= 1 if copies_elements(value.producer()) and stays_narrow(value) else factor
         if blocked:
             nbytes = blocked_bytes(self._shapes.concrete(value) or (), nbytes)
             shape = shape if self._lowering.known.is_static(value) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +38,13 @@ def corner(tensor: ir.TensorProtocol) -> Bits:
     return _reader(tensor)((slice(1),) * (rank - 2) + (slice(_CORNER),) * min(rank, 2))
 
 
+def bands(tensor: ir.TensorProtocol) -> Iterator[Bits]:
+    """All the elements in their stored order, a few at a time."""
+    read, length = _reader(tensor, is_flat=True), int(_BAND_BYTES // tensor.dtype.itemsize)
+    for start in range(0, tensor.size, length):
+        yield read((slice(start, start + length),))
+
+
 def is_transpose_of(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool:
     """Whether two matrices of mirrored shapes hold the same bits."""
     rows, columns = first.shape.numpy()
@@ -55,11 +62,13 @@ def is_transpose_of(first: ir.TensorProtocol, second: ir.TensorProtocol) -> bool
     return True
 
 
-def _reader(tensor: ir.TensorProtocol) -> Callable[[tuple[slice, ...]], Bits]:
+def _reader(
+    tensor: ir.TensorProtocol, *, is_flat: bool = False
+) -> Callable[[tuple[slice, ...]], Bits]:
     """Reads parts as unsigned integers, so that NaN equals itself and -0 does not equal 0."""
-    bits = f"u{tensor.dtype.bitwidth // 8}"
+    bits, shape = f"u{tensor.dtype.bitwidth // 8}", (-1,) if is_flat else tensor.shape.numpy()
     if not isinstance(tensor, ir.ExternalTensor):
-        whole = tensor.numpy().view(bits)
+        whole = tensor.numpy().reshape(shape).view(bits)
         return lambda part: whole[part].copy()
     # A copy maps the file afresh: pages stay resident for as long as their mapping lives.
-    return lambda part: copy.copy(tensor).numpy()[part].view(bits).copy()
+    return lambda part: copy.copy(tensor).numpy().reshape(shape)[part].view(bits).copy()
