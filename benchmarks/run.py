@@ -94,6 +94,7 @@ def print_result(name: str, workload: Workload, result: Result) -> None:
         f"{result.before.peak_mib:,.0f}",
         f"{result.after.peak_mib:,.0f}",
         f"{result.floor_mib:,.0f}",
+        f"{result.after.peak_mib / result.floor_mib:.1f}x",
         f"{result.shrink:.1f}x ({workload.shrink})",
         f"{result.slowdown:.2f} ({workload.time})",
         f"{result.race.low:.2f} to {result.race.high:.2f}",
@@ -150,8 +151,9 @@ def run_workloads(
     names = args.names or list(workloads)
     print(f"ONNX Runtime {ort.__version__} on {harness.processor()}, {THREADS} threads\n")
     print_header(
-        *("Workload", "Before, MiB", "After, MiB", "Weights + outputs, MiB", "Lower (target)"),
-        *("Time (target)", "Range", "Error", "Larger input, MiB", "Tool, s", "Missed"),
+        *("Workload", "Before, MiB", "After, MiB", "Weights + outputs, MiB"),
+        *("After, as a multiple of those", "Lower (target)", "Time (target)", "Range", "Error"),
+        *("Larger input, MiB", "Tool, s", "Missed"),
     )
     results: dict[str, Result] = {}
     for name in names:
@@ -159,7 +161,7 @@ def run_workloads(
             with harness.work_folder(args.keep, name) as folder:
                 results[name] = benchmark(workloads[name], folder, args)
         except StepError as failure:
-            print_row(name, *[""] * 9, failure)
+            print_row(name, *[""] * 10, failure)
             continue
         print_result(name, workloads[name], results[name])
         if args.json:  # after every workload, so that an interrupted run keeps its figures

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import library_models
 from benchmarks.census_models import ARCHITECTURES
 from benchmarks.workloads import ZOO, Feed, Shape, floats, tokens
 
@@ -295,6 +296,7 @@ MODELS: dict[str, Writer] = {
     "vae": image_net("vae", (1, 4, 24, 16)),
     "unet": image_net("unet", (1, 3, 96, 64)),
     **{f"census_{name}": each.write for name, each in ARCHITECTURES.items()},
+    **library_models.MODELS,
 }
 
 
