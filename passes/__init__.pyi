@@ -3,6 +3,7 @@
 from .base import MemoryPass as MemoryPass
 from .buffer_share import BufferSharePass as BufferSharePass
 from .flash_attention import FlashAttentionPass as FlashAttentionPass
+from .half_weights import HalfWeightsPass as HalfWeightsPass
 from .inplace_inferer import InplaceInfererPass as InplaceInfererPass
 from .no_pattern import NoPatternPass as NoPatternPass
 from .rematerialize import RematerializePass as RematerializePass

@@ -16,6 +16,7 @@ from onnx_memopt import optimize
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.units import GIB
+from tests import halves
 from tests.files import ROOT
 from tests.helpers import parse, run, signal
 from tests.portable import LONE, MODELS, rewritten, sizes_of
@@ -39,7 +40,10 @@ OLD_RUNTIMES = Path(os.environ.get("ONNX_MEMOPT_OLD_RUNTIMES", "~/.cache/memopt-
 OLD = """
 import sys, numpy as np, onnxruntime as ort
 assert ort.__version__ == sys.argv[1]
-np.savez("got.npz", *ort.InferenceSession("model.onnx").run(None, dict(np.load("feed.npz"))))
+options = ort.SessionOptions()
+options.optimized_model_filepath = "loaded.onnx"
+session = ort.InferenceSession("model.onnx", options)
+np.savez("got.npz", *session.run(None, dict(np.load("feed.npz"))))
 """
 
 
@@ -94,6 +98,16 @@ def assert_runs_on_old(request, tmp_path):
 @pytest.mark.parametrize("name", [*LONE, "gated", "causal", "causal with padding"])
 def test_a_tiled_result_runs_on_an_old_runtime(name, assert_runs_on_old):
     assert_runs_on_old(MODELS[name][0], rewritten(name), MODELS[name][1])
+
+
+@pytest.mark.parametrize("name", halves.MODELS)
+def test_halved_weights_are_widened_in_each_run_on_an_old_runtime(
+    name, assert_runs_on_old, tmp_path
+):
+    model, feed = halves.MODELS[name]
+    assert_runs_on_old(model, halves.halved(model, feed), feed)
+    weights = onnx.load(tmp_path / "loaded.onnx").graph.initializer
+    assert all(np.prod(w.dims) < 2**15 or w.data_type != onnx.TensorProto.FLOAT for w in weights)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere unwritten pages may be charged")

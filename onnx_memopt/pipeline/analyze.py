@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.modelio.atomic import write_text
+from onnx_memopt.passes.half_weights.exact import exact_bytes
 from onnx_memopt.pipeline.baseline import Original, observe_sizes, run_original
 from onnx_memopt.pipeline.catalogue import select_passes
 from onnx_memopt.pipeline.collector import rare_collections
@@ -73,6 +74,7 @@ def analyze(
         goal.budget_bytes,
         original.notes,
         advice,
+        exact_bytes(model),
     )
     if not with_result:
         return analysis

@@ -57,6 +57,7 @@ PASSES = (
     Entry("rematerialize", "RematerializePass", "search", "compute idle tensors again later"),
     Entry("schedule", "SchedulePass", "search", "make the runtime follow the leanest order"),
     Entry("stored-filters", "StoredFiltersPass", "search", "keep loading from copying filters"),
+    Entry("half-weights", "HalfWeightsPass", "search", "store weights in 16 bits where exact"),
     Entry("no-pattern", "NoPatternPass", "search", "keep the second run from doubling the peak"),
     Entry("inplace-inferer", "InplaceInfererPass", "annotate", "plan outputs over dead inputs"),
     Entry("buffer-share", "BufferSharePass", "annotate", "plan every buffer into one arena"),

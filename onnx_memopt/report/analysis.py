@@ -30,6 +30,8 @@ class Analysis:
     budget_bytes: int | None
     notes: Sequence[str]
     advice: Advice | None
+    exact_in_16_bits_bytes: int = 0
+    """The size, as they are stored, of the large float32 weights that lose no bit in 16."""
     after: EstimatedModel | None = None
     """Optimised in memory, neither checked nor written."""
     fits: Sequence[DimensionFit] = ()
@@ -75,6 +77,7 @@ class Analysis:
             "provider": goal.provider,
             "estimate": asdict(self.before.findings),
             "measured": None if self.measured.peak_bytes is None else measured,
+            "exact_in_16_bits_bytes": self.exact_in_16_bits_bytes,
             "growth": [asdict(growth) for growth in self.growth],
             "budget_bytes": self.budget_bytes,
             "largest": [asdict(fit) for fit in self.fits],
@@ -108,6 +111,9 @@ def _parts(analysis: Analysis) -> Iterator[RenderableType]:
     shown += [tables.tensors_table(findings)] if findings.alive else []
     for table in (*shown, *analysis.scaling_tables()):
         yield from ("", render_table(table))
+    if nbytes := analysis.exact_in_16_bits_bytes:
+        exact = f"{format_bytes(nbytes)} of the float32 weights are exact in 16 bits"
+        yield from ("", literal(f"{exact}; a --budget can have them stored in half of that."))
     if analysis.after and (budget := analysis.budget_bytes):
         was, now = ("fit" if side.peak_bytes <= budget else "do not fit" for side in sides.values())
         verdict = f"These inputs {was} in {format_bytes(budget)} now, and {now} after optimising."

@@ -6,6 +6,7 @@ import pytest
 
 from onnx_memopt.cli import main
 from onnx_memopt.units import MIB
+from tests.halves import exact
 from tests.helpers import parse
 
 SIZES = ["--dim", "batch=16", "--dim", "sequence=512"]
@@ -105,3 +106,13 @@ def test_bad_input_gets_one_line(attention, capsys, words, cause):
     assert main(["analyze", str(attention), *(w.format(model=attention) for w in words)]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_it_says_how_much_of_the_weights_is_exact_in_16_bits(tmp_path, capsys):
+    text = "g (float[T, 512] x) => (float[T, 512] y) { h = MatMul(x, a) y = MatMul(h, b) }"
+    ir.save(
+        parse(text, {"a": exact("a", (512, 512)), "b": (512, 512)}), path := tmp_path / "m.onnx"
+    )
+    assert analysed(capsys, path)["exact_in_16_bits_bytes"] == MIB
+    assert main(["analyze", str(path)]) == 0
+    assert "1.0 MiB of the float32 weights are exact in 16 bits" in capsys.readouterr().out
