@@ -19,6 +19,10 @@ class BudgetMissedError(MemoptError):
     """The command wrote its best result, but that peaks above the budget."""
 
 
+class InternalError(MemoptError):
+    """The command went on after a fault in this package, and ends by saying so."""
+
+
 def first_line(error: BaseException | str, limit: int = 400) -> str:
     """Another library's message, cut to fit in one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

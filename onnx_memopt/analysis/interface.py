@@ -147,6 +147,29 @@ def with_sizes(shapes: Mapping[str, Shape], sizes: Mapping[Axis, int]) -> dict[s
     return {name: tuple(shape) for name, shape in changed.items()}
 
 
+def find_token_axes(model: ir.Model) -> list[Axis]:
+    """The axes that count a text's tokens: those of ids, or of their embeddings."""
+    names = {
+        value.name
+        for value in required_inputs(model)
+        if "embeds" in (name := (value.name or "").lower())
+        or (value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and "mask" not in name)
+    }
+    return [a for a in dynamic_axes(model) if a.role is Role.SEQUENCE and a.input_name in names]
+
+
+def cache_outputs(model: ir.Model) -> set[str]:
+    """The outputs that a later call takes as its cache, by their names or their makers."""
+    caches = {axis.input_name for axis in dynamic_axes(model) if axis.is_cache}
+    readers = {n for value in model.graph.inputs if value.name in caches for n in value.consumers()}
+    readers |= {after for node in readers for after in node.successors()}
+    return {
+        value.name or ""
+        for value in model.graph.outputs
+        if value.producer() in readers or re.search("present|past|cache", value.name or "")
+    }
+
+
 def has_cache(axes: list[Axis]) -> bool:
     return any(axis.is_cache for axis in axes)
 

@@ -46,6 +46,7 @@ _TYPICAL = {
 }
 _LATENT_PIXELS = 64
 _PROMPT_TOKENS, _PROMPT_TOKENS_OF_A_HUGE_MODEL = 1024, 256
+_CALL_TOKENS = _TYPICAL[Role.BATCH] * _TYPICAL[Role.SEQUENCE]
 _LARGE_ROW_ELEMENTS = 150_000
 _SMALL_ROW_ELEMENTS = 64
 _LARGE_MODEL_BYTES, _HUGE_MODEL_BYTES = 2**29, 2**31
@@ -56,10 +57,12 @@ def resolve_sizes(
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int] | None = None,
     feed: Mapping[str, Any] | None = None,
+    stated: Mapping[str, int] | None = None,
 ) -> Sizes:
     """A shape for every required input, from `shapes`, `dims`, `feed` and defaults, in that order.
 
-    The empty name in `shapes` stands for a model's only input.
+    The empty name in `shapes` stands for a model's only input. Sizes that the model's files have
+    `stated`, by label, take the place of defaults.
     """
     axes = dynamic_axes(model)
     given = dict(_checked_shape(model, name, shape) for name, shape in (shapes or {}).items())
@@ -75,7 +78,7 @@ def resolve_sizes(
     fed = {name: array.shape for name, array in arrays.items() if name not in given}
     changed = {a: by_label[a.label] for a in axis_sizes(axes, fed) if a.label in by_label}
     resolved = with_sizes(fed, changed) | given
-    _fill_defaults(model, axes, resolved, by_label)
+    _fill_defaults(model, axes, resolved, by_label, stated or {})
 
     ordered = {
         v.name: resolved[v.name] for v in model.graph.inputs if v.name in resolved and v.name
@@ -87,6 +90,16 @@ def resolve_sizes(
                 f"{MAX_TENSOR_ELEMENTS:,} elements"
             )
     return Sizes(ordered, _steering_values(model, axes, ordered, arrays))
+
+
+def most_tokens(model: ir.Model) -> int:
+    """The longest text that is worked on unasked: it fits the model, and runs in seconds."""
+    axes, most = dynamic_axes(model), min(_CALL_TOKENS, position_limit(model) or _CALL_TOKENS)
+    if has_cache(axes):
+        # Half the weights take twice the tokens in the same time.
+        halvings = max(0, (_HUGE_MODEL_BYTES // (_weight_bytes(model) + 1)).bit_length() - 1)
+        return min(most, _prompt_tokens(model) << halvings)
+    return max(1, most - _TYPICAL[Role.PAST] * any(axis.role is Role.PAST for axis in axes))
 
 
 def step_dims(model: ir.Model, sizes: Sizes) -> dict[str, int]:
@@ -215,27 +228,36 @@ def _checked_dims(axes: list[Axis], dims: Mapping[str, int]) -> dict[str, int]:
 
 
 def _fill_defaults(
-    model: ir.Model, axes: list[Axis], resolved: dict[str, Shape], by_label: dict[str, int]
+    model: ir.Model,
+    axes: list[Axis],
+    resolved: dict[str, Shape],
+    by_label: dict[str, int],
+    stated: Mapping[str, int],
 ) -> None:
     """Give a shape to each input that has none, in step with those that have."""
     for axis, size in axis_sizes(axes, resolved).items():
         by_label.setdefault(axis.label, size)
     own_first = sorted(axes, key=lambda axis: axis.is_context)
     by_role = {a.role: by_label[a.label] for a in reversed(own_first) if a.label in by_label}
+    own = [axis for axis in axes if axis.label in stated and not axis.is_context]
+    by_role = {axis.role: stated[axis.label] for axis in own} | by_role
     missing = {
         value.name or "": likely_dims(value)
         for value in required_inputs(model)
         if is_tensor(value) and value.name not in resolved
     }
     open_axes = [axis for axis in axes if axis.input_name in missing]
-    typical = _typical_sizes(model, axes, by_role) if open_axes else {}
+    typical = _typical_sizes(model, axes, by_role, stated) if open_axes else {}
+    by_label = {**stated, **by_label}
     for axis in open_axes:
         missing[axis.input_name][axis.index] = by_label.setdefault(axis.label, typical[axis.role])
     for name, dims in missing.items():
         resolved[name] = tuple(dim for dim in dims if isinstance(dim, int))
 
 
-def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) -> dict[Role, int]:
+def _typical_sizes(
+    model: ir.Model, axes: list[Axis], given: dict[Role, int], stated: Mapping[str, int]
+) -> dict[Role, int]:
     """A size for each role that is realistic beside the given ones and fits the model's tables."""
     sizes = dict(_TYPICAL)
     roles = {axis.role for axis in axes}
@@ -244,11 +266,11 @@ def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) ->
     if any(len(dims) > 4 or not {1, 3} & {dims[1 % len(dims)], dims[-1]} for dims in images):
         is_latent = Role.CHANNELS not in roles or any(len(dims) > 4 for dims in images)
         sizes[Role.PIXELS] = _LATENT_PIXELS if is_latent else sizes[Role.PIXELS]
+        if is_latent and stated:  # A diffusion step takes a picture with and without its prompt.
+            given = {Role.BATCH: 2, **given}
 
     if has_cache(axes):  # One prompt, of a length that takes the original a few seconds.
-        is_huge = _weight_bytes(model) > _HUGE_MODEL_BYTES
-        tokens = _PROMPT_TOKENS_OF_A_HUGE_MODEL if is_huge else _PROMPT_TOKENS
-        sizes |= {Role.SEQUENCE: tokens, Role.PAST: 0}
+        sizes |= {Role.SEQUENCE: _prompt_tokens(model), Role.PAST: 0}
         given = {Role.BATCH: 1, **given}
 
     room = position_limit(model) or math.inf
@@ -263,9 +285,17 @@ def _typical_sizes(model: ir.Model, axes: list[Axis], given: dict[Role, int]) ->
     if Role.BATCH not in given:
         rows = {n: math.prod(d for d in dims if isinstance(d, int)) for n, dims in inputs.items()}
         for axis in axes:
-            rows[axis.input_name] *= 1 if axis.role is Role.BATCH else sizes[axis.role]
-        sizes[Role.BATCH] = _typical_batch(model, sum(rows.values()), roles)
+            if axis.role is not Role.BATCH:
+                rows[axis.input_name] *= stated.get(axis.label, sizes[axis.role])
+        longest = max((stated.get(a.label, 1) for a in axes if a.role is Role.SEQUENCE), default=1)
+        batch = _typical_batch(model, sum(rows.values()), roles)
+        sizes[Role.BATCH] = max(1, min(batch, _CALL_TOKENS // longest))
     return sizes
+
+
+def _prompt_tokens(model: ir.Model) -> int:
+    is_huge = _weight_bytes(model) > _HUGE_MODEL_BYTES
+    return _PROMPT_TOKENS_OF_A_HUGE_MODEL if is_huge else _PROMPT_TOKENS
 
 
 def _weight_bytes(model: ir.Model) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -45,10 +46,12 @@ class Wanted:
 def read_wanted(
     model: ir.Model, sizes: Sizes, slices: str | Iterable[str], dropped: str | Iterable[str]
 ) -> Wanted:
-    """The checked request, from slices such as `logits[:, -1:]` and names to drop."""
+    """The checked request, from slices such as `logits[:, -1:]` and patterns to drop."""
     slices, dropped = ([each] if isinstance(each, str) else [*each] for each in (slices, dropped))
-    for name in dropped:
-        _find_output(model, name)
+    for pattern in dropped:
+        if not matching_outputs(model, pattern):
+            _find_output(model, pattern)
+    dropped = [name for pattern in dropped for name in matching_outputs(model, pattern)]
     if dropped and all(value.name in dropped for value in model.graph.outputs):
         raise InputError("every output is dropped, and a model needs at least one")
     picks: dict[str, tuple[Pick, ...]] = {}
@@ -66,6 +69,16 @@ def read_wanted(
         lengths = lengths or [None] * len(value.shape or ())
         picks[name] = _for_each_axis(text, stated, lengths)
     return Wanted(picks, frozenset(dropped))
+
+
+def matching_outputs(model: ir.Model, pattern: str) -> list[str]:
+    """The output of that name, or else those that match it as a shell's pattern."""
+    names = [value.name or "" for value in model.graph.outputs]
+    return [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+
+
+def sliced_name(text: str) -> str:
+    return _parse(text)[0]
 
 
 def _find_output(model: ir.Model, name: str) -> ir.Value:

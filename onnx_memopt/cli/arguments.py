@@ -142,7 +142,7 @@ def add_interface_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("outputs (these change the model's interface)")
     for flag, metavar, text in (
         ("--slice-output", "'NAME[:, -1:]'", "only this part of an output, written as in NumPy"),
-        ("--drop-output", "NAME", "leave this output out"),
+        ("--drop-output", "NAME", "leave out this output, or those that match: 'attentions.*'"),
     ):
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 

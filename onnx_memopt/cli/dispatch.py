@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx_memopt.errors import (
     BudgetMissedError,
+    InternalError,
     MemoptError,
     ValidationError,
     describe_fault,
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(VALIDATION_FAILED, str(error))
     except BudgetMissedError as error:
         return _fail(BUDGET_MISSED, str(error))
+    except InternalError as error:
+        return _fail(INTERNAL_ERROR, str(error))
     except MemoptError as error:
         return _fail(BAD_INPUT, str(error))
     except MemoryError:

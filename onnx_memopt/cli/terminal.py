@@ -63,6 +63,11 @@ def show(args: argparse.Namespace, *parts: RenderableType) -> None:
         print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
+def warn(text: str) -> None:
+    """Print what a user must know even with `--quiet`."""
+    print(f"onnx-memopt: {printable(text)}", file=sys.stderr)
+
+
 def write_json(args: argparse.Namespace, content: object) -> None:
     if args.json:
         text = json.dumps(content, indent=2, allow_nan=False)

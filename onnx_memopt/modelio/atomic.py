@@ -99,7 +99,7 @@ def staging(target: Path, *, durable: bool = True) -> Iterator[StagedFiles]:
     check_writable(target)
     stage = StagedFiles(target.parent, durable=durable)
     try:
-        with _as_input_error(target):
+        with as_input_error(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             yield stage
     finally:
@@ -111,7 +111,7 @@ def write_text(target: str | os.PathLike[str], text: str) -> None:
     path, data = Path(target), text.encode(errors="backslashreplace")
     if is_stream(path):
         own = _own_descriptor(path)
-        with _as_input_error(path), open(own or path, "wb", closefd=not own) as stream:
+        with as_input_error(path), open(own or path, "wb", closefd=not own) as stream:
             stream.write(data)
         return
     place = Path(os.path.realpath(path))
@@ -122,7 +122,7 @@ def write_text(target: str | os.PathLike[str], text: str) -> None:
 
 
 @contextlib.contextmanager
-def _as_input_error(target: Path) -> Iterator[None]:
+def as_input_error(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

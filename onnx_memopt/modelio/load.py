@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -65,15 +66,23 @@ def protect(model: ir.Model, files: Iterable[str | os.PathLike[str]]) -> None:
 
 def data_files_of(path: Path) -> set[Path]:
     """The files that a stored model refers to, found without building its graph."""
+    return {path.parent / place for place in data_offsets_of(path)}
+
+
+def data_offsets_of(path: Path) -> dict[str, int]:
+    """Those files as the model names them, each with the offset of its first tensor."""
     with _naming(path):
         graphs = scopes(_parse(_read(path)))
     held = [attribute.t for scope in graphs for attribute in attributes(scope)]
     held += (t for scope in graphs if isinstance(scope, onnx.GraphProto) for t in scope.initializer)
-    named = {e.value for tensor in held for e in tensor.external_data if e.key == "location"}
-    places = (
-        os.path.normpath(name) for name in named if isinstance(name, str) and "\0" not in name
-    )
-    return {path.parent / place for place in places if os.path.isfile(path.parent / place)}  # noqa: PTH113
+    found: dict[str, int] = {}
+    for entries in ({entry.key: entry.value for entry in t.external_data} for t in held):
+        name, offset = entries.get("location"), entries.get("offset", "0")
+        if isinstance(name, str) and "\0" not in name:
+            start = int(offset) if re.fullmatch("[0-9]{1,18}", str(offset)) else 0
+            place = os.path.normpath(name)
+            found[place] = min(start, found.get(place, start))
+    return {place: at for place, at in found.items() if os.path.isfile(path.parent / place)}  # noqa: PTH113
 
 
 def has_external_data(model: ir.Model) -> bool:
@@ -115,7 +124,7 @@ def _naming(path: Path) -> Iterator[None]:
 def _read(path: Path) -> bytes:
     try:
         if path.is_dir():
-            inside = ", ".join(sorted(str(found) for found in path.glob("*.onnx"))[:5])
+            inside = ", ".join(sorted(map(str, [*path.glob("*.onnx"), *path.glob("*/*.onnx")]))[:5])
             raise InputError(f"a folder, not a model file{inside and '; it holds '}{inside}")
         if path.exists() and not path.is_file():
             raise InputError("not an ordinary file")

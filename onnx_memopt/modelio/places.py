@@ -48,7 +48,7 @@ def model_place(target: Path, source: Path | None, read: Collection[Path]) -> Pa
 
 def replaces(target: Path, source: Path) -> bool:
     """Whether `target` names the input itself, and not a further link to it."""
-    return _entry(target) in (_entry(source), _real(source))
+    return _entry(target) in (_entry(source), real_path(source))
 
 
 def data_place(place: Path, target: Path, read: Collection[Path]) -> Path:
@@ -57,7 +57,7 @@ def data_place(place: Path, target: Path, read: Collection[Path]) -> Path:
         path = place.with_name(f"{place.name}{f'.{number}' if number else ''}.data")
         is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
         link = target.with_name(path.name)
-        is_reachable = not os.path.lexists(link) or _real(link) == _real(path)
+        is_reachable = not os.path.lexists(link) or real_path(link) == real_path(path)
         if is_plain and is_reachable and not any(_is_same(path, other) for other in read):
             break
     return path
@@ -78,7 +78,7 @@ def check_side_files(side_files: Iterable[Path], used: Iterable[Path], model: Pa
         if not is_stream(path):
             check_writable(path)
         _refuse_if_among(path, taken)
-        if any(_is_data_of(_real(path), place) for place in places):
+        if any(_is_data_of(real_path(path), place) for place in places):
             raise InputError(f"cannot write {path}: that name is for the weights of {model}")
         if not is_stream(path):
             taken.append(path)
@@ -87,7 +87,7 @@ def check_side_files(side_files: Iterable[Path], used: Iterable[Path], model: Pa
 def _is_data_of(path: Path, model: Path) -> bool:
     pattern = rf"{re.escape(model.name)}(\.\d+)?\.data"
     is_named = re.fullmatch(pattern, path.name, re.IGNORECASE) is not None
-    return is_named and _real(path.parent) == _real(model.parent)
+    return is_named and real_path(path.parent) == real_path(model.parent)
 
 
 def _refuse_if_among(output: Path, used: Iterable[Path]) -> None:
@@ -95,7 +95,8 @@ def _refuse_if_among(output: Path, used: Iterable[Path]) -> None:
         if _is_same(output, other):
             alias = "" if _entry(output) == _entry(other) else f", as {other}"
             raise InputError(f"cannot write {output}: the command already uses that file{alias}")
-        if _real(output) in _real(other).parents or _real(other) in _real(output).parents:
+        first, second = real_path(output), real_path(other)
+        if first in second.parents or second in first.parents:
             raise InputError(f"cannot write {output}: it or {other} would have to be a folder")
 
 
@@ -103,16 +104,16 @@ def _is_same(first: Path, second: Path) -> bool:
     try:
         return first.samefile(second)
     except OSError:
-        return _real(first) == _real(second)
+        return real_path(first) == real_path(second)
 
 
-def _real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links.
 
 
 def _entry(path: Path) -> Path:
-    return _real(path.parent) / path.name
+    return real_path(path.parent) / path.name
 
 
 def _behind_link(path: Path) -> Path:
-    return _real(path) if os.path.islink(path) else path  # noqa: PTH114 (never raises)
+    return real_path(path) if os.path.islink(path) else path  # noqa: PTH114 (never raises)

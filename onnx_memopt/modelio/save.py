@@ -32,10 +32,12 @@ def save_model(
     external_data: bool | None = None,
     *,
     durable: bool = True,
+    data_name: str | None = None,
 ) -> list[Path]:
     """Write `model`, and return the files written. Missing folders are made.
 
     Weights go beside it if `external_data` says so, if they came so, or if they pass 2 GiB.
+    A caller that gives their file's `data_name` answers for that name being free.
     """
     target, origin = output_path(path), origin_of(model)
     place = model_place(target, origin.path, origin.data_files | origin.other_files)
@@ -57,7 +59,7 @@ def save_model(
             read |= origin.data_files | ({origin.path} if origin.path else set())
         elif place.is_symlink():
             read |= origin.data_files  # The model behind the link stays, and needs them.
-        data_path = data_place(place, target, read)
+        data_path = place.with_name(data_name) if data_name else data_place(place, target, read)
         _save_pair(model, layout, place, data_path, stage)
         # A reader looks for the weights beside the name by which it opens the model.
         if not (link := target.with_name(data_path.name)).exists():

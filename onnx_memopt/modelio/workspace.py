@@ -18,22 +18,29 @@ _LOCK, _MARK = "in-use.lock", "delete-once-unlocked"
 
 
 @contextlib.contextmanager
-def workspace() -> Iterator[Path]:
-    """A locked temporary folder. Those of dead runs, whose locks are free, are cleared first."""
-    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
+def locked_folder(parent: Path) -> Iterator[Path]:
+    """A temporary folder in `parent`. Those of dead runs, whose locks are free, are cleared."""
+    for mark in parent.glob(f"{_PREFIX}*/{_MARK}"):
         with contextlib.suppress(OSError):  # It is in use, or another user's.
             if not mark.parent.is_symlink():
                 with FileLock(mark.with_name(_LOCK), timeout=0):
                     pass
                 shutil.rmtree(mark.parent)
+    with (
+        # Windows cannot delete a file that the runtime still maps.
+        tempfile.TemporaryDirectory(None, _PREFIX, parent, ignore_cleanup_errors=True) as name,
+        FileLock(Path(name, _LOCK), thread_local=False),
+    ):
+        Path(name, _MARK).touch()
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """A locked folder in the system's temporary one."""
     try:
-        with (
-            # Windows cannot delete a file that the runtime still maps.
-            tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name,
-            FileLock(Path(name, _LOCK), thread_local=False),
-        ):
-            Path(name, _MARK).touch()
-            yield Path(name)
+        with locked_folder(Path(tempfile.gettempdir())) as folder:
+            yield folder
     except OSError as error:
         raise InputError(
             f"cannot work in the temporary folder {tempfile.gettempdir()}: "

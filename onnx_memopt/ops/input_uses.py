@@ -73,7 +73,10 @@ def position_rows(node: ir.Node) -> int | None:
         rows = index_limit(node.outputs[0], ("Add", "Sub", "Mul"))
         return rows and rows - 2 * (node.op_type == "CumSum")  # Counts start after the padding id.
     if node.op_type == "Slice" and len(node.inputs) > 2 and _constant_shape(node.inputs[2]) is None:
-        return next((size for size in _constant_shape(node.inputs[0]) or () if size > 1), None)
+        table, shape = node.inputs[0], _constant_shape(node.inputs[0]) or ()
+        # A row of floats is a window or a filter: a table has a vector for each position.
+        if not (len(shape) == 1 and table and table.dtype and table.dtype.is_floating_point()):
+            return next((size for size in shape if size > 1), None)
     return None
 
 

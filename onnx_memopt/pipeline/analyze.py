@@ -69,6 +69,7 @@ def analyze(
     analysis = Analysis(
         before,
         original.assumed(),
+        original.stated,
         [growth(model, before.goal, dimension) for dimension in varied],
         Figures.of(measured),
         goal.budget_bytes,

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnx_memopt.analysis.configs import StatedSize
 from onnx_memopt.analysis.interface import axis_sizes, dynamic_axes
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.analysis.sizes import (
@@ -21,6 +22,7 @@ from onnx_memopt.analysis.sizes import (
     with_dims,
 )
 from onnx_memopt.analysis.small_size import small_size
+from onnx_memopt.analysis.stated import configured_sizes, demanded_sizes, describe_stated
 from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal, Sizes
@@ -62,16 +64,34 @@ class Original:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.sizes = resolve_sizes(self.model, self.shapes, self.dims, self.given)
+        self.stated: dict[str, StatedSize] = {}
+        self.sizes = self.sizes_with({})
         self._small: tuple[Sizes | None, Sizes | None] = None, None
         if missing := describe_missing(self.model, self.given):
             self.notes.append(missing)
+        axes = dynamic_axes(self.model)
+        told = {axis.label for axis in axes} - self.assumed().keys()
+        if self.path:
+            self.stated, notes = configured_sizes(self.model, self.path, told)
+            self.notes += notes
+        if free := [axis for axis in axes if axis.label not in told]:
+            try:
+                self.stated |= demanded_sizes(self.model, self.sizes_with({}), free)
+            except Exception as error:
+                self.notes.append(f"no size was read from the graph, after {describe_fault(error)}")
+        self.sizes = self.sizes_with({})
+
+    def sizes_with(self, dims: Mapping[str, int]) -> Sizes:
+        """The sizes, with these in place of assumed ones."""
+        stated = {label: each.size for label, each in self.stated.items()}
+        return resolve_sizes(self.model, self.shapes, {**self.dims, **dims}, self.given, stated)
 
     def assumed(self) -> dict[str, int]:
-        """The size of each dimension that nobody gave."""
+        """The size of each dimension that nobody gave, and no file states."""
         axes = dynamic_axes(self.model)
         told = {*self.shapes, *self.given}
-        labels = {a.label for a in axes if a.input_name in told or "" in told} | set(self.dims)
+        labels = {a.label for a in axes if a.input_name in told or "" in told}
+        labels |= {*self.dims, *self.stated}
         sizes = axis_sizes(axes, self.sizes.shapes)
         return {axis.label: size for axis, size in sizes.items() if axis.label not in labels}
 
@@ -103,7 +123,7 @@ class Original:
             text += (
                 f" (assumed {', '.join(assumed[:8])}; set yours with --shape, --dim or --inputs)"
             )
-        return Notice(text)
+        return Notice(text + f"; {describe_stated(self.stated)}" * bool(self.stated))
 
     def estimate(self, model: ir.Model, goal: Goal) -> Estimate | None:
         try:
@@ -145,7 +165,7 @@ def run_original(
     measure: bool,
     progress: Progress,
 ) -> Reference:
-    """Run the original. If it refuses assumed sizes, others take their place in `original`."""
+    """Run the original. If it refuses unasked sizes, others take their place in `original`."""
     model = original.model
     is_reusable = original.path is not None and not random_nodes(model)
     model_file = original.path if original.path and is_reusable else bench.stage_model(model)
@@ -184,12 +204,8 @@ def run_original(
         return reference_at(original.sizes)
     except RefusedFeedError as error:
         refusal = error
-    assumed = original.assumed().keys()
     tried = [original.sizes]
-    for shapes in plainer_shapes(model, original.sizes.shapes) if assumed else ():
-        free = [axis for axis in dynamic_axes(model) if axis.label in assumed]
-        dims = {**original.dims, **{a.label: shapes[a.input_name][a.index] for a in free}}
-        sizes = resolve_sizes(model, original.shapes, dims, original.given)
+    for sizes in _second_choices(original):
         if sizes in tried:
             continue
         tried.append(sizes)
@@ -198,10 +214,28 @@ def run_original(
         except RefusedFeedError:
             continue
         progress(original.announcement())
+        original.notes.append(
+            f"the original refuses {describe_shapes(tried[0].shapes)}, so the result is for "
+            f"{describe_shapes(sizes.shapes)}, a mere guess: it may save nothing on larger inputs "
+            "until you give their sizes"
+        )
         return reference
     if describe_missing(model, original.given) is None and original.given:
         raise refusal
     raise InputError(f"{refusal}; the inputs were generated, so try real ones with --inputs")
+
+
+def _second_choices(original: Original) -> Iterator[Sizes]:
+    """Other sizes for the assumed dimensions, and at last also for the stated ones."""
+    while True:
+        yield (first := original.sizes_with({}))
+        assumed = original.assumed()
+        free = [axis for axis in dynamic_axes(original.model) if axis.label in assumed]
+        for shapes in plainer_shapes(original.model, first.shapes):
+            yield original.sizes_with({a.label: n for a, n in axis_sizes(free, shapes).items()})
+        if not original.stated:
+            return
+        original.stated = {}
 
 
 def observe_sizes(model: ir.Model, sizes: Sizes, given: Feed, bench: Bench) -> Sizes:

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnx_memopt import passes
+from onnx_memopt.analysis.wanted import Wanted
 from onnx_memopt.errors import InputError, describe_fault
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.modelio.carry import names_used_in_training
 from onnx_memopt.passes.base import MemoryPass, SearchPass
+from onnx_memopt.passes.canonicalise.narrowing import narrowed
 from onnx_memopt.passes.canonicalise.quantisers import settled
 from onnx_memopt.passes.inplace_inferer import GRANTS_KEY
 from onnx_memopt.pipeline.catalogue import Entry
@@ -68,6 +70,11 @@ class Compiler:
         self._restates = True
         self._canonical: Compiled | None = None
         self.search: Search | None = None
+
+    def without_outputs(self, names: frozenset[str]) -> Compiler:
+        """A compiler with the same passes, for the model without these outputs."""
+        start = narrowed(self._start, Wanted(dropped=names), self._goal.sizes)
+        return Compiler(self._original, start, self._goal, self._entries, lambda text: None)
 
     def leave_out(self, *names: str) -> None:
         self._entries = [entry for entry in self._entries if entry.name not in names]

@@ -29,7 +29,7 @@ from onnx_memopt.pipeline.reporting import summarise
 from onnx_memopt.pipeline.result import Result
 from onnx_memopt.plan.records import read_plan
 from onnx_memopt.progress import Progress
-from onnx_memopt.report.summary import PlanFigures
+from onnx_memopt.report.summary import UNCHECKED, PlanFigures
 from onnx_memopt.validate.bench import Bench, make_settings, open_bench
 from onnx_memopt.validate.feed_files import FeedSource
 from onnx_memopt.validate.numerics import Tolerance
@@ -83,7 +83,7 @@ def optimize(
         passes: The names of the passes to run; all by default.
         skip: The names of passes to leave out.
         slice_outputs: Parts of outputs to return in place of the whole, such as `logits[:, -1:]`.
-        drop_outputs: The names of outputs to leave out.
+        drop_outputs: The names of outputs to leave out, or patterns such as `attentions.*`.
         external_data: Optimise for, and later save with, weights in a file beside the model.
         map_weights: Leave the weights in that file, where the system can drop them. The peaks
             and the budget are then of private memory alone. Implies `external_data`.
@@ -159,6 +159,8 @@ def optimize(
                     f"outputs are computed whole and then sliced, or else {error}"
                 )
     original.notes += [*(checker.notes if checker else ()), *checked.check.notes]
+    if verify and not checked.check.comparisons:
+        original.notes.append(UNCHECKED)
 
     planned = compiler.annotated(checked.compiled)
     has_plan = any(one.name == "buffer-share" and not one.failed for one in planned.passes)

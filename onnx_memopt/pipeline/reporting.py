@@ -15,7 +15,7 @@ from onnx_memopt.pipeline import trade
 from onnx_memopt.pipeline.baseline import Original
 from onnx_memopt.pipeline.check import Checked
 from onnx_memopt.pipeline.compiler import Compiler
-from onnx_memopt.report.remedies import describe_large_output
+from onnx_memopt.report.remedies import describe_large_output, find_side_outputs
 from onnx_memopt.report.summary import Figures, FrontierRow, FurtherSize, Report
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, cost_of
@@ -47,6 +47,7 @@ def summarise(
     report = Report(
         shapes=dict(goal.sizes.shapes),
         assumed=original.assumed(),
+        stated=original.stated,
         provider=goal.provider,
         before=before,
         after=after,
@@ -66,7 +67,7 @@ def summarise(
             before=replace(before, estimated_peak_bytes=was.peak_bytes),
             after=replace(after, estimated_peak_bytes=candidate.cost.peak_bytes),
             estimated_time_ratio=candidate.cost.time_ratios[0],
-            notes=(*report.notes, *_hints(original, goal, candidate, compiler.original)),
+            notes=(*report.notes, *_hints(original, goal, candidate, compiler)),
         )
         report = _with_further(report, goal, further_labels, checked, candidate.cost)
         flags = tuple(dict.fromkeys((*goal_flags, *search_flags)))
@@ -118,7 +119,7 @@ def _remarks(goal: Goal, checked: Checked) -> Iterator[str]:
 
 
 def _hints(
-    original: Original, goal: Goal, candidate: Candidate, analysed: AnalysedModel
+    original: Original, goal: Goal, candidate: Candidate, compiler: Compiler
 ) -> Iterator[str]:
     """The flags that would lower the peak further."""
     peak_bytes, wrap = candidate.cost.peak_bytes, candidate.recipe.wrap
@@ -126,9 +127,15 @@ def _hints(
     saving = peak_bytes - (mapped.wrapped_peak_bytes(wrap) if wrap else mapped.peak_bytes)
     if saving > max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes):
         yield f"--external-data would save about {format_bytes(saving)} more (estimated)"
+    if side := find_side_outputs(original.model, candidate.estimate, peak_bytes):
+        fewer = compiler.without_outputs(side.names)
+        other = fewer.compile()
+        cost = (other.candidate or _without_recipe(fewer, Checked(other), goal)).cost
+        if cost.peak_bytes < (1 - RESOLUTION) * peak_bytes:
+            yield side.describe(cost.peak_bytes)
     if hint := describe_large_output(candidate.estimate, peak_bytes, original.wanted):
         yield hint
-    if not goal.runtime_ops and (hint := describe_flash_attention(analysed)):
+    if not goal.runtime_ops and (hint := describe_flash_attention(compiler.original)):
         yield hint
 
 

@@ -42,6 +42,9 @@ def compare_models(
         progress("Running the second model")
         other_file = bench.stage_model(other) if random_nodes(other) else other_file
         check = reference.check(other_file)
+    if not (check.comparisons or check.problem):
+        causes = [*reference.notes, *["the second model does not fit"] * check.out_of_memory]
+        raise InputError(f"no outputs could be compared: {'; '.join(causes)}")
     before, after = Figures.of(reference.measurement), Figures.of(check.measurement)
     if race := check.race:
         before = replace(before, seconds=race.original_seconds)
@@ -53,6 +56,7 @@ def compare_models(
     report = Report(
         shapes=dict(original.sizes.shapes),
         assumed=original.assumed(),
+        stated=original.stated,
         provider=settings.provider,
         before=before,
         after=after,

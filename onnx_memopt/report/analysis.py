@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.segment import Segment, Segments
 
 from onnx_memopt import __version__
+from onnx_memopt.analysis.configs import StatedSize
 from onnx_memopt.errors import printable
 from onnx_memopt.report import tables
 from onnx_memopt.report.findings import EstimatedModel
@@ -25,6 +26,7 @@ from onnx_memopt.validate.advice import Advice
 class Analysis:
     before: EstimatedModel
     assumed: Mapping[str, int]
+    stated: Mapping[str, StatedSize]
     growth: Sequence[GrowthRate]
     measured: Figures
     budget_bytes: int | None
@@ -50,6 +52,7 @@ class Analysis:
             passes=tuple(self.passes),
             obstacles=tuple(self.obstacles),
             concurrency=goal.concurrency,
+            stated=self.stated,
         )
 
     def callers(self) -> dict[str, int | None] | None:
@@ -74,6 +77,7 @@ class Analysis:
             "version": __version__,
             "shapes": dict(goal.sizes.shapes),
             "assumed": dict(self.assumed),
+            "stated": {label: asdict(each) for label, each in self.stated.items()},
             "provider": goal.provider,
             "estimate": asdict(self.before.findings),
             "measured": None if self.measured.peak_bytes is None else measured,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_memopt import __version__
+from onnx_memopt.analysis.configs import StatedSize
 from onnx_memopt.goal import Sizes
 from onnx_memopt.validate.bench import describe_shapes
 from onnx_memopt.validate.job import Measurement
@@ -17,6 +18,8 @@ from onnx_memopt.validate.race import Race
 
 AN_OUTPUT = "an output"
 """The reason why a graph's output remains."""
+UNCHECKED = "the result is unchecked: its outputs were not compared with the original's"
+"""The note for a result whose outputs were to be compared, and could not be."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ class Report:
     shapes: Mapping[str, tuple[int, ...]]
     """The shape of each input at which the figures hold."""
     assumed: Mapping[str, int]
-    """The dimensions whose size nobody gave."""
+    """The dimensions whose size nobody gave, and no file states."""
     provider: str
     before: Figures
     after: Figures
@@ -154,6 +157,8 @@ class Report:
     small: FurtherSize | None = None
     concurrency: int = 1
     """The runs at once that every peak, and the budget, are for."""
+    stated: Mapping[str, StatedSize] = field(default_factory=dict)
+    """The dimensions whose size came from a config or a weight."""
 
     @property
     def largest_error(self) -> float | None:

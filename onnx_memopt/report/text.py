@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from onnx_memopt.analysis.stated import describe_stated
 from onnx_memopt.errors import printable
 from onnx_memopt.report.summary import PassReport, Report
 from onnx_memopt.report.tables import TextTable, frontier_table, remaining_table
@@ -29,6 +30,8 @@ def format_seconds(seconds: float) -> str:
 def describe_sizes(report: Report) -> str:
     text = f"Inputs: {printable(describe_shapes(report.shapes))}; provider: {report.provider}"
     text += f"; {report.concurrency} callers at once" * (report.concurrency > 1)
+    if report.stated:
+        text += f"\nTook {printable(describe_stated(report.stated))}"
     if report.assumed:
         sizes = ", ".join(f"{label}={size}" for label, size in list(report.assumed.items())[:8])
         text += f"\nAssumed {printable(sizes)}; set yours with --shape, --dim or --inputs"

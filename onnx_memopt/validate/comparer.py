@@ -66,6 +66,8 @@ class Comparer:
     make_room: Callable[[], bool]
     """Frees memory after a run lacked it, and says whether there was any to free."""
     progress: Callable[[str], None]
+    settings: Settings
+    """Those with which the original runs."""
 
     def __post_init__(self) -> None:
         self._noise = functools.cache(self._measure_noise)
@@ -129,7 +131,7 @@ class Comparer:
         level = {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED}
         feed = {name: nudged(content) for name, content in fetch(trial.feed_file).items()}
         with self._running(
-            with_nudged_weights(model), dataclasses.replace(self.bench.settings, options=level)
+            with_nudged_weights(model), dataclasses.replace(self.settings, options=level)
         ) as run:
             moved = run(feed)
         found = differences(outputs, wanted.of(moved)) if moved else {}
@@ -165,7 +167,9 @@ class Comparer:
         self.progress("Running the original in float64")
         # Fusions would lead to kernels that lack the type, and folding would copy every weight.
         options = {"graph_optimization_level": ort.GraphOptimizationLevel.ORT_DISABLE_ALL}
-        settings = Settings("cpu", self.bench.settings.custom_ops, options)
+        settings = Settings(
+            "cpu", self.settings.custom_ops, options, in_pieces=self.settings.in_pieces
+        )
         with self._running(model, settings) as run:
             outputs = run(feed)
         return outputs and self.wanted.of(outputs)
@@ -194,7 +198,7 @@ class Comparer:
     ) -> Iterator[Callable[[dict[str, Any]], Outputs | None]]:
         """A function that runs `model`. It gives None if that fails, or once the time is up."""
         model_file, outputs_file = self.bench.stage_model(model), self.bench.new_file("outputs")
-        child = self.bench.child(model_file, settings)
+        child = self.bench.child(model_file, settings or self.settings)
         deadline = time.monotonic() + _LEAST_SECONDS + _MOST_RUNS * self.run_seconds
 
         def run(feed: dict[str, Any]) -> Outputs | None:

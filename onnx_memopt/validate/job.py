@@ -32,6 +32,8 @@ class Settings:
     """Whether peaks are of private memory alone."""
     concurrency: int = 1
     """How many runs at once a peak is measured with. Times are those of one alone."""
+    in_pieces: bool = False
+    """Whether to run kernel by kernel, with the tensors in a file. That is for outputs alone."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from onnx_memopt.validate.feeds import (
     resize_feed,
     shapes_of,
 )
-from onnx_memopt.validate.job import Failure, Measurement, Timing, Trial, fetch, store
+from onnx_memopt.validate.job import Failure, Measurement, Settings, Timing, Trial, fetch, store
 from onnx_memopt.validate.numerics import Comparison, Tolerance
 from onnx_memopt.validate.other_sizes import other_shapes, smaller_shapes
 from onnx_memopt.validate.race import Race, run_race
@@ -101,7 +101,7 @@ class Reference:
         self._bench, self._model, self.model_file = bench, model, model_file
         self._tolerance, self._measure, self._progress = tolerance, measure, progress
         self._is_random = bool(random_nodes(model))
-        self._estimate = estimate
+        self._estimate, self._settings = estimate, bench.settings
         self._child = bench.child(model_file, is_random=self._is_random)
         self._timed_alone: dict[Trial, list[Timing]] | None = None
         """The original's runs, once its child has had to make room."""
@@ -118,32 +118,35 @@ class Reference:
         self.fits = failure is None
         if failure is not None:
             note = f"the original does not fit at {self.target.sizes} ({failure.message})"
-            if tolerance is not None:
-                self._shrink_until_it_fits(feed)
-                note += f", so outputs were compared at up to {next(iter(self.outputs)).sizes}"
-            self.notes.append(note)
+            self.notes.append(note + ("" if tolerance is None else self._make_it_fit(feed)))
 
-    def _shrink_until_it_fits(self, feed: Feed) -> None:
-        while shapes := smaller_shapes(self._model, shapes_of(feed)):
-            feed = resize_feed(self._model, feed, shapes)
+    def _make_it_fit(self, feed: Feed) -> str:
+        """Run the original at a smaller size, or else in pieces. Returns the end of the note."""
+        smaller = feed
+        while shapes := smaller_shapes(self._model, shapes_of(smaller)):
+            smaller = resize_feed(self._model, smaller, shapes)
             with contextlib.suppress(RefusedFeedError):
-                if self._try(feed, self._bench.stage_feed(feed)) is None:
-                    return
-        raise InputError(
-            "the original runs out of memory at every size that it takes, so there is nothing to "
-            "compare with; give --no-verify"
-        )
+                if self._try(smaller, trial := self._bench.stage_feed(smaller)) is None:
+                    return f", so outputs were compared at up to {trial.sizes}"
+        self._settings = Settings(custom_ops=self._settings.custom_ops, in_pieces=True)
+        self._child = self._bench.child(self.model_file, self._settings, is_random=self._is_random)
+        if (failure := self._try(feed, self.target)) is None:
+            return ", so its outputs come from a run in pieces, with its tensors on disk"
+        return f", nor in pieces ({failure.message})"
 
     def _try(self, feed: Feed, first: Trial) -> Failure | None:
         """Run the original on `feed` and the other sizes; return why not, if memory ran out."""
+        is_stock = not self._settings.in_pieces
         estimate = self._estimate(feed)
-        if estimate and estimate.peak_bytes > _HOPELESS_RATIO * available_bytes():
+        if is_stock and estimate and estimate.peak_bytes > _HOPELESS_RATIO * available_bytes():
             return Failure("memory", "its estimated peak is far above the free memory")
-        self._progress(f"Running the original at {first.sizes}")
+        self._progress(f"Running the original at {first.sizes}{'' if is_stock else ' in pieces'}")
         start = time.monotonic()
-        if failure := self._record(first, measure=self._measure and first == self.target):
+        measure = is_stock and self._measure and first == self.target
+        if failure := self._record(first, measure=measure):
             self._child.close()
-            _raise_unless_memory(failure, first)
+            if is_stock:
+                _raise_unless_memory(failure, first)
             return failure
         seconds, self.measurement = time.monotonic() - start, self._child.measurement
         for trial in self.further:
@@ -165,6 +168,7 @@ class Reference:
                 seconds,
                 self._make_room,
                 self._progress,
+                self._settings,
             )
         if not (self.measurement and self._child.leaves_room_for_another()):
             self._make_room()
@@ -248,7 +252,8 @@ class Reference:
                     check.problem = _describe(failure, self.target)
                     return check
             for trial in self.outputs if only is None else only:
-                self._check_trial(child, trial, check, measure=measure and trial == self.target)
+                is_measured = measure and self.fits and trial == self.target
+                self._check_trial(child, trial, check, measure=is_measured)
                 check.measurement = child.measurement
                 if check.problem:
                     check.failed_trial = trial
@@ -267,7 +272,9 @@ class Reference:
         failure = child.run(trial, file, measure=measure)
         if failure and failure.kind == "memory" and self._make_room():
             failure = child.run(trial, file, measure=measure)
-        if failure:
+        if failure and failure.kind == "memory" and self._settings.in_pieces:
+            check.out_of_memory = True  # It is no worse than the original.
+        elif failure:
             check.problem = _describe(failure, trial)
         elif self._comparer and file:
             result = self._comparer.compare(trial, fetch(file))

@@ -11,6 +11,7 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -89,6 +90,8 @@ class Worker:
         if (feed_file := request.trial.feed_file) not in self._feeds:
             self._feeds.clear()
             self._feeds[feed_file] = fetch(feed_file)
+        if request.settings.in_pieces:  # This process ends by a kill, and its parent clears up.
+            tempfile.tempdir = str(feed_file.parent)
         session = None
         try:
             meter = _start_meter(request.settings) if request.measure else None
@@ -151,6 +154,10 @@ def _open(model_file: Path, settings: Settings) -> Any:
             cause = _failure(error).message
             raise InputError(f"cannot load the custom operators in {library}: {cause}") from error
 
+    if settings.in_pieces:
+        from onnx_memopt.validate.spilling import SpillingSession
+
+        return SpillingSession(model_file, options)
     if (device_id := _device_id(settings)) is None:
         provider = ("CPUExecutionProvider", dict(settings.provider_options))
     else:

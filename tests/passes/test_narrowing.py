@@ -1,6 +1,7 @@
 """Slicing and dropping outputs."""
 
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from onnx_memopt.cli import main
 from onnx_memopt.modelio import save_model
 from onnx_memopt.passes.canonicalise import narrowing
 from onnx_memopt.passes.canonicalise.narrowing import narrowed
+from onnx_memopt.units import format_bytes
 from tests.helpers import parse, session, signal
 
 
@@ -154,3 +156,30 @@ def test_the_summary_names_the_flag_for_an_output_that_dominates():
     assert any("--slice-output 'y[:, -1:]'" in note for note in whole.notes)
     last = optimize(model, slice_outputs=["y[:, -1:]"], **unchecked).report
     assert last.after.estimated_peak_bytes < last.before.estimated_peak_bytes / 4
+
+
+MAPS = """g (float[N,8] x) => (float[N,8] y, float[N,512] m0, float[N,512] m1, float[N,512] m2) {
+    a = MatMul(x, up)  m0 = Tanh(a)  m1 = Sin(m0)  m2 = Cos(m1)  y = MatMul(m2, down) }"""
+
+
+def with_maps(stem):
+    model = parse(MAPS, {"up": (8, 512), "down": (512, 8)})
+    for index, value in enumerate(model.graph.outputs[1:]):
+        value.name = f"{stem}.{index}"
+    return model
+
+
+@pytest.mark.parametrize("stem", ["attentions", "it's [a] $(map)"])
+def test_the_hint_for_many_outputs_has_a_flag_and_the_peak_that_it_gives(stem):
+    options = {"dims": {"N": 2**14}, "verify": False, "measure": False}
+    whole = optimize(with_maps(stem), **options).report
+    (hint,) = (note for note in whole.notes if note.startswith("3 outputs take 96"))
+    flag, pattern = shlex.split(re.search("without, (.*) gives", hint)[1])
+    lean = optimize(with_maps(stem), drop_outputs=pattern, **options)
+    assert flag == "--drop-output" and [value.name for value in lean.model.graph.outputs] == ["y"]
+    assert f"about {format_bytes(lean.report.after.estimated_peak_bytes)}" in hint
+
+
+def test_no_hint_drops_a_cache():
+    notes = optimize(with_maps("present"), verify=False, measure=False).report.notes
+    assert not any("do without" in note for note in notes)

@@ -123,7 +123,9 @@ def test_a_sample_run_sizes_what_depends_on_the_data():
 
 def test_assumed_sizes_give_way_to_ones_that_the_model_takes():
     text = "g (float[batch, 8] x) => (float[8] y) <int64[1] flat = {8}> { y = Reshape(x, flat) }"
-    assert optimize(proto(text, {}), measure=False).report.assumed == {"batch": 1}
+    report = optimize(proto(text, {}), measure=False).report
+    assert report.assumed == {"batch": 1}
+    assert "refuses 4096x8, so the result is for 1x8, a mere guess" in report.notes[0]
     with pytest.raises(InputError, match=r"cannot run the model at 3x8: .*--inputs"):
         optimize(proto(text, {}), dims={"batch": 3})
 
