@@ -78,6 +78,13 @@ def stream_forms(stream):
     return {form for form, is_found in found.items() if is_found}
 
 
+def carried_forms(region):
+    factors = [placement.factor for placement in region.placements.values()]
+    carrying = [factor for factor in factors if factor.carry]
+    forms = {f.carry.merge.name.lower() if f.combiner else "recurrence" for f in carrying}
+    return forms | {"groups" for factor in factors if factor.group_sizes}
+
+
 def picks_from_stacks(model):
     """The Gathers that take rows of what a Scan has stacked."""
 

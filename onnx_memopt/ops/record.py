@@ -38,6 +38,8 @@ class Trait(enum.Flag):
     RANDOM = enum.auto()
     READS_IN_PART = enum.auto()
     """It reads only as much of its first input as it returns."""
+    WRITES_IN_PART = enum.auto()
+    """It copies its first input, and works only on the elements that the others address."""
     OVERWRITES = enum.auto()
     """The runtime's own CPU planner runs its in-place pair."""
     WRONG_IF_OVERWRITING = enum.auto()

@@ -85,6 +85,9 @@ def kernel_work(
             shapes.nbytes(node.inputs[2]) or 0
         )
         matrix, traffic = matrix + again, traffic + again
+    if has_trait(node, Trait.WRITES_IN_PART):
+        copy = copying(shapes.nbytes(node.inputs[0]) or 0)
+        return [copy, Work(kind.value, 0, max(traffic - copy.traffic_bytes, 0))]
     if fused_as.startswith("QLinear"):  # on bytes, where the node has floats
         traffic, matrix = traffic // 4, matrix // 4
         kind = WorkKind.INTEGER_PRODUCT if matrix else kind

@@ -110,7 +110,11 @@ class TilePass(SearchPass):
                     reason = f"{node.op_type} needs it whole inside, or has unproven shapes"
                     return Refusal(value.name or "", node.op_type, reason)
                 keeps_rank = len(site.shapes.dims(node.outputs[0]) or shape) == len(shape)
-                reason = why_not_cut(node, site.shapes, longest[0]) if keeps_rank else ""
+                reason = (
+                    why_not_cut(node, site.shapes, longest[0])
+                    if keeps_rank or not longest[0]
+                    else ""
+                )
                 return Refusal(
                     value.name or "", node.op_type, reason or f"{node.op_type} needs it whole"
                 )

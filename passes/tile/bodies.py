@@ -65,13 +65,6 @@ def uses(value: ir.Value, placements: Mapping[ir.Node, Placement]) -> list[tuple
     return found
 
 
-def invariants(node: ir.Node, placement: Placement) -> list[ir.Value]:
-    """The outputs that every tile computes alike."""
-    pairs = zip(node.outputs, placement.outputs, strict=True)
-    is_control = isinstance(placement.factor, BodyFactor)
-    return [value for value, cut in pairs if is_control and cut is None and is_used(value)]
-
-
 def _links(node: ir.Node) -> Iterator[_Link]:
     if is_if(node):
         for body in subgraphs(node):

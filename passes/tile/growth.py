@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
+from onnx_memopt.emit.edges import is_requantised
 from onnx_memopt.graph.dependencies import captured, reads_bytes
 from onnx_memopt.limits import LAYER_NODES
 from onnx_memopt.ops.dims import dim
@@ -60,7 +61,10 @@ class Grower:
             if node not in self.timeline.step_of or not self._can_move(node):
                 return None
             rule = factors_through if has_own_bodies(node) else factors_of
-            self._factors[node] = rule(node, self.shapes)
+            factors = rule(node, self.shapes)
+            if self.has_dequantisers and _reads_integers(node):
+                factors = [factor for factor in factors if factor.carry is None]
+            self._factors[node] = factors
         return place(node, self.shapes, self._factors[node], index, cut, is_input=is_input)
 
     def _can_move(self, node: ir.Node) -> bool:
@@ -196,7 +200,7 @@ class Grower:
             ):
                 is_large = nbytes >= _SMALL_SHARE * (self.shapes.nbytes(value) or 0)
                 placement = self.place(node, 0, wanted, is_input=False) if is_large else None
-            if node is None or placement is None or placement.factor.combiner is not None:
+            if not (node and placement) or placement.factor.combiner or placement.factor.carry:
                 room -= nbytes if node is not None and source not in self.shapes.fixed else 0
             else:
                 found[node] = placement
@@ -212,6 +216,12 @@ class Grower:
             if room < 0 or len(found) > LAYER_NODES:
                 return None
         return found or None
+
+
+def _reads_integers(node: ir.Node) -> bool:
+    """Whether the runtime may fuse it with a dequantiser, into a kernel that sums exactly."""
+    makers = (value.producer() for value in node.inputs if value)
+    return any(map(is_dequantiser, filter(None, makers))) or any(map(is_requantised, node.inputs))
 
 
 def cut_operands(node: ir.Node, placement: Placement) -> Iterator[tuple[ir.Value, Cut]]:

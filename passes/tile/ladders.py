@@ -13,7 +13,11 @@ import onnx_ir as ir
 from onnx_memopt.limits import CLEAR_TIME_SHARE
 from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.factors.cuts import Placement
+from onnx_memopt.ops.factors.records import Merge
+from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.tile.bodies import added_seconds
+from onnx_memopt.passes.tile.carrying import carrying_work
 from onnx_memopt.passes.tile.growth import cut_operands
 from onnx_memopt.passes.tile.reductions import reducer_work
 from onnx_memopt.passes.tile.region import Stage
@@ -36,6 +40,7 @@ _ELEMENTS_THAT_A_ROW_COSTS = 4
 _TILE_RATIO = 1.4
 _LEAST_WINDOWS_TO_STREAM = 4
 _COPIES_OF_A_STATE = 4  # the first, the last, and the two that a Scan takes turns with
+_COPIES_TO_MERGE = {Merge.RESUME: 0, Merge.ADD: 1, Merge.PICK: 3}  # Where has two of its own
 
 _Trip = list[tuple[Work, bool]]
 """The work of a trip if its tile were the whole, each with whether its matrices are cut too."""
@@ -96,15 +101,23 @@ class Ladders:
             for node in stage.placements
             if node in self._timeline.body_of
         )
+        state_bytes, merged_bytes = self._states(stage)
+        added = in_bodies + (self._prices.copy_seconds(merged_bytes) if merged_bytes else 0)
         sizes = zip(
             cores.tolist(),
             trips.tolist(),
             shares,
-            *(each + in_bodies for each in self._seconds(trip, shares + self._row_share(stage))),
+            *(each + added for each in self._seconds(trip, shares + self._row_share(stage))),
             strict=True,
         )
         tilings = [
-            Tiling(max(core, least), count, int(share * inside_bytes), count * once, count * most)
+            Tiling(
+                max(core, least),
+                count,
+                int(share * inside_bytes) + state_bytes,
+                count * once,
+                count * most,
+            )
             for core, count, share, once, most in sizes
         ]
         windows = sum(each.factor.window is not None for each in stage.placements.values())
@@ -113,6 +126,17 @@ class Ladders:
             wasteful = [n for n in counts if n * sum(stage.halo) > CLEAR_TIME_SHARE * units]
             tilings += self._streamed(stage, wasteful, unit_share, moves_filters)
         return tilings
+
+    def _states(self, stage: Stage) -> tuple[int, int]:
+        """The bytes that accumulators hold at any size of tile, and those that each trip writes."""
+        held = written = 0
+        for node, placement in stage.reducers.items():
+            if (carry := placement.factor.carry) is not None:
+                nbytes, merging = self._bytes(node.outputs[0]), _COPIES_TO_MERGE[carry.merge]
+                is_given = carry.states[0].input is not None
+                held += (_COPIES_OF_A_STATE - is_given + merging) * nbytes
+                written += (1 + merging) * nbytes
+        return held, written
 
     def _row_share(self, stage: Stage) -> float:
         """A cut of the last axis makes each row short, and every kernel pays for each row."""
@@ -136,7 +160,9 @@ class Ladders:
             if not moves_filters and any(work.is_blocked for work in works):
                 works = list(kernel_work(node, self._shapes))
             placement = stage.placements.get(node) or stage.reducers[node]
-            if combiner := placement.factor.combiner:
+            if placement.factor.carry is not None:
+                works = [*works, *carrying_work(self._shapes, node, placement)]
+            elif combiner := placement.factor.combiner:
                 works = reducer_work(self._shapes, node, combiner, works)
             trip += [(w, bool(w.matrix_bytes) and _cuts_matrix(node, placement)) for w in works]
         return trip
@@ -241,6 +267,8 @@ def _trip_counts(units: int, tile: int, ratio: float) -> list[int]:
 
 
 def _cuts_matrix(node: ir.Node, placement: Placement) -> bool:
+    if has_trait(node, Trait.RECURRENT):  # which reads its matrix once for each step
+        return placement.factor.carry is not None
     matrices = node_matrices(node)
     pairs = zip(node.inputs[1:], placement.inputs[1:], strict=False)
     return any(cut is not None and value in matrices for value, cut in pairs)

@@ -15,8 +15,9 @@ from onnx_memopt.graph.editing import copy_node, declare_shape
 from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops.dims import Dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
-from onnx_memopt.ops.nodes import dequantising, is_dequantiser
-from onnx_memopt.passes.tile import reductions, running
+from onnx_memopt.ops.factors.records import Carry
+from onnx_memopt.ops.nodes import attribute, dequantising, is_dequantiser, is_used
+from onnx_memopt.passes.tile import carrying, reductions, running
 from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
@@ -46,6 +47,8 @@ class Loop:
         self.shapes: Shapes = tiles.shapes
         self._invariants: dict[ir.Value, ir.Value] = {}
         self._sums: list[running.Accumulator] = []
+        self._ends: dict[ir.Value, running.Accumulator] = {}
+        """The outputs that are a state after the last trip."""
         self.enter(TileWindow(tiles.start, tiles.dropped))
 
     def enter(self, window: TileWindow) -> None:
@@ -99,7 +102,11 @@ class Loop:
         }
         for value, copies in zip(stage.invariants, stacked[len(stage.exports) :], strict=False):
             wholes[value] = self.outer.op("Gather", copies, self.outer.constant(0))
+        last = dict(zip(current, outputs, strict=False))
+        wholes.update((value, last[state.current]) for value, state in self._ends.items())
         for node, placement in stage.reducers.items():
+            if placement.factor.carry is not None:
+                continue
             combiner, cut = placement.factor.combiner, placement.inputs[0]
             assert combiner is not None and cut is not None
             if combiner in running.COMBINERS:
@@ -130,7 +137,15 @@ class Loop:
         self, node: ir.Node, placement: Placement
     ) -> tuple[list[running.Accumulator], list[ir.Value]]:
         """What a reducer carries from tile to tile, or else what it stacks."""
-        tile, *rest = self._inputs(node, placement)
+        tile, *rest = inputs = self._inputs(node, placement)
+        if placement.factor.carry is not None:
+            parts = [
+                self.tiles.fresh_part_of(each, value, cut) if each and value and cut else each
+                for each, value, cut in zip(inputs, node.inputs, placement.inputs, strict=True)
+            ]
+            states = carrying.accumulated(self.tiles, node, placement, parts)
+            self._note_ends(node, placement.factor.carry, states)
+            return states, []
         value, cut, combiner = node.inputs[0], placement.inputs[0], placement.factor.combiner
         assert tile is not None and value is not None and cut is not None and combiner is not None
         part = self.tiles.fresh_part_of(tile, value, cut)
@@ -141,9 +156,15 @@ class Loop:
             self.body, self.shapes, node, combiner, [part, *rest], cut.axis, neighbours
         )
 
+    def _note_ends(self, node: ir.Node, carry: Carry, states: list[running.Accumulator]) -> None:
+        if node in self.stage.reducers or node in self.stage.finishing:
+            for state, kept in zip(carry.states, states, strict=False):
+                for value in filter(is_used, node.outputs[state.output : state.output + 1]):
+                    self._ends[value] = kept
+
     def run(self, node: ir.Node, placement: Placement) -> None:
         inputs, factor = self._inputs(node, placement), placement.factor
-        if node in self.stage.false_rows and not factor.is_cumulative:
+        if node in self.stage.false_rows and not factor.is_sequential:
             inputs = [
                 self._true_rows(node, tile, cut) if tile and cut else tile
                 for tile, cut in zip(inputs, placement.inputs, strict=True)
@@ -160,8 +181,17 @@ class Loop:
             tile, total = running.running_sum(self.tiles, self.stage, node, inputs[0])
             outputs = [tile]
             self._sums.append(total)
+        elif factor.carry is not None:
+            tile, states = carrying.advanced(self.tiles, self.stage, node, inputs)
+            outputs = [tile]
+            self._sums += states
+            self._note_ends(node, factor.carry, states)
         elif factor.combiner is None:
-            outputs = list(copy_node(self.body, node, inputs).outputs)
+            copy = copy_node(self.body, node, inputs)
+            outputs = list(copy.outputs)
+            if (groups := placement.groups_in_a_unit) is not None:
+                name, dropped = factor.group_attribute, self.window.dropped * groups
+                copy.attributes[name] = ir.AttrInt64(name, (attribute(node, name) - dropped).value)
         else:
             outputs = [
                 reductions.normalised(

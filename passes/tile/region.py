@@ -21,9 +21,10 @@ from onnx_memopt.graph.dependencies import reads, reads_bytes
 from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
+from onnx_memopt.ops.factors.records import State
 from onnx_memopt.ops.families import record_of
-from onnx_memopt.ops.nodes import is_dequantiser
-from onnx_memopt.passes.tile.bodies import BodyFactor, invariants, operands, uses
+from onnx_memopt.ops.nodes import is_dequantiser, is_used
+from onnx_memopt.passes.tile.bodies import BodyFactor, operands, uses
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
 from onnx_memopt.passes.tile.halos import Halos, Margin
 
@@ -53,6 +54,10 @@ class Stage:
     """Whether zeros can stand in for any value that it makes, without failing a node."""
     invariants: list[ir.Value]
     """Results of nodes with bodies that are the same in every tile."""
+    finishing: set[ir.Node | None]
+    """The recurrences whose last states it hands on. A later loop may run them again."""
+    has_fixed_tiles: bool
+    """Whether an attribute states their length, which then cannot follow the input's size."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,12 @@ class Region:
 def extent(shapes: Shapes, value: ir.Value, cut: Cut) -> Dim:
     """The length of one run of the cut axis."""
     return (shapes.dims(value) or ())[cut.axis] // cut.runs
+
+
+def states_of(placements: Placements) -> Iterator[tuple[ir.Node, State]]:
+    for node, placement in placements.items():
+        if placement.factor.carry is not None:
+            yield from ((node, state) for state in placement.factor.carry.states)
 
 
 def shape_sources(node: ir.Node, shapes: Shapes) -> list[ir.Value] | None:
@@ -105,8 +116,9 @@ def keeping_inputs(grower: Grower, region: Region) -> Region | None:
     kept = {
         value
         for stage, following in itertools.pairwise(stages)
-        for node in stage.reducers
-        if (value := node.inputs[0]) in stage.made.keys() & following.made.keys()
+        for node, placement in stage.reducers.items()
+        if placement.inputs[0]
+        and (value := node.inputs[0]) in stage.made.keys() & following.made.keys()
         if value is not None and stage.made[value].runs == 1
         if value.producer() not in region.generated
     }
@@ -254,9 +266,14 @@ class _StagePlanner:
                 if placement.factor.combiner is not None and self.stage_of[node] == number
             }
             placed = (item for item in self.placements.items() if self.stage_of[item[0]] == number)
-            alike = [value for node, placement in placed for value in invariants(node, placement)]
-            if exports or reducers or alike:
-                stage = self._stage(number, exports, reducers, alike)
+            uncut = {
+                value: placement
+                for node, placement in placed
+                for value, cut in zip(node.outputs, placement.outputs, strict=True)
+                if cut is None and node not in reducers and is_used(value)
+            }
+            if exports or reducers or uncut:
+                stage = self._stage(number, exports, reducers, uncut)
                 if stage is None:
                     return []
                 stages.append(stage)
@@ -277,14 +294,19 @@ class _StagePlanner:
         return {node: placement for node, placement in self.placements.items() if node in found}
 
     def _stage(
-        self, number: int, exports: list[ir.Value], reducers: Placements, alike: list[ir.Value]
+        self,
+        number: int,
+        exports: list[ir.Value],
+        reducers: Placements,
+        uncut: dict[ir.Value, Placement],
     ) -> Stage | None:
-        cone = self._cone(number, exports + alike, reducers)
+        cone = self._cone(number, [*exports, *uncut], reducers)
         shifting = (node for placement in cone.values() for node in placement.factor.shift)
         if not all(node in cone and cone[node].factor.shift for node in shifting):
             return None
         steps = {cut.step for n, p in (cone | reducers).items() for _, cut in cut_operands(n, p)}
-        unit = ONE * math.gcd(*(scale for step in steps for scale in step.terms.values()))
+        groups = {step for each in cone.values() if (step := each.groups_in_a_unit) is not None}
+        unit = ONE * math.gcd(*(scale for step in steps | groups for scale in step.terms.values()))
         scaled = {step: step // unit for step in steps}
         rescaled = functools.cache(lambda cut: cut and Cut(cut.axis, scaled[cut.step], cut.runs))
         cone, reducers = (
@@ -316,6 +338,7 @@ class _StagePlanner:
         guards.update({(minimum(size, 1), ONE): None for _, *sizes in axes for size in sizes})
         checks = [guard for guard in guards if guard[0] != guard[1]]
         sizes = [*(size for axis in axes for size in axis), *(size for g in checks for size in g)]
+        sizes += [size for _, state in states_of(cone | reducers) for size in state.dims]
         if not all(self._is_known(size, number) for size in sizes):
             return None
         crossing = [*exports, *(value for value, _ in sliced)]
@@ -326,6 +349,9 @@ class _StagePlanner:
         halo, least, false_rows = _reach(cone, reducers, exports, checked)
         if any(cone[node].factor.coordinate is not None for node in false_rows):
             return None  # a row that stands in for a false one would bring its position along
+        has_fixed_tiles = any(each.factor.group_sizes for each in self.placements.values())
+        if has_fixed_tiles and (checks or any(halo) or units.value is None):
+            return None
         zeros = {*map(self.shapes.dtype, made)} <= _HAVE_ZEROS
         zeros = zeros and not any(value in made for each in checked.values() for value in each)
         zeros = zeros and not any(isinstance(each.factor, BodyFactor) for each in cone.values())
@@ -342,7 +368,9 @@ class _StagePlanner:
             least,
             false_rows,
             zeros,
-            alike,
+            [value for value, each in uncut.items() if isinstance(each.factor, BodyFactor)],
+            {value.producer() for value in uncut},
+            has_fixed_tiles,
         )
 
     def _is_known(self, size: Dim, number: int) -> bool:
@@ -378,8 +406,14 @@ def _reach(
     halos = Halos()
     for node, placement in cone.items():
         halos.add(node, placement, placement.factor.window)
-    summing = [node for node, placement in cone.items() if placement.factor.is_cumulative]
-    start, end = halos.widest([*exports, *(node.inputs[0] for node in (*reducers, *summing))])
+    summing = {node: each for node, each in cone.items() if each.factor.is_sequential}
+    summed = (
+        value
+        for node, each in (reducers | summing).items()
+        for value, cut in zip(node.inputs, each.inputs, strict=True)
+        if cut
+    )
+    start, end = halos.widest([*exports, *summed])
     exposed = [node for node, values in checked.items() if values and any(halos.widest(values))]
     false_rows = {node: halos.of_inputs(node, cone[node]) for node in (*exposed, *summing)}
     return (math.ceil(start), math.ceil(end)), math.ceil(halos.least) or 1, false_rows

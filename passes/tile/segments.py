@@ -93,7 +93,10 @@ def can_stream(stage: Stage) -> bool:
         and all(cut.runs == 1 and cut.step.value for cut in cuts)
         and not any(value in stage.made for value, _ in stage.sliced)
         and not any(map(is_dequantiser, stage.placements))
-        and not any(p.factor.shift or p.factor.is_cumulative for p in stage.placements.values())
+        and not any(
+            each.factor.shift or each.factor.is_sequential
+            for each in (stage.placements | stage.reducers).values()
+        )
     )
 
 

@@ -88,6 +88,8 @@ class Tiles:
         largest = named(
             maximum(ceil_div(units, self.flat_trips), _least_units(stage))
             if is_flat
+            else ZERO + planned_units
+            if stage.has_fixed_tiles
             else _tile_units(outer, shapes, stage, planned_units)
         )
         if gaps:

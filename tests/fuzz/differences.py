@@ -35,7 +35,7 @@ from tests.fuzz.hazards import Hazard
 from tests.fuzz.networks import Network
 from tests.fuzz.portability import Portability
 from tests.helpers import session
-from tests.tiling import forms_in, random_stream, stream_forms
+from tests.tiling import carried_forms, forms_in, random_stream, stream_forms
 
 _SEEDS_FOR_A_HAZARD = 8
 
@@ -155,6 +155,7 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
                 if is_flat:
                     least = [(s.units.hint or 0) // _MOST_FLAT_TILES for s in region.stages]
                     units = list(map(max, units, least))
+                forms.update(carried_forms(region))
                 forms.update(form for stream in streams if stream for form in stream_forms(stream))
                 apply_region(
                     model,

@@ -34,7 +34,7 @@ _LETTERS = "BHWD"
 _TRIES = 12
 # What these make of a NaN depends on where in a vector register it falls.
 _UNSURE_OF_NAN = re.compile("Max|Min|Hardmax|LogSoftmax|TopK|Quantize")
-_DIES_IF_EMPTY = re.compile("LSTM|GRU|RNN|Einsum|InstanceNorm|GroupQuery|FeatureVectorizer")
+_DIES_IF_EMPTY = re.compile("LSTM|GRU|RNN|Einsum|InstanceNorm|GroupQuery|FeatureVectorizer|Skip")
 _FORESTS = {  # no version of their domain has both kinds
     f"ai.onnx.ml.TreeEnsemble{kind}": bool(kind) for kind in ("", "Classifier", "Regressor")
 }

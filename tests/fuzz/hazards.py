@@ -122,6 +122,74 @@ def _attention_bias(rng):
     return inputs, lines, _floats(least=rng.choice([-np.inf, np.finfo(np.float32).min])), feeds
 
 
+def _recurrences(rng):
+    """Windows before and after, so that tiles overlap by any amount, and sequences that end."""
+    name, gates = rng.choice([("LSTM", 16), ("LSTM", 16), ("GRU", 12), ("RNN", 4)])
+    window = "{Sin(%s)|Conv<pads = [{2, 2|4, 0|0, 4|9, 7}]{||, strides = [2]}>(%s, taps)}"
+    ends = "h0, c0" if name == "LSTM" else "h0"
+    lines = f"""a = {window % ("x", "x")} b = Transpose<perm = [2, 0, 1]>(a)
+        s = Shape<end = 1>(b) n = Cast<to = 6>(s) counts = Min(lengths, n)
+        steps, {ends} = {name}<hidden_size = 4>(b, w, r, bias, {{""|counts}}{{|, state}})
+        c = Squeeze(steps, a1) {{d = Neg(c)|again = {name}<hidden_size = 4>(c, w, r)
+        d = Squeeze(again, a1)}} e = Transpose<perm = [1, 2, 0]>(d) f = {window % ("e", "e")}
+        end = Sum({ends}) turned = Transpose<perm = [1, 2, 0]>(end)
+        y = {{Sin(f)|Add(f, turned)|Softmax(f)|Sin(turned)|CumSum(f, minus)}}"""
+    weights = {"taps": (4, 4, 5), "w": (1, gates, 4), "r": (1, gates, 4), "bias": (1, 2 * gates)}
+    draw = np.random.default_rng(rng.randrange(99))
+    feeds = [
+        {"x": signal(3, 4, n), "state": signal(1, 3, 4) / 4}
+        | {"lengths": draw.choice([0, 1, n // 3, n // 2, n, n], 3).astype(np.int32)}
+        for n in (48, 101, 37, 64, 17, 9, 2, 1, 40)
+    ]
+    feeds[-1]["x"][1, 0, rng.randrange(40)] = np.nan
+    inputs = "float[3, 4, N] x, float[1, 3, 4] state, int32[3] lengths"
+    return inputs, lines, weights | {"minus": np.array(-1)}, feeds
+
+
+def _messages(rng):
+    """Edges repeat and count from the end, and a second scatter waits for the first."""
+    reduction = '<reduction = "{add|add|max|min|mul|none}">'
+    scatter = f"{{ScatterElements{reduction}(%s, where, %s)|ScatterND{reduction}(%s, column, %s)}}"
+    lines = f"""a = Gather(x, source) m = Sin(a) column = Unsqueeze(target, a1)
+        s = Shape(m) where = Expand(column, s) first = {scatter % (("x", "m") * 2)}
+        {{y = Neg(first)|b = Gather(first, source) t = Cos(b) n = Mul(t, m)
+        y = {scatter % (("first", "n") * 2)}}}"""
+    draw = np.random.default_rng(rng.randrange(99))
+    feeds = [
+        {"x": signal(n, 6), "source": draw.integers(-n, n, e), "target": draw.integers(-n, n, e)}
+        for n, e in ((5, 24), (7, 61), (40, 9), (1, 1), (3, 0), (9, 37))
+    ]
+    feeds[-1]["x"][rng.randrange(9), 0] = rng.choice([np.nan, np.inf])
+    return "float[N, 6] x, int64[E] source, int64[E] target", lines, {}, feeds
+
+
+def _sums_of_products(rng):
+    """Over rows that have halos, over merged axes, and over groups of channels."""
+    lines = """a = {Sin(x)|Conv<pads = [3, 1]>(x, taps)} b = {Cos(a)|Conv<pads = [0, 4]>(a, taps)}
+        {t = Transpose<perm = [0, 2, 1]>(b) z = MatMul(a, t)|
+        z = Einsum<equation = "{bcn,bdn->bcd|bcn,bdn->dc}">(a, b)|
+        t = Transpose<perm = [0, 2, 1]>(b) f = Flatten<axis = 2>(t)
+        z = Gemm<transA = 1>(f, f, bias)|
+        wide = Conv(b, up, more) r = Relu(wide) g = Conv<group = {12>(r, each|6>(r, pairs}, more)
+        h = Tanh(g) z = Conv(h, down, bias)} y = Neg(z)"""
+    weights = {"taps": (6, 6, 5), "bias": (6,), "up": (12, 6, 1), "more": (12,)}
+    weights |= {"each": (12, 1, 2), "pairs": (12, 2, 2), "down": (6, 12, 1)}
+    feeds = [{"x": signal(b, 6, n)} for b, n in ((2, 24), (3, 61), (1, 9), (2, 2), (2, 37))]
+    feeds[-1]["x"][1, 0, rng.randrange(37)] = rng.choice([np.nan, np.inf])
+    return "float[B, 6, N] x", lines, weights, feeds
+
+
+def _lookups(rng):
+    """A few entries of a table of all pairs. What lies between them must not spread."""
+    lines = """t = Transpose(x) all = MatMul(x, t) table = {Sin(all)|Log(all)}
+        {z = GatherND(table, pairs)|z = Gather<axis = {0|1}>(table, pairs)|
+        z = GatherElements<axis = {0|1}>(table, pairs)} y = Neg(z)"""
+    draw = np.random.default_rng(rng.randrange(99))
+    sizes = ((24, 5), (37, 30), (9, 0), (2, 2), (64, 11))
+    feeds = [{"x": signal(n, 6), "pairs": draw.integers(-n, n, (e, 2))} for n, e in sizes]
+    return "float[N, 6] x, int64[E, 2] pairs", lines, {}, feeds
+
+
 HAZARDS = {
     "float lengths": _float_lengths,
     "differences as indices": _differences,
@@ -129,6 +197,10 @@ HAZARDS = {
     "quantised matrix": _quantised_matrix,
     "extreme values": _extremes,
     "attention bias": _attention_bias,
+    "recurrences": _recurrences,
+    "messages": _messages,
+    "sums of products": _sums_of_products,
+    "lookups": _lookups,
 }
 
 

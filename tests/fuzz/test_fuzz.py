@@ -39,7 +39,7 @@ def test_no_forced_rewrite_changes_an_output():
     graphs = collections.Counter(kind for each in found for kind in set(each.rewrites))
     assert graphs["tile"] >= 0.7 * len(found)
     assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap", "flat")) >= 5
-    assert graphs["skip"]
+    assert all(graphs[kind] for kind in ("skip", "add", "resume", "pick", "recurrence"))
     assert sum(each.excused for each in found) <= 0.01 * sum(each.comparisons for each in found)
 
 

@@ -74,10 +74,13 @@ add(
     "Conv",
     _STRIDED
     | {
-        "<strides=[2], pads=[3,1], group=2> [B,4,H] [4,2,5]": 2,
-        "<pads=[1,0,1,1,2,0]> [B,2,D,H,W] [2,2,3,3,2]": 4,
-        "[B,2,4,4,H,W] [2,2,3,3,2,2]": 5,
-        "[B,64,4,6,6] [64,64,3,3,3]": 4,
+        "<strides=[2], pads=[3,1], group=2> [B,4,H] [4,2,5]": 3,
+        "<group=7> [B,{7,H] [7,1,3]|14,H] [21,2,3] [21]}": 3,
+        "[B,7,H] {[5,7,3]|[5,7,3] [5]|[9,7,3] [9]}": 3,
+        "[B,D,H,W] [B,D,3,2]": 4,
+        "<pads=[1,0,1,1,2,0]> [B,2,D,H,W] [2,2,3,3,2]": 5,
+        "[B,2,4,4,H,W] [2,2,3,3,2,2]": 6,
+        "[B,64,4,6,6] [64,64,3,3,3]": 5,
     },
 )
 add(contrib("FusedConv"), {'<activation="Relu"> [B,4,H,W] [4,4,3,3]': 3})
@@ -147,9 +150,16 @@ add(contrib("BranchwiseRMSNorm"), {"{<num_branches=2> [B,H,8]|[B,H,2,4]} [4]": 2
 add(contrib("LinearAttentionGate"), {"[B,H,4] [4] [4]{| [B,H,4] ->xx}": 2})
 
 # Indexing
-add("Gather", {"<axis=1> [B,4,W] int64[H,D]": 4})
-add("GatherElements", {"<axis=1> [B,4,W] int64[B,H,W]": 3})
-add("GatherND", {"<batch_dims=1> [B,4,3] int64[B,H,1]": 3, "[4,H,W] int64[D,1]": 3})
+add("Gather", {"<axis=1> [B,4,W] int64[H,D]": 4, "<axis=1> [B,H,3] int64[B]{|=-1|=H-1}": 3})
+add("GatherElements", {"<axis=1> [B,4,W] int64[B,H,W]": 3, "[H,W] int64[B,W]{|=-2|=H-1}": 2})
+add(
+    "GatherND",
+    {
+        "<batch_dims=1> [B,4,3] int64[B,H,1]": 3,
+        "[4,H,W] int64[D,1]": 3,
+        "[H,W,3] int64[B,2]{|=-1}": 3,
+    },
+)
 add("Trilu", {"<upper={0|1}> [B,H,W]{| =1| =-2| =2**63-1| =-2**63| int64[]=H//2}": 3})
 
 # Layout
@@ -185,11 +195,24 @@ add("MeanVarianceNormalization", {"<axes=[2,3]> [B,4,H,W]": 2})
 
 # Products
 _BYTES = "uint8[B,H,4]"
-add("MatMul", {"[B,H,4] {[4,W]|[B,4,W]}": 3, "[B,H,8] [8,8]": 2})
+add("MatMul", {"[B,H,4] {[4,W]|[B,4,W]}": 3, "[B,H,8] [8,8]": 2, "[B,4,H] {[H,3]|[B,H,3]}": 3})
 add(contrib("FusedMatMul TransposeMatMul"), {"<transA=1, transB=1> [B,4,H] [B,W,4]": 3})
-add("Gemm", {"<transA=1, transB=1> [4,H] [W,4] {[H,1]|[H,W]|[W]}": 2, "[H,8] [8,8] [8]": 1})
+add(
+    "Gemm",
+    {
+        "<transA=1, transB=1> [4,H] [W,4] {[H,1]|[H,W]|[W]}": 2,
+        "[H,8] [8,8] [8]": 1,
+        "<transA=1, beta=0.5> [H,4] [H,3]{| [3]| [4,1]}": 2,
+    },
+)
 add(contrib("FusedGemm"), {'<activation="Relu"> [H,8] [8,4]': 1})
-add("Einsum", {'<equation="{...qd,...kd->...qk|bqd,bkd->kbq}"> [B,H,4] [B,W,4]': 3})
+add(
+    "Einsum",
+    {
+        '<equation="{...qd,...kd->...qk|bqd,bkd->kbq}"> [B,H,4] [B,W,4]': 3,
+        '<equation="bnd,bne->bde"> [B,H,4] [B,H,3]': 3,
+    },
+)
 add(contrib("MatMulNBits"), {"<K=16, N=4, bits=4, block_size=16> [B,H,16] uint8[4,1,8] [4]": 2})
 add(contrib("MatMulBnb4"), {"<K=16, N=4, block_size=16, quant_type=1> [B,H,16] uint8[32] [4]": 2})
 add(contrib("CDist"), {'<metric="{sqeuclidean|euclidean}"> [H,8] [W,8]': 2})
@@ -245,8 +268,9 @@ add(
 # Recurrent
 def _recurrent(rows):
     return {
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]{{| _ int32[B]| _ _ [1,B,4]}} ->xx": 1,
-        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4] ->_x": 1,
+        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]"
+        "{| _ int32[B]| _ int32[B]=H//2| _ _ [1,B,4]} ->{xx|xx|xx|x}": 2,
+        f"<hidden_size=4> [H,B,8] [1,{rows},8] [1,{rows},4]{{| _ int32[B]}} ->_x": 2,
         f'<hidden_size=4, direction="bidirectional"> [H,B,8] [2,{rows},8] [2,{rows},4]': 1,
     }
 
@@ -329,10 +353,18 @@ add(
     "ScatterElements",
     {
         "[B,H,W] int64[1,2,3]=0 [1,2,3]": 0,
-        '<axis=1, reduction="{none|add|max}"> [B,4,W] int64[B,D,W] [B,D,W]': 2,
+        '<axis=1, reduction="{none|add|max}"> [B,4,W] int64[B,D,W] [B,D,W]': 3,
+        '<reduction="{none|add|mul|min|max}"> [4,3] int64[H,3]{|=-1} [H,3]': 2,
     },
 )
-add("ScatterND", {'<reduction="{none|add}"> [4,H,W] =[[2],[0]] [2,H,W]': 2})
+add(
+    "ScatterND",
+    {
+        '<reduction="{none|add}"> [4,H,W] =[[2],[0]] [2,H,W]': 2,
+        '<reduction="{add|max}"> [4,4,3] int64[B,H,2] [B,H,3]': 2,
+        "[4,4,3] int64[B,H,2] [B,H,3]": 1,
+    },
+)
 add("TensorScatter", {"[B,4,H,8] [B,4,2,8] int64[B] @24": 3})
 add("OneHot", {"<axis={-1|1|0}> int64[B,H] =3 float32=[-1,2]": 2})
 add("ReverseSequence", {"{<batch_axis=0, time_axis=1> [B,4,W]|[4,B,W]} int64[B]": 2})

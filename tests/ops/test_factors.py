@@ -14,6 +14,12 @@ CORNERS = '<coordinate_transformation_mode="align_corners">'
         ("Resize", f"{CORNERS} [B,H] _ =[1.,2]", 1, "Resize with align_corners has no rule"),
         ("Resize", f"{CORNERS} [B,H] _ =[1.,2]", 0, ""),
         ("Resize", '<mode="linear"> [B,H] _ =[1.,3]', 1, "Resize by 3 in linear mode has no rule"),
+        (
+            "GRU",
+            '<hidden_size=4, direction="bidirectional"> [H,B,8] [2,12,8] [2,12,4]',
+            0,
+            "GRU that is bidirectional needs the last step before it can give the first",
+        ),
         ("EyeLike", "[B,H]", 0, "EyeLike has no rule"),
         ("Hardmax", "[B,H]", 1, "Hardmax needs this axis whole"),
         ("Dropout", "[B,H] =0.5 bool=1", 0, "Dropout in training mode has no rule"),

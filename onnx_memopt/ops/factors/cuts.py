@@ -53,6 +53,12 @@ class Placement:
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | None, ...]
 
+    @property
+    def groups_in_a_unit(self) -> Dim | None:
+        """None unless the factor has groups."""
+        sizes, cut = self.factor.group_sizes, self.outputs[0]
+        return cut.step // sizes[-1] if sizes and cut else None
+
 
 def factors_of(node: ir.Node, shapes: Shapes) -> list[Factor]:
     """The node's factors that are longer than one at the target size."""
@@ -87,8 +93,8 @@ def why_not_cut(node: ir.Node, shapes: Shapes, axis: int) -> str:
         placed = place(node, shapes, factors, 0, Cut(start, ONE * SEED_STEP), is_input=is_input)
         if placed is not None and (cut := placed.outputs[0]) is not None and cut.axis == axis:
             return ""
-    forms = [gap.form for gap in found if isinstance(gap, Gap) and gap.axis == axis]
-    return f"{name} {forms[0]} has no rule" if forms else f"{name} needs this axis whole"
+    gaps = [gap for gap in found if isinstance(gap, Gap) and gap.axis == axis]
+    return f"{name} {gaps[0].form} {gaps[0].reason}" if gaps else f"{name} needs this axis whole"
 
 
 def place(
@@ -108,6 +114,8 @@ def place(
         return None if index else _place_regrouping(node, shapes, cut, is_input=is_input)
     if factor is None or (cut.runs != 1 and factor.needs_one_run):
         return None
+    if factor.group_sizes:
+        return _place_groups(factor, cut, index if is_input else len(factor.inputs) + index)
     step_in = step_out = cut.step
     if factor.window is not None:
         ratio = factor.window.ratio if is_input else 1 / factor.window.ratio
@@ -119,6 +127,15 @@ def place(
         tuple(None if axis is None else Cut(axis, step_in, cut.runs) for axis in factor.inputs),
         tuple(None if axis is None else Cut(axis, step_out, cut.runs) for axis in factor.outputs),
     )
+
+
+def _place_groups(factor: Factor, cut: Cut, position: int) -> Placement | None:
+    groups = _scaled(cut.step, Fraction(1, factor.group_sizes[position]))
+    if groups is None:
+        return None
+    axes = zip(factor.inputs + factor.outputs, factor.group_sizes, strict=True)
+    cuts = tuple(None if axis is None else Cut(axis, groups * size) for axis, size in axes)
+    return Placement(factor, cuts[: len(factor.inputs)], cuts[len(factor.inputs) :])
 
 
 def _scaled(step: Dim, ratio: Fraction) -> Dim | None:

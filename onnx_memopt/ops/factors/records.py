@@ -7,7 +7,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -22,6 +22,7 @@ Term: TypeAlias = Sequence[Hashable | None]
 
 # Narrower floats would round each tile's partial result.
 WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+EXACT_TYPES = (*WIDE_FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # a state holds them unrounded
 
 
 class Combiner(enum.Enum):
@@ -43,6 +44,43 @@ class Combiner(enum.Enum):
     """Greatest value and sum of exponentials, with which it then normalises each tile."""
     BEST = "best"
     """The operator picks again, among its earlier picks and the next tile."""
+    CARRIED = "carried"
+    """As the factor's `carry` says."""
+
+
+class Merge(enum.Enum):
+    """How a tile enters a state."""
+
+    RESUME = enum.auto()
+    """The operator takes the state as an input, and so rounds as the whole does."""
+    ADD = enum.auto()
+    PICK = enum.auto()
+    """Its result replaces the state where input 1, a tensor of indices, points into the tile."""
+
+
+class State(NamedTuple):
+    """An output that a loop holds from tile to tile."""
+
+    output: int
+    dims: Dims
+    input: int | None = None
+    """The input that it begins as. Without one it begins as zeros."""
+
+
+@dataclass(frozen=True)
+class Carry:
+    """What an operator that goes along an axis keeps of the part behind it."""
+
+    merge: Merge
+    states: tuple[State, ...]
+    addend: int | None = None
+    """An input that must be added only once, as a bias."""
+    lengths: int | None = None
+    """The input that says how far each sequence of a batch goes."""
+    coordinate: int | None = None
+    """If each index has several: the one along this axis."""
+    inner_rank: int = 0
+    """The axes of the result after those of the indices."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +109,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Factor:
-    """Axes that are cut together: parallel, unless it has a window or a combiner.
+    """Axes that are cut together: parallel, unless it has a window, a combiner or a carry.
 
     An axis in no factor is needed whole.
     """
@@ -92,16 +130,28 @@ class Factor:
     """The nodes of a relative shift. Only the last one's tile is a part of its whole result."""
     is_cumulative: bool = False
     """Each element adds to the one before it."""
+    carry: Carry | None = None
+    group_sizes: tuple[int, ...] = ()
+    """For each input and then each output: the elements of one group, which no tile may split."""
+    group_attribute: str = ""
+    """The attribute that counts those groups."""
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether a tile needs all that came before it."""
+        return self.is_cumulative or self.carry is not None
 
     @property
     def is_parallel(self) -> bool:
-        return not (self.window or self.combiner or self.shift or self.is_cumulative)
+        is_linked = self.window or self.combiner or self.shift or self.is_sequential
+        return not (is_linked or self.group_sizes)
 
     @property
     def needs_one_run(self) -> bool:
         """Whether it matters where each element lies along the axis."""
         is_placed = self.window or self.states_positions or self.shift or self.is_cumulative
-        return bool(is_placed) or self.combiner is Combiner.BEST
+        is_ordered = self.carry is not None and self.carry.merge is not Merge.ADD
+        return bool(is_placed or self.group_sizes) or is_ordered or self.combiner is Combiner.BEST
 
     @property
     def states_positions(self) -> bool:
@@ -115,6 +165,7 @@ class Gap(NamedTuple):
     axis: int
     form: str
     """As it follows the operator's name: `with align_corners`."""
+    reason: str = "has no rule"
 
 
 def proven_dims(node: ir.Node, shapes: Shapes, index: int = 0) -> Dims:
@@ -222,6 +273,31 @@ def over_axes(
         )
         for axis in axes
         if (dims[axis].hint or 0) > 1
+    ]
+
+
+def accumulating(
+    node: ir.Node, shapes: Shapes, axes: Sequence[int | None], merge: Merge, **fields: Any
+) -> list[Factor]:
+    """The factor of these axes of the first inputs, along which the one output builds up."""
+    result = node.outputs[0]
+    cut = [(i, axis) for i, axis in enumerate(axes) if axis is not None]
+    length, *others = (proven_dims(node, shapes, i)[axis] for i, axis in cut)
+    if (
+        (length.hint or 0) < 2
+        or any(size.hint != length.hint for size in others)
+        or shapes.dtype(result) not in EXACT_TYPES
+    ):
+        return []
+    state = State(0, required(shapes.dims(result), "shape"), 0 if merge is Merge.RESUME else None)
+    return [
+        Factor(
+            (*axes, *[None] * (len(node.inputs) - len(axes))),
+            (None,),
+            tuple((size, length) for size in others if size != length),
+            combiner=Combiner.CARRIED,
+            carry=Carry(merge, (state,), **fields),
+        )
     ]
 
 

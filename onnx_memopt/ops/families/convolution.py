@@ -10,12 +10,22 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim, ceil_div, dim, maximum, minimum, unknown
-from onnx_memopt.ops.factors.records import Factor, Gap, Window, proven_dims, sliding
+from onnx_memopt.ops.factors.records import (
+    Factor,
+    Gap,
+    Merge,
+    Window,
+    accumulating,
+    parallel,
+    proven_dims,
+    sliding,
+)
 from onnx_memopt.ops.facts import Dims, Fact, Shapes
 from onnx_memopt.ops.nodes import (
     NoRuleError,
     NotKnownError,
     attribute,
+    is_dequantiser,
     is_used,
     operand,
     operator_name,
@@ -146,7 +156,32 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     is_ceil = bool(attribute(node, "ceil_mode"))
     has_zeros = node.op_type in ("Conv", "FusedConv")
     windows = [_kernel_window(kernel, is_ceil, has_zeros) for kernel in _kernels(node, shapes)]
-    return sliding(node, shapes, {1: None, **dict(enumerate(windows, 2))})
+    factors = sliding(node, shapes, {1: None, **dict(enumerate(windows, 2))})
+    return [*factors, *_channels(node, shapes)]
+
+
+def _channels(node: ir.Node, shapes: Shapes) -> list[Factor]:
+    """Groups; or with one group, the channels that it makes and those that it sums over.
+
+    The weights of a 2-D convolution stay whole: a slice of them would lose the blocked layout.
+    """
+    if operator_name(node) != "Conv":
+        return []
+    if any(is_dequantiser(n) for value in node.inputs if value and (n := value.producer())):
+        return []  # the runtime's integer kernel needs constant filters
+    filters, groups = proven_dims(node, shapes, 1), attribute(node, "group", 1)
+    if len(filters) == 4 and node.inputs[1] in shapes.fixed:
+        return []
+    if groups == 1:
+        rest = [None] * (len(filters) - 2)
+        made = parallel(node, shapes, [(), ["c", None, *rest], ["c"]], [[None, "c", *rest]])
+        return made + accumulating(node, shapes, (1, 1), Merge.ADD, addend=2)
+    made_count, read_count = (size.value for size in filters[:2])
+    if not (made_count and read_count):
+        return []
+    axes = (1, *(None if value is None else 0 for value in node.inputs[1:]))
+    sizes = (read_count, *[made_count // groups] * len(axes))
+    return [Factor(axes, (1,), group_sizes=sizes, group_attribute="group")]
 
 
 def _transposed_factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:

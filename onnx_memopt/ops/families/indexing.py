@@ -11,7 +11,15 @@ import onnx_ir as ir
 from onnx_memopt.ops.contents import as_size, contents_of, each
 from onnx_memopt.ops.dims import unknown
 from onnx_memopt.ops.factors.positions import counts
-from onnx_memopt.ops.factors.records import Factor, labels, output_rank, parallel, proven_dims
+from onnx_memopt.ops.factors.records import (
+    Factor,
+    Merge,
+    accumulating,
+    labels,
+    output_rank,
+    parallel,
+    proven_dims,
+)
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import attribute
 from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place, on_inputs
@@ -41,18 +49,29 @@ def _gather_contents(node: ir.Node, shapes: Shapes, _: list[int]) -> Any:
     return each(lambda item: unknown(as_size(item).hint), taken)
 
 
+def _looked_up(node: ir.Node, shapes: Shapes, axis: int, **fields: int) -> list[Factor]:
+    """An indexed axis of a computed table. What sizes alone select is better taken early."""
+    table, indices = node.inputs
+    is_large = element_count(shapes, table) > element_count(shapes, node.outputs[0])
+    if not is_large or table in shapes.fixed or shapes.elements(indices) is not None:
+        return []
+    return accumulating(node, shapes, (axis, None), Merge.PICK, **fields)
+
+
 def _gather(node: ir.Node, shapes: Shapes) -> list[Factor]:
     data = labels(len(proven_dims(node, shapes)))
     axis = attribute(node, "axis", 0) % len(data)
     indices = [f"index {i}" for i in range(len(proven_dims(node, shapes, 1)))]
     result = [*data[:axis], *indices, *data[axis + 1 :]]
-    return parallel(node, shapes, [data, indices], [result])
+    factors = parallel(node, shapes, [data, indices], [result])
+    return factors + _looked_up(node, shapes, axis, inner_rank=len(data) - axis - 1)
 
 
 def _gather_elements(node: ir.Node, shapes: Shapes) -> list[Factor]:
     rank = output_rank(node, shapes)
-    data = labels(rank, [attribute(node, "axis", 0)])
-    return parallel(node, shapes, [data, labels(rank)], [labels(rank)])
+    axis = attribute(node, "axis", 0) % rank
+    factors = parallel(node, shapes, [labels(rank, [axis]), labels(rank)], [labels(rank)])
+    return factors + _looked_up(node, shapes, axis)
 
 
 def _gather_nd(node: ir.Node, shapes: Shapes) -> list[Factor]:
@@ -68,6 +87,8 @@ def _gather_nd(node: ir.Node, shapes: Shapes) -> list[Factor]:
     # The first that fits is taken, and data that is smaller than the result is not worth cutting.
     is_large = element_count(shapes, node.inputs[0]) > element_count(shapes, node.outputs[0])
     factors = [*with_data, *factors] if is_large else [*factors, *with_data]
+    for coordinate, axis in enumerate(range(len(shared), len(dims) - len(inner))):
+        factors += _looked_up(node, shapes, axis, coordinate=coordinate, inner_rank=len(inner))
     return [dataclasses.replace(factor, guards=factor.guards + guards) for factor in factors]
 
 

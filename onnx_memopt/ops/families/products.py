@@ -9,7 +9,16 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import broadcast, dim
-from onnx_memopt.ops.factors.records import Factor, Term, first_only, labels, parallel, proven_dims
+from onnx_memopt.ops.factors.records import (
+    Factor,
+    Merge,
+    Term,
+    accumulating,
+    first_only,
+    labels,
+    parallel,
+    proven_dims,
+)
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import NoRuleError, NotKnownError, attribute, operand, operator_name
 from onnx_memopt.ops.record import KernelCall, Table, Trait, WorkKind, contrib
@@ -83,6 +92,13 @@ def _columns(node: ir.Node, shapes: Shapes, index: int) -> str | None:
     return None if node.inputs[index] in shapes.fixed else "columns"
 
 
+def _contracted(node: ir.Node, shapes: Shapes, axes: list[int | None], **more: int) -> list[Factor]:
+    """The axes that a plain product sums over, unless that would cut a weight's matrix."""
+    is_plain = operator_name(node) in ("Einsum", "Gemm", "MatMul", "com.microsoft.FusedMatMul")
+    is_packed = node.op_type != "Einsum" and node.inputs[1] in shapes.fixed
+    return accumulating(node, shapes, axes, Merge.ADD, **more) if is_plain and not is_packed else []
+
+
 def _matmul(node: ir.Node, shapes: Shapes) -> list[Factor]:
     right_index = _right_index(node)
     left_rank, right_rank = (len(proven_dims(node, shapes, i)) for i in (0, right_index))
@@ -102,20 +118,32 @@ def _matmul(node: ir.Node, shapes: Shapes) -> list[Factor]:
     terms: list[Term] = [()] * len(node.inputs)
     terms[0] = [*batch, *["rows", None][:: -1 if attribute(node, "transA") else 1]]
     terms[right_index] = [*batch, *[None, columns][:: -1 if attribute(node, "transB") else 1]]
-    return parallel(node, shapes, terms, [[*batch, "rows", columns]])
+    depths: list[int | None] = [
+        left_rank - (2 if attribute(node, "transA") else 1),
+        right_rank - (1 if attribute(node, "transB") else 2),
+    ]
+    factors = parallel(node, shapes, terms, [[*batch, "rows", columns]])
+    return factors + _contracted(node, shapes, depths)
 
 
 def _gemm(node: ir.Node, shapes: Shapes) -> list[Factor]:
     columns = _columns(node, shapes, 1)
     left = ["rows", None][:: -1 if attribute(node, "transA") else 1]
     right = [None, columns][:: -1 if attribute(node, "transB") else 1]
-    return parallel(node, shapes, [left, right, ["rows", columns]], [["rows", columns]])
+    factors = parallel(node, shapes, [left, right, ["rows", columns]], [["rows", columns]])
+    depths: list[int | None] = [left.index(None), int(bool(attribute(node, "transB")))]
+    return factors + _contracted(node, shapes, depths, addend=2)
 
 
 def _einsum(node: ir.Node, shapes: Shapes) -> list[Factor]:
     ranks = [len(proven_dims(node, shapes, index)) for index in range(len(node.inputs))]
     terms, result = _einsum_terms(node, ranks)
-    return parallel(node, shapes, [list(term) for term in terms], [list(result)])
+    factors = parallel(node, shapes, [list(term) for term in terms], [list(result)])
+    for letter in sorted({*"".join(terms)} - {*result}):
+        if all(term.count(letter) < 2 for term in terms):
+            axes = [term.index(letter) if letter in term else None for term in terms]
+            factors += _contracted(node, shapes, axes)
+    return factors
 
 
 def _flops(node: ir.Node, shapes: Shapes) -> float:

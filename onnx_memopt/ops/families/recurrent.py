@@ -7,9 +7,20 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.factors.records import Factor, proven_dims
+from onnx_memopt.ops.dims import ONE
+from onnx_memopt.ops.factors.records import (
+    Carry,
+    Combiner,
+    Factor,
+    Gap,
+    Merge,
+    State,
+    first_output,
+    one_axis,
+    proven_dims,
+)
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import NoRuleError, attribute
+from onnx_memopt.ops.nodes import NoRuleError, attribute, is_used
 from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, on_inputs
 from onnx_memopt.ops.shaping import element_count
 
@@ -18,8 +29,8 @@ INPUT_BATCH_AXES = {0: 1, LENGTHS_INPUT: 0, 5: 1, 6: 1}  # the steps, their leng
 OUTPUT_BATCH_AXES = (2, 1, 1)
 
 
-def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
-    """The batch. Any output may be left out, so the first does not tell its length."""
+def _factors(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    """The batch, and time. Any output may be left out, so the first does not tell its length."""
     if attribute(node, "layout"):
         raise NoRuleError("with the batch first")
     batch = proven_dims(node, shapes)[1]
@@ -30,7 +41,28 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     named = zip(node.outputs, OUTPUT_BATCH_AXES, strict=False)
     outputs = tuple(axis if value.name else None for value, axis in named)
     guards = tuple((size, batch) for size in sizes if size != batch)
-    return [Factor(inputs, outputs, guards)] if (batch.hint or 0) > 1 else []
+    return [Factor(inputs, outputs, guards)] * ((batch.hint or 0) > 1) + _time(node, shapes)
+
+
+def _time(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    """A tile begins in the state that the one before it ended in."""
+    if (direction := attribute(node, "direction", "forward")) != "forward":
+        return [Gap(0, f"that is {direction}", "needs the last step before it can give the first")]
+    if shapes.dtype(node.inputs[0]) != ir.DataType.FLOAT:
+        return [Gap(0, "in float16", "would have its state rounded after each tile")]
+    steps, batch, _ = proven_dims(node, shapes)
+    dims = (ONE, batch, proven_dims(node, shapes, 2)[-1])
+    # The hidden state, and an LSTM's cell: outputs 1 and 2, which begin as inputs 5 and 6.
+    numbers = (1, 2) if node.op_type == "LSTM" else (1,)
+    states = tuple(State(number, dims, LENGTHS_INPUT + number) for number in numbers)
+    gives_steps = is_used(node.outputs[0])
+    factor = Factor(
+        one_axis(node, 0),
+        first_output(node, 0 if gives_steps else None),
+        combiner=None if gives_steps else Combiner.CARRIED,
+        carry=Carry(Merge.RESUME, states, lengths=LENGTHS_INPUT),
+    )
+    return [factor] if (steps.hint or 0) > 1 else []
 
 
 def _projections(call: KernelCall) -> int:

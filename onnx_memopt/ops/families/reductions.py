@@ -12,6 +12,7 @@ from onnx_memopt.ops.arithmetic import ARITHMETIC
 from onnx_memopt.ops.contents import array, as_size, contents_of, hinted
 from onnx_memopt.ops.dims import ONE, dim, unknown
 from onnx_memopt.ops.factors.records import (
+    EXACT_TYPES,
     WIDE_FLOATS,
     Combiner,
     Factor,
@@ -27,7 +28,6 @@ from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand
 from onnx_memopt.ops.record import Table, WorkKind
 from onnx_memopt.ops.shaping import dims_of, like_input, same_shape
 
-_EXACT_TYPES = (*WIDE_FLOATS, ir.DataType.INT32, ir.DataType.INT64)  # a state holds them unrounded
 # Partial products do not combine: one may overflow where the kernel has already met a zero.
 _COMBINERS = {
     "ArgMax": Combiner.BEST,
@@ -97,7 +97,7 @@ def _factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     kept = term if attribute(node, "keepdims", 1) else [a for a in term if a is not None]
     factors = parallel(node, shapes, [term], [kept])
     combiner = _COMBINERS.get(node.op_type)
-    types = _EXACT_TYPES if combiner is Combiner.BEST else WIDE_FLOATS
+    types = EXACT_TYPES if combiner is Combiner.BEST else WIDE_FLOATS
     if combiner is None or shapes.dtype(node.inputs[0]) not in types:
         return factors
     return factors + over_axes(node, shapes, axes, combiner, is_kept=False)
@@ -108,7 +108,7 @@ def _cumulative(node: ir.Node, shapes: Shapes) -> list[Factor]:
     axis = (integers(node, shapes, "axis", 1) or [0])[0] % len(dims)
     factors = first_only(node, shapes, [axis])
     is_forward = not attribute(node, "reverse") and (dims[axis].hint or 0) > 1
-    if is_forward and shapes.dtype(node.inputs[0]) in _EXACT_TYPES:
+    if is_forward and shapes.dtype(node.inputs[0]) in EXACT_TYPES:
         factors.append(Factor(one_axis(node, axis), (axis,), is_cumulative=True))
     return factors
 
@@ -117,7 +117,7 @@ def _top_k_factors(node: ir.Node, shapes: Shapes) -> list[Factor]:
     axis = attribute(node, "axis", -1) % len(proven_dims(node, shapes))
     factors = first_only(node, shapes, [axis])
     # The order of unsorted results depends on the length.
-    if attribute(node, "sorted", 1) and shapes.dtype(node.inputs[0]) in _EXACT_TYPES:
+    if attribute(node, "sorted", 1) and shapes.dtype(node.inputs[0]) in EXACT_TYPES:
         factors += over_axes(node, shapes, [axis], Combiner.BEST, is_kept=False)
     return factors
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.positions import counts
-from onnx_memopt.ops.factors.records import Factor, Gap
+from onnx_memopt.ops.factors.records import Factor, Gap, Merge, accumulating
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
 from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place, on_inputs
@@ -17,6 +17,12 @@ from onnx_memopt.ops.signature import letters, signature
 def _by_element(node: ir.Node, shapes: Shapes) -> str:
     axes = letters(len(dims_of(node, shapes)), attribute(node, "axis", 0))
     return f"{axes},{axes},{axes}->{axes}"
+
+
+def _scatter_elements(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
+    axis = attribute(node, "axis", 0) % len(dims_of(node, shapes))
+    updates = accumulating(node, shapes, (None, axis, axis), Merge.RESUME)
+    return [*signature(_by_element)["factors"](node, shapes), *updates]
 
 
 def _by_slice(node: ir.Node, shapes: Shapes) -> str:
@@ -30,7 +36,13 @@ def _by_slice(node: ir.Node, shapes: Shapes) -> str:
 
 def _scatter_nd(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     counted = [count.factor(node, shapes, count.coordinate) for count in counts(node, shapes)]
-    return [*counted, *signature(_by_slice)["factors"](node, shapes)]
+    factors = [*counted, *signature(_by_slice)["factors"](node, shapes)]
+    outer = dims_of(node, shapes, 1)[:-1]
+    for axis in range(len(outer)):
+        # Where the last update wins, tiles must keep their order.
+        if attribute(node, "reduction", "none") != "none" or all(n == 1 for n in outer[:axis]):
+            factors += accumulating(node, shapes, (None, axis, axis), Merge.RESUME)
+    return factors
 
 
 def _into_cache(node: ir.Node, shapes: Shapes) -> str:
@@ -62,7 +74,8 @@ TABLE.add(
     work=WorkKind.SHUFFLE,
 )
 TABLE.add("ScatterElements TensorScatter", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
-TABLE.add("ScatterElements", factors=signature(_by_element)["factors"])
+TABLE.add("ScatterElements ScatterND", Trait.WRITES_IN_PART)
+TABLE.add("ScatterElements", factors=_scatter_elements)
 TABLE.add("ScatterND", factors=_scatter_nd)
 TABLE.add("TensorScatter", factors=signature(_into_cache)["factors"], work=WorkKind.COPY)
 TABLE.add("OneHot", Trait.CHEAP, **signature(_one_hot, 2, depth=_depth), work=WorkKind.SELECTION)
