@@ -16,6 +16,8 @@ MAX_PROTO_BYTES = 2**31 - 1
 
 RESOLUTION = 0.03
 """Peaks closer than this share count as equal: one file's peak varies so much between processes."""
+LEAST_GAIN_BYTES = 4 * 2**20
+"""What control flow must save. It is the most by which the estimate misses on a tiny model."""
 CLEAR_TIME_SHARE = 0.1
 """The least difference in time that a race tells: repeated races of one pair vary by so much."""
 CLEAR_FACTOR = (1 + CLEAR_TIME_SHARE) ** 3

@@ -8,6 +8,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from onnx_memopt.target.small_inputs import SmallInputs, live_bytes_formula
+from onnx_memopt.target.timeline import build_timeline
+
 
 def weight(name, shape):
     """Seeded values, scaled to keep activations near one."""
@@ -60,3 +63,10 @@ def assert_same_outputs(original, result, feeds, share=1e-4):
                 np.testing.assert_allclose(got, wanted, 0, share * largest, err_msg=str(sizes))
             else:
                 np.testing.assert_array_equal(got, wanted, err_msg=str(sizes))
+
+
+def small_inputs(model, shapes, share=0.5):
+    """The inputs that need at most this share of what the target size does."""
+    live_bytes = live_bytes_formula(build_timeline(model.graph, shapes), shapes)
+    most_bytes = int(share * live_bytes.hint)
+    return SmallInputs(live_bytes, most_bytes, most_bytes)

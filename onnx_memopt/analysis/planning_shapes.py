@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.roles import NodeRole, has_role
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
 from onnx_memopt.ops.families import BUILT_IN, OPERATORS
@@ -20,7 +21,7 @@ def planning_shapes(
     """`infer_shapes`, with more `rules` by operator name.
 
     A custom operator that declares an in-place pair is taken to give that output the
-    type and shape of that input.
+    type and shape of that input. The small path gets no sizes: it never runs at these.
     """
     functions = {f"{domain}.{name}" for domain, name, _ in model.functions}
     custom = [
@@ -28,9 +29,15 @@ def planning_shapes(
         for name in OPERATORS.keys() - BUILT_IN.keys() - functions
         if OPERATORS[name].pairs and name.rpartition(".")[0] not in ("", CONTRIB)
     ]
-    return infer_shapes(
+    shapes = infer_shapes(
         model, sizes, {**dict.fromkeys(custom, _like_paired_inputs), **(rules or {})}
     )
+    for holder in (node for node in model.graph if has_role(node, NodeRole.SMALL_PATH)):
+        small_path = holder.attributes["else_branch"].as_graph()
+        for node in () if shapes.taken(holder) is small_path else small_path.all_nodes():
+            for value in node.outputs:
+                shapes.record(value, Fact(shapes.dtype(value)))
+    return shapes
 
 
 def _like_paired_inputs(node: ir.Node, shapes: Shapes) -> list[Fact]:

@@ -8,13 +8,9 @@ from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.dependencies import origin, subgraphs
 from onnx_memopt.graph.editing import copy_node, is_no_op, weight_of
-from onnx_memopt.ops.kinds import needs_local_constants
 from onnx_memopt.ops.nodes import is_dequantiser
-from onnx_memopt.target.packing import needs_local_filters
+from onnx_memopt.target.packing import needs_local_filters, needs_local_quantised
 from onnx_memopt.units import PAGE_BYTES
-
-COPIES_OF_EMBEDDED_FILTERS = 1.2
-"""What the runtime holds more, while it loads, for embedded weights inside a subgraph."""
 
 
 class LocalWeights:
@@ -31,10 +27,9 @@ class LocalWeights:
         """What `reader` should read for `value` inside the subgraph."""
         nbytes = self._shapes.nbytes(value) if value in self._shapes.fixed else None
         is_filter = self._moves_filters and needs_local_filters(reader, self._shapes)
-        # The runtime fails to load a quantised matrix that lies outside the graph that fuses it,
-        # and packs integer filters only from nearby.
-        is_quantised = is_dequantiser(reader) or needs_local_constants(reader)
-        if nbytes is None or not (is_filter or is_quantised or nbytes <= PAGE_BYTES):
+        if nbytes is None or not (
+            is_filter or needs_local_quantised(reader) or nbytes <= PAGE_BYTES
+        ):
             return value
         source = origin(value, lambda node: is_no_op(node, self._shapes))
         if source not in self._local:

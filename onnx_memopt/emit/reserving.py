@@ -7,17 +7,15 @@ fault, and the system provides only the pages that are written.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import PLAIN_TYPES, Builder
-from onnx_memopt.ops.dims import Dim, dim, minimum, product
+from onnx_memopt.ops.dims import minimum
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
+from onnx_memopt.target.small_inputs import SmallInputs
 
-_LEAST_SHARE_OF_INPUT = 0.75
 _BYTES_PER_FLOAT = 4
 _MOST_STEPS = 65_535  # that cuDNN takes
 _HIDDEN_SIZE = 80  # the largest batch is then one whose lengths the shape analysis still follows
@@ -25,16 +23,7 @@ _GATES = 4 * _HIDDEN_SIZE
 _BYTES_PER_STEP = _BYTES_PER_FLOAT * _GATES
 
 
-def _unless_small(shapes: Shapes, inputs: Iterable[ir.Value], count: int) -> Dim:
-    """The count, or one for an input that is clearly below the target size."""
-    largest = max(inputs, key=lambda value: shapes.nbytes(value) or 0, default=None)
-    if (dims := shapes.dims(largest)) is None or not (elements := product(dims).hint):
-        return dim(count)
-    share = minimum(product(dims) // max(int(_LEAST_SHARE_OF_INPUT * elements), 1), 1)
-    return 1 + (count - 1) * share
-
-
-def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> None:
+def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int, small: SmallInputs) -> None:
     """Reserve `nbytes` on a GPU, where a branch costs memory and a fill next to no time.
 
     The inputs are read through views whose shapes wait for a tensor so large.
@@ -44,7 +33,8 @@ def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> None:
     readers = {v: list(v.uses()) for v in inputs if v.uses() and not v.is_initializer()}
     if not readers:
         return
-    count = builder.dim(_unless_small(shapes, readers, -(-nbytes // _BYTES_PER_FLOAT)))
+    is_large = minimum(small.live_bytes_in(graph) // (small.most_unreserved_bytes + 1), 1)
+    count = builder.dim(1 + is_large * (nbytes // _BYTES_PER_FLOAT))
     held = builder.op("ConstantOfShape", builder.unfoldable(count))
     zero = builder.op("Mul", builder.op("Shape", held), builder.dim(0))
     for value, uses in readers.items():
@@ -57,17 +47,15 @@ def reserve_first(model: ir.Model, shapes: Shapes, nbytes: int) -> None:
     graph.insert_before(graph[0], builder.nodes)
 
 
-def after_reserving(
-    outer: Builder, shapes: Shapes, inputs: Iterable[ir.Value], nbytes: int, true: ir.Value
-) -> ir.Value:
-    """`true`, once a branch has asked for `nbytes` and freed them. Small inputs skip that.
+def reserved(outer: Builder, nbytes: int, condition: ir.Value) -> ir.Value:
+    """A value that exists once a branch has asked for `nbytes` and freed them, or was not taken.
 
     An LSTM asks for the gates of all its steps, and writes those of as many as it is told to run.
     With a `clip`, the CUDA provider leaves it to the CPU, where unwritten pages cost nothing.
     """
     rows = -(-min(nbytes, MOST_RESERVED_BYTES) // _BYTES_PER_STEP)
     batch = -(-rows // _MOST_STEPS)
-    steps = _unless_small(shapes, inputs, -(-rows // batch))
+    steps = -(-rows // batch)
     branch, unused = outer.nested(), outer.nested()
     # A sum with this zero is no constant, which the runtime would make into a weight.
     shape = branch.op("Add", branch.vector([steps, batch, 1]), branch.without_memory_pattern())
@@ -76,9 +64,8 @@ def after_reserving(
     operands = [*zeros, None, branch.constant([1] * batch, np.int32)]
     steps_out, state = branch.ops("LSTM", operands, 2, hidden_size=_HIDDEN_SIZE, clip=1.0)
     steps_out.name = ""
-    is_done = branch.op("Greater", branch.op("Size", state), branch.constant(-1))
-    results = is_done, unused.op("Identity", true)
+    results = branch.op("Size", state), unused.op("Size", condition)
     for value in results:
-        value.dtype = ir.DataType.BOOL
+        value.dtype = ir.DataType.INT64
     then, otherwise = branch.graph([], results[:1]), unused.graph([], results[1:])
-    return outer.op("If", true, then_branch=then, else_branch=otherwise)
+    return outer.op("If", condition, then_branch=then, else_branch=otherwise)

@@ -19,6 +19,8 @@ from onnx_memopt.ops.kinds import is_constant, is_control_flow
 
 FIRST_OPSET = 11
 """Older opsets lack Range, which every loop that is built here needs."""
+FIRST_IR_OF_CONSTANT_INITIALIZERS = 4
+"""Before it, an initializer must be an input as well."""
 
 Size: TypeAlias = Dim | int | ir.Value
 """A length: symbolic, constant, or held in an int64 vector of one element."""
@@ -132,7 +134,7 @@ class Builder:
 
     def weight(self, tensor: ir.TensorProtocol, stem: str | None) -> ir.Value:
         """The tensor as a constant of this builder's own scope. Its bytes are not copied."""
-        if self.model.ir_version < 4:  # there, an initializer must be an input as well
+        if self.model.ir_version < FIRST_IR_OF_CONSTANT_INITIALIZERS:
             return self.op("Constant", value=tensor)
         shape = ir.Shape(tensor.shape.numpy())
         value = ir.val(self.name(stem), tensor.dtype, shape, const_value=tensor)

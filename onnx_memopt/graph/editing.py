@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -25,6 +25,14 @@ def weight_of(value: ir.Value) -> ir.TensorProtocol | None:
         return value.const_value
     tensor: ir.TensorProtocol | None = attribute(producer, "value")
     return tensor if is_constant(producer) else None
+
+
+def stored_weights(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+    """The initializers and Constant nodes of every scope, but for those that a caller may feed."""
+    for each in (graph, *graph.subgraphs()):
+        for value in (*each.initializers.values(), *(n.outputs[0] for n in each if is_constant(n))):
+            if (tensor := weight_of(value)) is not None and not value.is_graph_input():
+                yield value, tensor
 
 
 def is_no_op(node: ir.Node, shapes: Shapes) -> bool:

@@ -14,6 +14,8 @@ class NodeRole(enum.Enum):
     """An If, Loop or Scan with none of the roles below."""
     TILES = "tiles"
     """A Scan whose last input counts the tiles."""
+    SMALL_PATH = "small path"
+    """An If whose second branch holds the original graph, for small inputs."""
     SHRUNK = "shrunk"
     """Its subgraphs hold recurrences that skip finished rows already, or their fallback."""
     FALLBACK = "fallback"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -418,6 +418,24 @@ def unrounded(size: Dim) -> Dim | None:
     if others or not isinstance(atom, Call) or atom.kind is not Kind.FLOAT32:
         return None
     return atom.args[0] * scale + offset
+
+
+def substituted(size: Dim, replace: Callable[[Symbol], Dim]) -> Dim:
+    """The size with another in the place of each symbol."""
+
+    @functools.cache
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return replace(atom)
+        args = tuple(map(of_size, atom.args))
+        numbers = [arg.value for arg in args if arg.value is not None]
+        is_known = len(numbers) == len(args)
+        return dim(_evaluate(atom.kind, numbers)) if is_known else _call(atom.kind, args)
+
+    def of_size(each: Dim) -> Dim:
+        return sum((product(map(of_atom, m)) * scale for m, scale in each.terms.items()), ZERO)
+
+    return of_size(size)
 
 
 def ceil_div(size: Dim, divisor: Dim | int) -> Dim:

@@ -5,18 +5,23 @@ from __future__ import annotations
 import bisect
 import collections
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
 
 from onnx_memopt.errors import ValidationError
 from onnx_memopt.goal import Goal
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.pipeline.compiler import Choose, Compiled, Compiler
 from onnx_memopt.progress import Progress
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss
+from onnx_memopt.search.cost import Cost, Miss
 from onnx_memopt.search.recipe import Recipe
+from onnx_memopt.target.estimate import Wrap
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.bench import Bench
+from onnx_memopt.validate.job import Trial
 from onnx_memopt.validate.reference import Check, Reference
 
 _PROMISED_ERROR = 0.15
@@ -130,6 +135,7 @@ class Checker:
         limit = self._limit if compiled.changed else math.inf
         check = reference.check(model_file, measure=is_new, limit=limit)
         self._bench.discard_model(model_file)
+        check = check if check.problem else self._behind_small_path(compiled) or check
         if check.problem and not compiled.changed:
             raise ValidationError(
                 f"the model differs from itself when it is written and run again: {check.problem}"
@@ -137,6 +143,22 @@ class Checker:
         if not is_new:
             check.measurement = reference.measurement
         return Checked(compiled, check)
+
+    def _behind_small_path(self, compiled: Compiled) -> Check | None:
+        """A failure of the rewrites on those feeds that the small path keeps from them."""
+        recipe, search = compiled.candidate and compiled.candidate.recipe, self._compiler.search
+        trials = [trial for trial in self._reference.outputs if trial != self._reference.target]
+        if not (recipe and recipe.wrap and recipe.wrap.has_small_path and search and trials):
+            return None
+        check = self._compare(search.emit(replace(recipe, wrap=Wrap())), trials)
+        return check if check.problem else None
+
+    def _compare(self, model: ir.Model, trials: Sequence[Trial] | None) -> Check:
+        model = self._compiler.with_interface(model)
+        model_file = self._bench.stage_model(model, self._goal.external_data)
+        check = self._reference.check(model_file, trials, measure=False)
+        self._bench.discard_model(model_file)
+        return check
 
     def _drop_culprit(self, checked: Checked) -> Choose | None:
         """Find the first rewrite after which the failure shows, by bisection, and leave it out."""
@@ -152,13 +174,8 @@ class Checker:
             else:
                 assert search is not None
                 model = search.emit(step)
-            model_file = self._bench.stage_model(
-                compiler.with_interface(model), self._goal.external_data
-            )
             failed = checked.check.failed_trial
-            found = self._reference.check(model_file, [failed] if failed else None, measure=False)
-            self._bench.discard_model(model_file)
-            return found.problem is not None
+            return self._compare(model, [failed] if failed else None).problem is not None
 
         culprit = steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=fails)]
         if isinstance(culprit, Recipe):

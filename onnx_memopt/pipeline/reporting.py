@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnx_memopt.errors import describe_fault
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
-from onnx_memopt.limits import CLEAR_TIME_SHARE, RESOLUTION
+from onnx_memopt.limits import CLEAR_TIME_SHARE, LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.modelio import has_external_data
 from onnx_memopt.passes.flash_attention import describe_flash_attention
 from onnx_memopt.pipeline import trade
@@ -18,7 +18,7 @@ from onnx_memopt.pipeline.compiler import Compiler
 from onnx_memopt.report.remedies import describe_large_output, find_side_outputs
 from onnx_memopt.report.summary import Figures, FrontierRow, FurtherSize, Report
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, cost_of
+from onnx_memopt.search.cost import Cost, cost_of
 from onnx_memopt.search.recipe import Recipe
 from onnx_memopt.search.search import Candidate
 from onnx_memopt.target.remaining import describe_obstacles
@@ -104,7 +104,7 @@ def _with_further(
 
 def _without_recipe(compiler: Compiler, checked: Checked, goal: Goal) -> Candidate:
     analysed = AnalysedModel(working_copy(checked.compiled.model, inlined=True), goal)
-    cost = cost_of(analysed, None, compiler.original)
+    cost = cost_of(analysed, compiler.original)
     return Candidate(Recipe(), cost, analysed.estimate)
 
 
@@ -124,7 +124,8 @@ def _hints(
     """The flags that would lower the peak further."""
     peak_bytes, wrap = candidate.cost.peak_bytes, candidate.recipe.wrap
     mapped = candidate.estimate.stored(external_data=True)
-    saving = peak_bytes - (mapped.wrapped_peak_bytes(wrap) if wrap else mapped.peak_bytes)
+    beside = compiler.original.estimate if wrap and wrap.has_small_path else None
+    saving = peak_bytes - (mapped.wrapped_peak_bytes(wrap, beside) if wrap else mapped.peak_bytes)
     if saving > max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes):
         yield f"--external-data would save about {format_bytes(saving)} more (estimated)"
     if side := find_side_outputs(original.model, candidate.estimate, peak_bytes):

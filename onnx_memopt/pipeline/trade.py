@@ -76,7 +76,11 @@ def other_rows(
         yield checked_row(rejected, row)
     for each in search.alternatives(chosen, _SHOWN_LIMITS):
         if each.recipe.rewrites and each.recipe not in (chosen.recipe, tried and tried.recipe):
-            yield from filter(None, [recipe_row(search, each, flags)])
+            row = recipe_row(search, each, flags)
+            if row and each.estimate.goal.small and row.peak_bytes < chosen.cost.peak_bytes:
+                ratio = search.candidate(each.recipe).cost.small_time_ratio
+                row = replace(row, small_time_ratio=ratio)
+            yield from filter(None, [row])
 
 
 def frontier_rows(
@@ -109,6 +113,8 @@ def remaining(
             return refusal.reason
         if leaner and leaner.time_ratio > chosen.time_ratio:
             return f"less would take {leaner.time_ratio:.2f} times the time"
+        if leaner and (leaner.small_time_ratio or 1) > 1 + RESOLUTION:
+            return f"less would take {leaner.small_time_ratio:.2f} times the time of a small call"
         if leaner and "--budget" in chosen.flags:
             return "the budget is met without a further rewrite"
         if alive.is_tile:

@@ -96,6 +96,8 @@ class FrontierRow:
     """The command-line words that give this row, in place of the run's own goal."""
     is_measured: bool = False
     """Whether both figures are measured, and not estimates."""
+    small_time_ratio: float | None = None
+    """The estimated time of a small call, for a row that is leaner than the one written."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_memopt.analysis.sizes import format_shape
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.report.findings import PARTS, PeakBreakdown
-from onnx_memopt.report.summary import AN_OUTPUT, Report
+from onnx_memopt.report.summary import AN_OUTPUT, FrontierRow, Report
 from onnx_memopt.target.scaling import Fit, GrowthRate
 from onnx_memopt.units import format_bytes
 from onnx_memopt.validate.advice import Advice
@@ -76,11 +77,16 @@ def frontier_table(report: Report) -> TextTable:
             f"{row.time_ratio:.2f}x",
             "measured" if row.is_measured else "estimated",
             " ".join(row.flags) or "(default flags)",
-            "<- written" if index == report.chosen_row else "",
+            "<- written" if index == report.chosen_row else _small_calls(row),
         ]
         for index, row in enumerate(report.frontier)
     ]
     return TextTable("What time buys", ["Peak", "Time", "", "Flags", ""], rows, numbers=[0, 1])
+
+
+def _small_calls(row: FrontierRow) -> str:
+    ratio = row.small_time_ratio or 1
+    return f"small calls {ratio:.2f}x" if ratio > 1 + RESOLUTION else ""
 
 
 def remaining_table(report: Report) -> TextTable:

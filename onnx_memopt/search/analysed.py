@@ -53,10 +53,12 @@ class AnalysedModel:
         return found
 
     @cached_property
-    def small(self) -> Estimate | None:
-        """The estimate at the size of a small call, if there is one."""
+    def small(self) -> Estimate:
+        """The estimate at the size of a small call."""
         sizes = self.goal.small
-        return estimate_peak(self.model, replace(self.goal, sizes=sizes)) if sizes else None
+        return (
+            estimate_peak(self.model, replace(self.goal, sizes=sizes)) if sizes else self.estimate
+        )
 
     @property
     def estimates(self) -> list[Estimate]:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnx_memopt.goal import Goal
+from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, DEFAULT_TIME_EXPONENT, Goal, Sizes
 from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.search.small_path import SmallPath
 from onnx_memopt.target.estimate import Estimate, Wrap
-from onnx_memopt.units import MIB
-
-LEAST_GAIN_BYTES = 4 * MIB
-"""What control flow must save. It is the most by which the estimate misses on a tiny model."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class Cost:
     time_ratios: tuple[float, ...] = (1.0,)
     """Shares of the original's time: at the target size, and then at each further one."""
     small_time_ratio: float = 1.0
+    """The same for a small call. The search prices it only where it could decide the pick."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Objective:
     def rank(self, cost: Cost) -> tuple[float, ...]:
         """Lower is better. The limit on time comes first, and then the budget or the trade."""
         goal, cost = self.goal, self.miss.corrected(cost) if self.miss else cost
-        excess, time = (
-            max(max(cost.time_ratios) - goal.max_slowdown, 0),
-            math.prod(cost.time_ratios),
-        )
+        excess = max(max(cost.time_ratios) - goal.max_slowdown, 0)
+        # However slow small calls get, they do not cost the user a model that fits.
+        small = min(max(cost.small_time_ratio / (1 + RESOLUTION), 1), DEFAULT_MAX_SLOWDOWN)
+        time = math.prod(cost.time_ratios)
         if goal.budget_bytes is not None:
-            return excess, max(cost.peak_bytes, goal.budget_bytes), time
-        return excess, cost.peak_bytes * time**goal.time_exponent
+            return excess, max(cost.peak_bytes, goal.budget_bytes), time * small
+        return excess, cost.peak_bytes * time**goal.time_exponent * small**DEFAULT_TIME_EXPONENT
 
     def is_met(self, cost: Cost) -> bool:
         """Whether the cost is within the limit and the budget."""
@@ -74,17 +74,32 @@ class Objective:
         return not excess and peak_bytes <= (self.goal.budget_bytes or math.inf)
 
 
-def cost_of(analysed: AnalysedModel, wrap: Wrap | None, original: AnalysedModel) -> Cost:
-    """The one cost function: of a rewritten model, in a wrap or not."""
+def cost_of(
+    analysed: AnalysedModel,
+    original: AnalysedModel,
+    wrap: Wrap | None = None,
+    path: SmallPath | None = None,
+    *,
+    prices_small: bool = True,
+) -> Cost:
+    """The one cost function: of a rewritten model, in a wrap or not. `path` is for the wrap."""
+    estimate, goal = analysed.estimate, analysed.goal
+    path = path if wrap and wrap.has_small_path else None
+    small = path.small_inputs(estimate, wrap) if path and wrap else None
 
-    def ratio(now: Estimate | None, was: Estimate | None) -> float:
-        if not (now and was and was.seconds):
-            return 1.0
-        return (now.wrapped_seconds if wrap else now.seconds) / was.seconds
+    def ratio(sizes: Sizes, at: Callable[[AnalysedModel], Estimate]) -> float:
+        now = at(path.original if path and small and small.includes(sizes) else analysed)
+        was = at(original).seconds
+        return (now.wrapped_seconds if wrap else now.seconds) / was if was else 1.0
 
-    estimate = analysed.estimate
+    beside = path.original.estimate if path else None
+    all_sizes = enumerate((goal.sizes, *goal.also_at))
     return Cost(
-        estimate.wrapped_peak_bytes(wrap) if wrap else estimate.peak_bytes,
-        tuple(map(ratio, analysed.estimates, original.estimates)),
-        ratio(analysed.small, original.small),
+        estimate.wrapped_peak_bytes(wrap, beside) if wrap else estimate.peak_bytes,
+        tuple(ratio(sizes, functools.partial(_estimate, index)) for index, sizes in all_sizes),
+        ratio(goal.small, operator.attrgetter("small")) if goal.small and prices_small else 1.0,
     )
+
+
+def _estimate(index: int, analysed: AnalysedModel) -> Estimate:
+    return analysed.estimates[index] if index else analysed.estimate

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import written_out
+from onnx_memopt.emit.folding import fold_weights_in
 from onnx_memopt.emit.portability import make_portable, needs_portability
 from onnx_memopt.emit.wrap import apply_wrap, can_wrap
 from onnx_memopt.errors import InputError
@@ -21,6 +21,7 @@ from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.offers import Option, Proposer
 from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
 from onnx_memopt.search.rounds import Round, Selection
+from onnx_memopt.search.small_path import SmallPath
 from onnx_memopt.target.estimate import Wrap
 from onnx_memopt.units import format_bytes
 
@@ -34,14 +35,18 @@ class Recipes:
     def __init__(self, start: AnalysedModel, proposers: Sequence[Proposer], watch: Watch) -> None:
         self._proposers, self._watch = {each.name: each for each in proposers}, watch
         self._wrapper = next((each.name for each in proposers if each.offers_wrap), None)
+        self.small_path = SmallPath(start, is_wanted=self._wrapper is not None)
         self.rounds: list[Round] = []
         self.selections: list[Selection] = []
         self._built: dict[Recipe, tuple[Recipe, AnalysedModel]] = {}
         self._options: dict[tuple[AnalysedModel, str], Sequence[Option]] = {}
+        self._wraps: dict[AnalysedModel, list[Wrap]] = {}
         self.add_round(start, Recipe())
 
     def add_round(self, analysed: AnalysedModel, base: Recipe) -> Round:
-        self.rounds.append(added := Round(len(self.rounds), analysed, base))
+        self.rounds.append(
+            added := Round(len(self.rounds), analysed, base, self.small_path.covered)
+        )
         bare = Recipe(added.number, rewrites=base.rewrites)
         self._built[bare] = bare, analysed
         if not base.offers:
@@ -59,7 +64,9 @@ class Recipes:
         text = "no memory pattern on the second run"
         if nbytes := recipe.wrap.reserved_bytes:
             text += f", and one region of {format_bytes(2 * (nbytes - 1))} for the arena"
-        if analysed.estimate.wrapped_seconds > analysed.estimate.seconds:
+        if recipe.wrap.has_small_path:
+            text += "; small inputs run the original graph"
+        elif analysed.estimate.wrapped_seconds > analysed.estimate.seconds:
             text += "; loops now pack their matrices on each call, which tiny inputs feel"
         rewrites = (*found.rewrites, Rewrite(self._wrapper, text))
         return replace(found, wrap=recipe.wrap, rewrites=rewrites), analysed
@@ -92,8 +99,15 @@ class Recipes:
         return self._options[analysed, pass_name]
 
     def wraps(self, analysed: AnalysedModel) -> list[Wrap]:
-        is_possible = self._wrapper and can_wrap(analysed.model, analysed.shapes)
-        return analysed.estimate.wraps() if is_possible else []
+        """From the least to the most reserved, and then the same with a small path."""
+        if not (self._wrapper and can_wrap(analysed.model, analysed.shapes)):
+            return []
+        if analysed not in self._wraps:
+            found = analysed.estimate.wraps()
+            if self.small_path.suits(analysed):
+                found += [replace(each, has_small_path=True) for each in found]
+            self._wraps[analysed] = found
+        return self._wraps[analysed]
 
     def emit(self, recipe: Recipe) -> ir.Model:
         """The model that the recipe stands for, as the file will hold it."""
@@ -103,7 +117,9 @@ class Recipes:
         model = written_out(model, goal)
         if recipe.wrap and self._wrapper:
             with self._watch(self._wrapper):
-                apply_wrap(model, infer_shapes(model, goal.sizes), goal, recipe.wrap)
+                small = self.small_path.small_inputs(analysed.estimate, recipe.wrap)
+                apply_wrap(model, goal, recipe.wrap, small, self.small_path.original.model)
+        fold_weights_in(model, external_data=goal.external_data)
         if needs_portability(analysed.model, analysed.shapes):
             make_portable(model, goal.sizes)
         return model

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
 from onnx_memopt.limits import LAYER_NODES, RESOLUTION
@@ -35,9 +36,11 @@ class Selection:
 class Round:
     """The steps of a body stand before the step of the node that holds it."""
 
-    def __init__(self, number: int, analysed: AnalysedModel, base: Recipe) -> None:
-        """`base` is the built recipe that gave the model."""
-        self.number, self.analysed, self.base = number, analysed, base
+    def __init__(
+        self, number: int, analysed: AnalysedModel, base: Recipe, covered: Sequence[Sizes]
+    ) -> None:
+        """`base` is the built recipe that gave the model. `covered` sizes need run no offer."""
+        self.number, self.analysed, self.base, self._covered = number, analysed, base, covered
         self._step_bytes: list[int] = []
         self._outputs: list[tuple[int, int]] = []
         self._offers: list[Offer] = []
@@ -91,7 +94,8 @@ class Round:
 
     def _site(self, timeline: Timeline, floor_bytes: int) -> Site:
         each = self.analysed
-        return Site(each.model, each.goal, each.shapes, timeline, floor_bytes, each.further)
+        further = [one for one in each.further if one.estimate.goal.sizes not in self._covered]
+        return Site(each.model, each.goal, each.shapes, timeline, floor_bytes, further)
 
     def _add_scope(
         self, proposers: Proposers, timeline: Timeline, floor_bytes: int, held_bytes: int, runs: int

@@ -19,14 +19,14 @@ import onnx_ir as ir
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.editing import working_copy
 from onnx_memopt.graph.undo import undone_afterwards
-from onnx_memopt.limits import CLEAR_FACTOR, CLEAR_TIME_SHARE, RESOLUTION
+from onnx_memopt.limits import CLEAR_FACTOR, CLEAR_TIME_SHARE, LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES, Cost, Miss, Objective, cost_of
+from onnx_memopt.search.cost import Cost, Miss, Objective, cost_of
 from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
 from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
 from onnx_memopt.search.recipes import Recipes, Watch
 from onnx_memopt.search.rounds import Round, Selection
-from onnx_memopt.target.estimate import Estimate
+from onnx_memopt.target.estimate import Estimate, Wrap
 
 _EFFORT_NODES, _MOST_TRIES = 6000, 8
 """Selections are built until so many nodes are analysed, which takes about three seconds."""
@@ -150,7 +150,7 @@ class Search:
             plain = (each for each in self._candidates.values() if not each.recipe.round)
             best = _best([each for each in plain if not each.recipe.offers], objective)
             if objective.is_met(best.cost):
-                return best
+                return self.candidate(best.recipe)
         self._explore(objective, self._tries, ())
         for each in self._proposers:
             self._try_options(self._best(objective), each.name)
@@ -161,7 +161,17 @@ class Search:
             if lean.recipe.choices:
                 self._tried = {each: lean.cost for each in self._tried if each.recipe == selected}
                 self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
-        return self._best(objective)
+        return self._best_with_small_calls(objective)
+
+    def _best_with_small_calls(self, objective: Objective) -> Candidate:
+        """Their time can only worsen a rank, so few candidates need it worked out."""
+        ranked = sorted(self._worthwhile(objective), key=lambda each: objective.rank(each.cost))
+        priced: list[Candidate] = []
+        for each in ranked:
+            if any(objective.rank(one.cost) <= objective.rank(each.cost) for one in priced):
+                break
+            priced.append(self.candidate(each.recipe))
+        return _best(priced, objective)
 
     def _explore(self, objective: Objective, tries: int, choices: tuple[Choice, ...]) -> None:
         # Once the effort is spent, only a great promise or a missed goal is worth another try.
@@ -170,15 +180,17 @@ class Search:
                 break
 
     def _best(self, objective: Objective) -> Candidate:
-        most_bytes = self.candidate(Recipe()).cost.peak_bytes - LEAST_GAIN_BYTES
-        worthwhile = (
+        return _best(self._worthwhile(objective), objective)
+
+    def _worthwhile(self, objective: Objective) -> list[Candidate]:
+        most_bytes = self._priced(Recipe()).cost.peak_bytes - LEAST_GAIN_BYTES
+        return [
             each
             for each in self._candidates.values()
             if objective.goal.budget_bytes
             or not each.recipe.offers
             or each.cost.peak_bytes <= most_bytes
-        )
-        return _best(list(worthwhile), objective)
+        ]
 
     def _try_likeliest(
         self, objective: Objective, share: float, choices: tuple[Choice, ...]
@@ -224,8 +236,7 @@ class Search:
     def _try(
         self, selection: Selection, objective: Objective, choices: tuple[Choice, ...] = ()
     ) -> None:
-        found = self._wrapped(replace(selection.recipe, choices=choices))
-        self._candidates.update((each.recipe, each) for each in found)
+        found = self._add(self._wrapped(replace(selection.recipe, choices=choices)))
         self._tried[selection] = _best(found, objective).cost
 
     def _try_options(self, best: Candidate, pass_name: str) -> None:
@@ -243,27 +254,40 @@ class Search:
             now = found[-1].cost
             is_faster = now.time_ratios[0] < (1 - RESOLUTION) * was.cost.time_ratios[0]
             if is_faster or was.cost.peak_bytes - now.peak_bytes > least_bytes:
-                self._candidates.update((each.recipe, each) for each in found)
+                self._add(found)
+
+    def _add(self, wrapped: Sequence[Candidate]) -> list[Candidate]:
+        """Make these candidates, and the leanest of them with a small path too."""
+        recipe = wrapped[-1].recipe
+        wrap = replace(recipe.wrap or Wrap(), has_small_path=True)
+        found = list(wrapped)
+        if wrap in self.recipes.wraps(self.recipes.built(recipe)[1]):
+            found.append(self._priced(replace(recipe, wrap=wrap)))
+        self._candidates.update((each.recipe, each) for each in found)
+        return found
 
     def _wrapped(self, recipe: Recipe) -> list[Candidate]:
         """The recipe without a wrap, and then in each that lowers its peak further."""
-        found = [self.candidate(replace(recipe, wrap=None))]
+        found = [self._priced(replace(recipe, wrap=None))]
         estimate = found[0].estimate
         floor_bytes = estimate.weight_bytes + estimate.activation_bytes + estimate.scratch_bytes
         for wrap in self.recipes.wraps(self.recipes.built(recipe)[1]):
             peak_bytes = found[-1].cost.peak_bytes
             most_bytes = peak_bytes - max(LEAST_GAIN_BYTES, RESOLUTION * peak_bytes)
-            if most_bytes < floor_bytes:
+            if most_bytes < floor_bytes or wrap.has_small_path:
                 break
-            wrapped = self.candidate(replace(recipe, wrap=wrap))
+            wrapped = self._priced(replace(recipe, wrap=wrap))
             found += [wrapped] * (wrapped.cost.peak_bytes <= most_bytes)
         return found
 
-    def candidate(self, recipe: Recipe) -> Candidate:
-        if recipe in self._candidates:
-            return self._candidates[recipe]
+    def _priced(self, recipe: Recipe) -> Candidate:
+        """The candidate, as if it cost a small call nothing."""
+        return self._candidates.get(recipe) or self.candidate(recipe, prices_small=False)
+
+    def candidate(self, recipe: Recipe, *, prices_small: bool = True) -> Candidate:
         recipe, analysed = self.recipes.built(recipe)
-        cost = cost_of(analysed, recipe.wrap, self._original)
+        path = self.recipes.small_path
+        cost = cost_of(analysed, self._original, recipe.wrap, path, prices_small=prices_small)
         return Candidate(recipe, cost, analysed.estimate)
 
     def alternatives(self, chosen: Candidate, limits: Sequence[float]) -> Iterator[Candidate]:

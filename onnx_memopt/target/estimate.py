@@ -19,7 +19,7 @@ from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 from onnx_memopt.target.control import busy_trip_count, is_flat, written_nodes
-from onnx_memopt.target.loading import Loading, estimate_loading
+from onnx_memopt.target.loading import Loaded, Loading, estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
 from onnx_memopt.target.program import FURTHEST_PACKING, Program, lower
@@ -33,6 +33,8 @@ class Wrap:
 
     reserved_bytes: int = 0
     """Taken and freed as a run begins, so that large and small tensors share one region."""
+    has_small_path: bool = False
+    """Whether small inputs take the other branch, which then holds the original graph."""
 
 
 def estimate_peak(model: ir.Model, goal: Goal, shapes: Shapes | None = None) -> Estimate:
@@ -52,13 +54,13 @@ class Estimate:
         self.unsized = tuple(self.lowered.unsized)
         """Tensors that are left out because only a run can tell their size."""
         self.output_bytes = sum(tensor.nbytes for tensor in self.program.outputs)
+        self._wrapped_held_bytes: dict[int, int] = {}
 
     def stored(self, *, external_data: bool) -> Estimate:
         """The estimate of the same model, saved with its weights beside it or not."""
         other = copy.copy(self)
         other.goal = replace(self.goal, external_data=external_data)
-        for name in ("_loading", "_wrapped_loading"):
-            vars(other).pop(name, None)
+        vars(other).pop("_loading", None)
         return other
 
     @property
@@ -132,9 +134,17 @@ class Estimate:
         requests = (0, region_bytes // 2 + 1, region_bytes + 1)
         return [Wrap(nbytes) for nbytes in requests if nbytes <= MOST_RESERVED_BYTES]
 
-    def wrapped_peak_bytes(self, wrap: Wrap) -> int:
-        loading = self._wrapped_loading
-        held = self._replayed(replace(self.program, has_pattern=False), wrap.reserved_bytes)[-1]
+    def wrapped_held_bytes(self, wrap: Wrap) -> int:
+        """What the arena holds for one caller."""
+        if (nbytes := wrap.reserved_bytes) not in self._wrapped_held_bytes:
+            program = replace(self.program, has_pattern=False)
+            self._wrapped_held_bytes[nbytes] = self._replayed(program, nbytes)[-1]
+        return self._wrapped_held_bytes[nbytes]
+
+    def wrapped_peak_bytes(self, wrap: Wrap, small_path: Estimate | None = None) -> int:
+        graphs = [Loaded(e.model, e.lowered, e.shapes) for e in filter(None, [self, small_path])]
+        loading = estimate_loading(graphs, self.goal, is_wrapped=True)
+        held = self.wrapped_held_bytes(wrap)
         running = (
             self._running_bytes + self._prices.bytes_per_subgraph + self.goal.concurrency * held
         )
@@ -146,12 +156,7 @@ class Estimate:
 
     @cached_property
     def _loading(self) -> Loading:
-        return estimate_loading(self.model, self.lowered, self.shapes, self.goal)
-
-    @cached_property
-    def _wrapped_loading(self) -> Loading:
-        model, goal = self.model, self.goal
-        return estimate_loading(model, self.lowered, self.shapes, goal, is_wrapped=True)
+        return estimate_loading([Loaded(self.model, self.lowered, self.shapes)], self.goal)
 
     @cached_property
     def _running_bytes(self) -> int:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.editing import weight_of
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.control import written_nodes
 from onnx_memopt.target.fusion import Operation
-from onnx_memopt.target.packing import needs_local_filters, packs
+from onnx_memopt.target.packing import (
+    can_fold_in,
+    foldable_weights,
+    is_mapped,
+    needs_local_filters,
+    needs_local_quantised,
+    packs,
+)
 from onnx_memopt.target.program import FURTHEST_PACKING, Lowered, stays_narrow, widening
 from onnx_memopt.units import KIB, MIB
 
@@ -22,7 +31,7 @@ _RUNTIME_BYTES = 10 * MIB
 NODE_BYTES = 3 * KIB
 _LARGEST_HEAP_BYTES = 32 * MIB
 """Larger blocks are mapped by `malloc` one by one, and go back to the system when freed."""
-_STRANDED_SHARE = 0.7
+STRANDED_SHARE = 0.7
 """Of the smaller blocks that loading frees, about this much stays in the heap.
 
 Where neighbours are freed too, the holes merge, and half as much stays.
@@ -40,6 +49,14 @@ class Loading:
     peak_bytes: int
 
 
+class Loaded(NamedTuple):
+    """A graph that the file will hold."""
+
+    model: ir.Model
+    lowered: Lowered
+    shapes: Shapes
+
+
 @dataclass
 class _LoadedWeight:
     nbytes: int
@@ -54,6 +71,8 @@ class _LoadedWeight:
     is_reordered: bool = False
     is_folded_from: bool = False
     is_widened: bool = False
+    is_folded_in: bool = False
+    """Stored in the main graph, from where loading copies it into the body that it belongs to."""
 
     @property
     def copied_bytes(self) -> int:
@@ -69,40 +88,66 @@ class _LoadedWeight:
         return self.nbytes if self.read_bytes else 0
 
 
-def estimate_loading(
-    model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal, *, is_wrapped: bool = False
-) -> Loading:
-    """With `is_wrapped`, as if the nodes and their filters lay in one more branch.
+def estimate_loading(graphs: Sequence[Loaded], goal: Goal, *, is_wrapped: bool = False) -> Loading:
+    """With `is_wrapped`, as if each graph lay in a branch, and they shared the weights outside.
 
     With `goal.map_weights`, pages of the mapped file are not counted.
     """
-    weights = _stored_weights(model.graph, shapes, goal, 0)
-    if is_wrapped:  # What is folded moves in too, by the depth of its node.
-        filters = {v for v, op in lowered.weight_reads if needs_local_filters(op.node, shapes)}
-        for value, weight in weights.items():
-            weight.depth += weight.depth > 0 or value in filters
-        lowered = replace(lowered, depths={node: d + 1 for node, d in lowered.depths.items()})
-    embedded = [weight for weight in weights.values() if not weight.is_mapped]
-    stored = sum(weight.nbytes for weight in embedded)
-    # A body stays in its node as it was parsed, weights and all.
-    nested = sum(weight.nbytes * weight.depth for weight in embedded)
-    folding = _load(weights, lowered, shapes, goal.device)
+    weights: dict[Hashable, _LoadedWeight] = {}
+    stored = nested = holes = folding = parsing = 0
+    for index, (model, lowered, shapes) in enumerate(graphs):
+        own = _stored_weights(model.graph, shapes, goal, 0)
+        movable = set(foldable_weights(model.graph))
+        if is_wrapped:  # What is folded moves in too, by the depth of its node.
+            local = local_weights(lowered, shapes)
+            for value, weight in own.items():
+                weight.depth += weight.depth > 0 or value in local
+            movable.update(v for v in local if (t := weight_of(v)) is not None and can_fold_in(t))
+            lowered = replace(lowered, depths={node: d + 1 for node, d in lowered.depths.items()})
+        keys = {value: id(weight_of(value) or value) for value in own}
+        for value, weight in own.items():
+            weight.is_folded_in = value in movable and (len(graphs) > 1 or not weight.is_mapped)
+            weight.is_mapped &= not weight.is_folded_in
+            folding += weight.nbytes * weight.is_folded_in
+            if not weight.is_mapped and (weight.depth or keys[value] not in weights):
+                stored, parsing = stored + weight.nbytes, max(parsing, weight.nbytes)
+                # A body stays in its node as it was parsed, weights and all. Each level is copied
+                # once more on its way there, which leaves holes for what comes later.
+                copied = weight.nbytes * weight.depth * (not weight.is_folded_in)
+                nested += copied
+                holes += copied * (weight.nbytes <= _LARGEST_HEAP_BYTES)
+        folding += _load(own, lowered, shapes, goal.device)
+        for value, weight in own.items():
+            key = keys[value] if value in keys and not weight.depth else (index, value)
+            if (twin := weights.setdefault(key, weight)) is not weight:
+                twin.read_bytes = max(twin.read_bytes, weight.read_bytes)
+                twin.packings |= weight.packings
+                twin.is_packed_by_body |= weight.is_packed_by_body
     counted = [w for w in weights.values() if not (w.is_mapped and goal.map_weights)]
     resident = sum(w.copied_bytes for w in weights.values()) + sum(w.kept_bytes for w in counted)
     if goal.device != "cpu":
         return Loading(resident, 0, resident)
 
-    own = _RUNTIME_BYTES + NODE_BYTES * sum(1 for _ in written_nodes(model.graph, shapes)) + nested
-    # Each level is copied once more on its way there, which leaves holes for what comes later.
-    holes = sum(w.nbytes * w.depth for w in embedded if w.nbytes <= _LARGEST_HEAP_BYTES)
-    other = own + max(_stranded_bytes(weights.values()), holes)
+    nodes = sum(1 for each in graphs for _ in written_nodes(each.model.graph, each.shapes))
+    graph_bytes = _RUNTIME_BYTES + NODE_BYTES * nodes + nested
+    other = graph_bytes + max(_stranded_bytes(weights.values()), holes)
     untouched = sum(min(w.read_bytes, w.nbytes) for w in counted if w.is_mapped)
-    parsing = max((weight.nbytes for weight in embedded), default=0)
     peak = max(
-        own + stored + max(parsing, folding),
+        graph_bytes + stored + max(parsing, folding),
         other + resident - untouched + _passing_bytes(counted),
     )
     return Loading(resident, other, peak)
+
+
+def local_weights(lowered: Lowered, shapes: Shapes) -> set[ir.Value]:
+    """The constants that must go wherever their readers do."""
+    return {
+        value
+        for value, operation in lowered.weight_reads
+        for node in (operation.node, *operation.fused)
+        if value in node.inputs
+        if needs_local_filters(node, shapes) or needs_local_quantised(node)
+    }
 
 
 def copied_weights(model: ir.Model, lowered: Lowered, shapes: Shapes, goal: Goal) -> list[ir.Value]:
@@ -131,12 +176,13 @@ def _stranded_bytes(weights: Iterable[_LoadedWeight]) -> int:
         is_hole = not weight.is_mapped and not weight.read_bytes
         if weight.nbytes > _LARGEST_HEAP_BYTES:
             continue
+        total += weight.nbytes * STRANDED_SHARE * weight.is_folded_in
         if weight.is_reordered:  # The reordering goes through a copy, and frees both at the end.
-            total += weight.nbytes * _STRANDED_SHARE * (1 + is_hole)
+            total += weight.nbytes * STRANDED_SHARE * (1 + is_hole)
         elif is_hole and weight.is_packed_by_body:
             total += weight.nbytes
         elif is_hole:
-            total += weight.nbytes * _STRANDED_SHARE / (2 if follows_hole else 1)
+            total += weight.nbytes * STRANDED_SHARE / (2 if follows_hole else 1)
         follows_hole = is_hole
     return int(total)
 
@@ -158,8 +204,8 @@ def _stored_weights(
     weights = {}
     for value in graph.initializers.values():
         if (tensor := value.const_value) is not None:
-            is_mapped = goal.external_data or isinstance(tensor, ir.ExternalTensor)
-            weights[value] = _LoadedWeight(shapes.nbytes(value) or 0, is_mapped, depth)
+            mapped = is_mapped(tensor, goal.external_data)
+            weights[value] = _LoadedWeight(shapes.nbytes(value) or 0, mapped, depth)
     for node in graph:
         if node.op_type == "Constant":
             weights[node.outputs[0]] = _LoadedWeight(

@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 import onnxruntime as ort
 
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.ops.kinds import CONTROL_FLOW, CONVOLUTIONS, PACKED_PRODUCTS
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 from onnx_memopt.validate.job import Measurement, Settings
 
 

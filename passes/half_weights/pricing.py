@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnx_memopt.goal import DEFAULT_TIME_EXPONENT
-from onnx_memopt.limits import RESOLUTION
+from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.ops.cost import WorkKind, node_matrices
 from onnx_memopt.ops.kinds import is_shape
 from onnx_memopt.passes.half_weights.readers import Reader, Readers
 from onnx_memopt.passes.half_weights.widening import HalfWeight, Widening, slice_count
 from onnx_memopt.search.analysed import AnalysedModel
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 from onnx_memopt.target.control import busy_trip_count
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.prices import PRICES

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.graph.editing import declare_shape, remove_unused
 from onnx_memopt.graph.roles import NodeRole, set_role
+from onnx_memopt.limits import LEAST_GAIN_BYTES
 from onnx_memopt.ops.dims import ZERO, Dim, maximum, minimum
 from onnx_memopt.ops.families.recurrent import LENGTHS_INPUT
 from onnx_memopt.ops.nodes import is_used
@@ -22,7 +23,6 @@ from onnx_memopt.passes.shrink_memory.rank_table import (
 from onnx_memopt.passes.shrink_memory.replica import Replica, move_axis
 from onnx_memopt.passes.shrink_memory.routes import Indices, Pick, Route, rows_at
 from onnx_memopt.passes.shrink_memory.trace import FEWEST_ROWS_OF_A_PRODUCT, has_lengths
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 
 _INT64 = ir.DataType.INT64
 _FULL_SPEED_ROWS = 128

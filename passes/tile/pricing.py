@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_memopt.emit.flat import MOST_TILES, can_write_out
-from onnx_memopt.emit.local_weights import COPIES_OF_EMBEDDED_FILTERS
 from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.passes.tile.joins import joins_in_one_copy
@@ -22,7 +21,7 @@ from onnx_memopt.passes.tile.shared import Family
 from onnx_memopt.search.offers import Site
 from onnx_memopt.solvers.planner import undominated
 from onnx_memopt.target.control import written_nodes
-from onnx_memopt.target.loading import NODE_BYTES
+from onnx_memopt.target.loading import NODE_BYTES, STRANDED_SHARE
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Buffer
 from onnx_memopt.target.work import Work, copying, shuffling
@@ -140,7 +139,7 @@ class Pricer:
             for work in self._ladders.works[node]
             if work.is_blocked
         )
-        copies = 0 if self._goal.external_data else int(COPIES_OF_EMBEDDED_FILTERS * nbytes)
+        copies = 0 if self._goal.external_data else int(STRANDED_SHARE * nbytes)
         return [(nbytes > 0, copies), *[(False, 0)] * (copies > self._floor_bytes)]
 
     def _memory(self, region: Region, growth: Growth) -> tuple[int, int, int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_memopt.limits import LEAST_GAIN_BYTES
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.passes.weights.savings import is_packed
-from onnx_memopt.search.cost import LEAST_GAIN_BYTES
 
 _LEAST_PACKED_SHARE = 1 / 3
 

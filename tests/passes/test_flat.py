@@ -8,7 +8,7 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.reserving import reserve_first
 from onnx_memopt.goal import Sizes
 from onnx_memopt.units import MIB
-from tests.helpers import assert_same_outputs, parse, signal
+from tests.helpers import assert_same_outputs, parse, signal, small_inputs
 from tests.profiling import profile
 
 UNCHECKED = {"verify": False, "measure": False}
@@ -47,7 +47,8 @@ def test_tiles_for_a_gpu_are_written_out_and_read_no_size_from_it():
 @pytest.mark.parametrize(("rows", "least_bytes"), [(4099, 64 * MIB), (33, 0)])
 def test_a_reservation_without_a_branch_runs_first_unless_the_input_is_small(rows, least_bytes):
     model = widening()
-    reserve_first(model, infer_shapes(model, Sizes({"x": (4099, 8)})), 32 * MIB + 4)
+    shapes = infer_shapes(model, Sizes({"x": (4099, 8)}))
+    reserve_first(model, shapes, 32 * MIB + 4, small_inputs(model, shapes))
     first = next(k for k in profile(model, {"x": signal(rows, 8)}) if k.op_type == "MatMul")
     assert least_bytes <= first.bytes_held < least_bytes + 4 * MIB
     assert_same_outputs(widening(), model, FEEDS)

@@ -16,7 +16,7 @@ from onnx_memopt.passes import NoPatternPass
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import GIB, MIB
-from tests.helpers import assert_same_outputs, parse, run, session, signal
+from tests.helpers import assert_same_outputs, parse, run, session, signal, small_inputs
 from tests.profiling import profile
 
 TEXT = """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] x, float[8, 1024] up, int64[2] shape) {
@@ -94,7 +94,8 @@ def growing(reserved_bytes):
     weights = {f"w{i}": shape for i, shape in enumerate(itertools.pairwise(WIDTHS), 1)}
     model = parse(GROWING, weights)
     shapes = infer_shapes(model, Sizes({"x": (ROWS, 256)}))
-    assert wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
+    small = small_inputs(model, shapes)
+    assert wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes, small=small)
     return model
 
 
@@ -121,7 +122,7 @@ def test_the_reservation_is_within_every_providers_limits_and_is_not_written(nby
 def test_a_small_input_reserves_nothing(rows):
     feed = {"x": signal(rows, 256)}
     kernels = profile(growing(RESERVED_BYTES), feed)
-    assert next(each.bytes_held for each in kernels if each.op_type == "LSTM") < 2 * MIB
+    assert {"MatMul", "LSTM"} & {each.op_type for each in kernels} == {"MatMul"}
     assert_same_outputs(growing(0), growing(RESERVED_BYTES), [feed])
 
 

@@ -1,0 +1,103 @@
+"""The small path: the original graph beside the loops, for inputs that need no tiles."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnx_memopt.analysis.sizes import step_dims
+from onnx_memopt.emit.wrap import can_wrap, result_places
+from onnx_memopt.goal import Sizes
+from onnx_memopt.graph.builder import FIRST_IR_OF_CONSTANT_INITIALIZERS
+from onnx_memopt.graph.editing import stored_weights
+from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
+from onnx_memopt.ops.dims import Dim
+from onnx_memopt.search.analysed import AnalysedModel
+from onnx_memopt.target.estimate import Estimate, Wrap
+from onnx_memopt.target.loading import local_weights
+from onnx_memopt.target.small_inputs import (
+    SHARE_OF_PEAK,
+    SmallInputs,
+    bytes_at,
+    live_bytes_formula,
+)
+from onnx_memopt.units import PAGE_BYTES
+
+
+class SmallPath:
+    """What one model is worth as the small path of its own rewrites."""
+
+    def __init__(self, original: AnalysedModel, *, is_wanted: bool) -> None:
+        self.original, self._goal, self._is_wanted = original, original.goal, is_wanted
+
+    def small_inputs(self, rewritten: Estimate, wrap: Wrap) -> SmallInputs:
+        """Those for which the original needs no more than the rewrite does at the target size."""
+        formula, original = self._live_bytes, self.original.estimate
+        live_bytes = rewritten.activation_bytes + rewritten.scratch_bytes
+        unreserved = min(live_bytes, int(SHARE_OF_PEAK * (_floor_bytes(rewritten) + live_bytes)))
+        limits = [unreserved, *(bytes_at(formula, sizes) for sizes in self.covered)]
+        if wrap.has_small_path and wrap.reserved_bytes:
+            was = max(original.wrapped_held_bytes(original.wraps()[-1]), 1)
+            limits.append((formula.hint or 0) * rewritten.wrapped_held_bytes(wrap) // was)
+        below_target = (formula.hint or 0) - 1
+        return SmallInputs(formula, min(max(limits), below_target), min(unreserved, below_target))
+
+    @cached_property
+    def covered(self) -> list[Sizes]:
+        """The priced sizes that are small beside any rewrite."""
+        goal, estimate = self._goal, self.original.estimate
+        sizes = [*goal.also_at, *filter(None, [goal.small])]
+        if not (sizes and self._is_possible):
+            return []
+        most_bytes = SHARE_OF_PEAK * (_floor_bytes(estimate) + estimate.output_bytes)
+        most_bytes = min(most_bytes, (self._live_bytes.hint or 0) - 1)
+        return [each for each in sizes if bytes_at(self._live_bytes, each) <= most_bytes]
+
+    def suits(self, rewritten: AnalysedModel) -> bool:
+        """Whether a priced size would take it, with next to no weight held twice for that."""
+        goal, graph = self._goal, rewritten.model.graph
+        sizes = [*goal.also_at, *filter(None, [goal.small])]
+        if not (sizes and self._is_possible) or rewritten is self.original:
+            return False
+        estimate, held = rewritten.estimate, {id(tensor) for _, tensor in stored_weights(graph)}
+        twice = {id(t): t.nbytes for v, t in self._weights if id(t) not in held or v in self._local}
+        peak_bytes = _floor_bytes(estimate) + estimate.activation_bytes
+        return (
+            result_places(graph) == result_places(self.original.model.graph)
+            and sum(twice.values()) <= LEAST_GAIN_BYTES + RESOLUTION * peak_bytes
+            and any(map(self.small_inputs(estimate, Wrap()).includes, sizes))
+        )
+
+    @cached_property
+    def _is_possible(self) -> bool:
+        """A GPU pays for each branch, and a decoder's step has ways around its loops instead."""
+        goal, model = self._goal, self.original.model
+        return (
+            self._is_wanted
+            and goal.device == "cpu"
+            and not step_dims(model, goal.sizes)
+            and model.ir_version >= FIRST_IR_OF_CONSTANT_INITIALIZERS
+            and can_wrap(model, self.original.shapes)
+            and self._live_bytes.value is None
+        )
+
+    @cached_property
+    def _live_bytes(self) -> Dim:
+        return live_bytes_formula(self.original.timeline, self.original.shapes)
+
+    @cached_property
+    def _weights(self) -> list[tuple[ir.Value, ir.TensorProtocol]]:
+        found = stored_weights(self.original.model.graph)
+        return [(value, tensor) for value, tensor in found if tensor.nbytes > PAGE_BYTES]
+
+    @cached_property
+    def _local(self) -> set[ir.Value]:
+        """The weights of which each branch would have a copy."""
+        original, graph = self.original, self.original.model.graph
+        nested = {value for value, _ in self._weights if value.graph is not graph}
+        return nested | local_weights(original.estimate.lowered, original.shapes)
+
+
+def _floor_bytes(estimate: Estimate) -> int:
+    return estimate.weight_bytes + estimate.runtime_bytes
