@@ -6,6 +6,7 @@ from .flash_attention import FlashAttentionPass as FlashAttentionPass
 from .half_weights import HalfWeightsPass as HalfWeightsPass
 from .inplace_inferer import InplaceInfererPass as InplaceInfererPass
 from .no_pattern import NoPatternPass as NoPatternPass
+from .release_buffers import ReleaseBuffersPass as ReleaseBuffersPass
 from .rematerialize import RematerializePass as RematerializePass
 from .schedule import SchedulePass as SchedulePass
 from .shrink_memory import ShrinkMemoryPass as ShrinkMemoryPass

@@ -7,18 +7,22 @@ So each gets names of its own, and shares them only where the runtime gains by k
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import declared_dims
 from onnx_memopt.analysis.shapes import Shapes
-from onnx_memopt.graph.builder import Builder, declared_size_name
+from onnx_memopt.graph.builder import PLAIN_TYPES, Builder, declared_size_name
 from onnx_memopt.graph.editing import remove_unused, replace_value
 from onnx_memopt.ops.aliasing import runtime_reuse
-from onnx_memopt.ops.kinds import is_addition, is_convolution, is_reshape, is_shape
+from onnx_memopt.ops.kinds import is_addition, is_convolution, is_shape, lengths_input
+from onnx_memopt.ops.nodes import is_dequantiser, operand
 from onnx_memopt.target.runtime_shapes import RuntimeShapes
 from onnx_memopt.target.timeline import Timeline
+
+_Groups = dict[ir.Value, list[ir.Value]]
+"""For each value: all that must share its shape."""
 
 
 def hide_sizes(
@@ -27,27 +31,94 @@ def hide_sizes(
     """Hide the sizes of the nodes' results of `least_bytes` or more. Leaves the graph unsorted."""
     builder, graph = Builder(model), timeline.graph
     nodes = [node for node in nodes if node.graph is graph]
-    alike = {
-        value: [value]
+    large = (
+        value
+        for value in _results(nodes, shapes)
+        if (shapes.nbytes(value) or 0) >= least_bytes and not _is_hidden(value)
+    )
+    groups = _groups(builder, shapes, timeline.known, nodes, large)
+    for values in {id(each): each for each in groups.values()}.values():
+        _rename(builder, shapes, values, _spare_axes(shapes, values[0]))
+    graph.extend(builder.nodes)
+
+
+def hide_all_sizes(
+    model: ir.Model, timeline: Timeline, shapes: Shapes, known: RuntimeShapes, least_bytes: int
+) -> None:
+    """Hide the sizes throughout one graph, also where the runtime could work them out again.
+
+    A number that it infers replaces a name, so it must not learn those of the inputs either.
+    `known` is brought up to date. Leaves the graph unsorted.
+    """
+    builder, graph, before = Builder(model), timeline.graph, timeline.known
+
+    def is_large(value: ir.Value) -> bool:
+        return (shapes.nbytes(value) or 0) >= least_bytes
+
+    def is_telling(value: ir.Value) -> bool:
+        """Whether it is data of a shape from which the runtime would infer others."""
+        is_data = len(shapes.dims(value) or ()) > 1 and shapes.fact(value).contents is None
+        return is_data and _is_told(shapes, before, value) and not before.is_constant(value)
+
+    for value in filter(is_telling, graph.inputs if graph is model.graph else ()):
+        _read_through_view(builder, shapes, known, value)
+    hidden = (v for v in _results(timeline.order, shapes) if is_large(v) or is_telling(v))
+    groups = _groups(builder, shapes, before, timeline.order, hidden)
+    renamed: set[ir.Value] = set()
+    for node in (node for node in timeline.order if node.graph is graph):
+        for value in node.outputs:
+            if value in groups and value not in renamed:
+                _unfold_target(builder, shapes, value)
+                renamed.update(groups[value])
+                _rename(builder, shapes, groups[value], _axes_to_hide(shapes, known, value))
+        if not before.is_constant(next(iter(node.outputs), None)):
+            known.add_node(node)
+        for value in node.outputs:
+            is_told = value in groups and is_large(value) and _is_told(shapes, known, value)
+            if is_told and value in timeline.buffer_of and not is_dequantiser(node):
+                _read_through_view(builder, shapes, known, value)
+    graph.extend(builder.nodes)
+    remove_unused(builder.nodes)
+
+
+def _is_told(shapes: Shapes, known: RuntimeShapes, value: ir.Value) -> bool:
+    """Whether the runtime has numbers where it must not: for all axes, or all but a batch's."""
+    shape = known.named_shape(value) or ("",)
+    is_batch = len(shape) == 4 and bool(_spare_axes(shapes, value))
+    return all(isinstance(length, int) for length in shape[is_batch:])
+
+
+def _results(nodes: Iterable[ir.Node], shapes: Shapes) -> list[ir.Value]:
+    """Those whose shapes are proven, and ours to declare."""
+    return [
+        value
         for node in nodes
         for value in node.outputs
-        if value not in shapes.fixed and (shapes.nbytes(value) or 0) >= least_bytes
-        if shapes.dims(value) and shapes.dtype(value) and not value.is_graph_output()
-        if not _is_hidden(value)
-    }
-    for node in nodes:
-        if is_shape(node):
-            _fold_shape(builder, shapes, node)
-        elif pair := _pair(node, shapes, timeline.known, alike):
-            merged = list(dict.fromkeys(alike[pair[0]] + alike[pair[1]]))
-            alike.update(dict.fromkeys(merged, merged))
-    for values in {id(each): each for each in alike.values()}.values():
-        _rename(builder, shapes, values)
-    graph.extend(builder.nodes)
+        if value not in shapes.fixed and not value.is_graph_output()
+        if shapes.dims(value) and shapes.dtype(value)
+    ]
 
 
 def _is_hidden(value: ir.Value) -> bool:
     return any(declared_size_name(value, axis) for axis in range(len(value.shape or ())))
+
+
+def _groups(
+    builder: Builder,
+    shapes: Shapes,
+    known: RuntimeShapes,
+    nodes: Iterable[ir.Node],
+    values: Iterable[ir.Value],
+) -> _Groups:
+    """Also folds the nodes' constant shapes, which the runtime will no longer do."""
+    groups = {value: [value] for value in values}
+    for node in nodes:
+        if is_shape(node) and node.graph is not None:
+            _fold_shape(builder, shapes, node)
+        elif pair := _pair(node, shapes, known, groups):
+            merged = list(dict.fromkeys(groups[pair[0]] + groups[pair[1]]))
+            groups.update(dict.fromkeys(merged, merged))
+    return groups
 
 
 def _fold_shape(builder: Builder, shapes: Shapes, node: ir.Node) -> None:
@@ -79,15 +150,59 @@ def _pair(
     return pair if may_fuse and (was_known or proven[0] == proven[1]) else []
 
 
-def _rename(builder: Builder, shapes: Shapes, values: Sequence[ir.Value]) -> None:
-    """Declare one new shape for all the values. Fusions need its other constant lengths."""
-    lengths = [size.value for size in shapes.dims(values[0]) or ()]
-    is_constant = None not in lengths
-    lengths[0] = None if is_constant else lengths[0]
-    shape = [builder.size_name() if length is None else length for length in lengths]
+def _spare_axes(shapes: Shapes, value: ir.Value) -> set[int]:
+    """The constant lengths to hide. Fusions need those of the channels and of the last axis.
+
+    Tensors in the blocked layout cannot be given names, but a height that is hidden stays unknown.
+    """
+    lengths = [size.value for size in shapes.dims(value) or ()]
+    is_picture = len(lengths) == 4 and None not in lengths[2:]
+    return {axis for axis, is_spare in ((0, None not in lengths), (2, is_picture)) if is_spare}
+
+
+def _axes_to_hide(shapes: Shapes, known: RuntimeShapes, value: ir.Value) -> set[int]:
+    """The spare ones, or those that the runtime cannot infer if it can infer all of these."""
+    spare, inferred = _spare_axes(shapes, value), known.inferred(value)
+    unknown = {axis for axis, length in enumerate(inferred or ()) if not isinstance(length, int)}
+    return unknown if spare and unknown and spare.isdisjoint(unknown) else spare
+
+
+def _rename(
+    builder: Builder, shapes: Shapes, values: Sequence[ir.Value], hidden_axes: Container[int]
+) -> None:
+    """Declare one new shape for all the values."""
+    shape = [
+        builder.size_name() if size.value is None or axis in hidden_axes else size.value
+        for axis, size in enumerate(shapes.dims(values[0]) or ())
+    ]
     for value in values:
         value.dtype, value.shape = shapes.dtype(value) or ir.DataType.UNDEFINED, ir.Shape(shape)
-        node = value.producer()
-        target = node.inputs[1] if node and is_reshape(node) else None
-        if node and target and is_constant and shapes.constant(target) is not None:
-            node.replace_input_with(1, builder.unfoldable(target))
+        _unfold_target(builder, shapes, value)
+
+
+def _unfold_target(builder: Builder, shapes: Shapes, value: ir.Value) -> None:
+    """Keep the node that makes the value from stating its lengths."""
+    node = value.producer()
+    if node is None or (index := lengths_input(node)) is None:
+        return
+    target = operand(node, index)
+    is_constant = all(size.value is not None for size in shapes.dims(value) or ())
+    if target and is_constant and shapes.constant(target) is not None and shapes.nbytes(target):
+        node.replace_input_with(index, builder.unfoldable(target))
+
+
+def _read_through_view(
+    builder: Builder, shapes: Shapes, known: RuntimeShapes, value: ir.Value
+) -> None:
+    """Give the value's readers a view of it whose spare lengths the runtime does not know."""
+    if shapes.dtype(value) not in PLAIN_TYPES:
+        return
+    uses = [use for use in value.uses() if not is_shape(use.node)]
+    # A length of zero keeps the input's own.
+    zeros = builder.constant([0] * len(shapes.dims(value) or ()))
+    view = builder.op("Reshape", value, builder.unfoldable(zeros))
+    shapes.record(view, shapes.fact(value))
+    _rename(builder, shapes, [view], _spare_axes(shapes, value))
+    known.add_input(view)
+    for node, index in uses:
+        node.replace_input_with(index, view)

@@ -61,6 +61,11 @@ needs_local_constants = _one_of("QLinearConv" + contrib("QLinearConv"))
 """Its integer filters are packed only if they lie near its own graph."""
 
 
+def lengths_input(node: ir.Node) -> int | None:
+    """The input that can state every length of the result."""
+    return {"Expand": 1, "Reshape": 1, "Resize": 3}.get(operator_name(node))
+
+
 def is_convolution_or_pool(node: ir.Node) -> bool:
     return node.op_type.endswith(("Conv", "Pool"))
 

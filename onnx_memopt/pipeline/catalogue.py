@@ -55,6 +55,7 @@ PASSES = (
     ),
     Entry("tile", "TilePass", "search", "compute large tensors a piece at a time"),
     Entry("rematerialize", "RematerializePass", "search", "compute idle tensors again later"),
+    Entry("release-buffers", "ReleaseBuffersPass", "search", "keep no dead buffer across the peak"),
     Entry("schedule", "SchedulePass", "search", "make the runtime follow the leanest order"),
     Entry("stored-filters", "StoredFiltersPass", "search", "keep loading from copying filters"),
     Entry("half-weights", "HalfWeightsPass", "search", "store weights in 16 bits where exact"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -69,3 +70,13 @@ def buffers(program: Program) -> list[Lifetime]:
             joined.append(buffer := lifetime)
         ending[buffer.last_step].append(buffer)
     return joined
+
+
+def waiting_bytes(program: Program) -> list[int]:
+    """For each kernel: the dead buffers that are kept for later tensors."""
+    changes = [0] * (len(program.kernels) + 1)
+    for sign, spans in ((1, buffers(program)), (-1, lifetimes(program))):
+        for span in spans:
+            changes[span.first_step] += sign * span.tensor.nbytes
+            changes[span.last_step + 1] -= sign * span.tensor.nbytes
+    return list(itertools.accumulate(changes[:-1]))

@@ -26,6 +26,7 @@ ACTIVATIONS_AFTER_A_SUM = ACTIVATIONS - {"LeakyRelu", "Clip"}
 """The others are fused only straight after a convolution, and alone they leave the layout."""
 _FOLLOWERS = ACTIVATIONS_AFTER_A_SUM | {"Resize", "Upsample", "BatchNormalization"}
 BLOCKED_OPERATORS = _POOLS | _FOLLOWERS | {"Conv", "Concat"}
+_FUSED_FOLLOWERS = frozenset({"Gelu", "QuickGelu"})
 
 
 @dataclass
@@ -104,7 +105,7 @@ def _keeps_layout(graph: OperationGraph, operation: Operation, is_aligned: bool)
         return len(graph.variables(operation)) == len(operation.inputs)
     if operation.kind == "Concat":
         return is_aligned and operation.node.attributes.get_int("axis", 0) == 1
-    return operation.kind in _FOLLOWERS
+    return operation.kind in _FOLLOWERS | _FUSED_FOLLOWERS
 
 
 def _accumulate(graph: OperationGraph, add: Operation, layout: Layout) -> None:

@@ -253,6 +253,7 @@ class _Emitter:
         self.kernels: list[Kernel] = []
         self._lowering, self._shapes, self._layout = lowering, lowering.shapes, layout
         self._tensors: dict[tuple[ir.Value, bool], Tensor] = {}
+        self._batch_of: dict[ir.Value | None, int | str | None] = {}
         self._last: tuple[ir.Node, int] | None = None
 
     def emit(self, operation: Operation, step: int) -> None:
@@ -265,7 +266,8 @@ class _Emitter:
                 self._lowering.found.weight_reads.append((value, operation))
             elif tensor := self._read(value, operation in layout.reads_blocked or value is summand):
                 found[value] = tensor
-        outputs = [self._new(value, is_blocked) for value in operation.outputs]
+        first = operation.inputs[0] if operation.inputs else None
+        outputs = [self._new(value, is_blocked, first) for value in operation.outputs]
         device = self._lowering.device
         requests = [request.nbytes for request in scratch_requests(node, self._shapes, device)]
         requests += operation.scratch_bytes if device == "cpu" else ()
@@ -323,12 +325,13 @@ class _Emitter:
         other = self._tensors.get((value, not blocked))
         if self._last is None or (other is None and not blocked):
             return None
-        (node, step), tensor = self._last, self._new(value, blocked)
+        (node, step), tensor = self._last, self._new(value, blocked, value)
         inputs, work = [other] if other else [], [reordering(tensor.nbytes)]
         self.kernels.append(Kernel(node, inputs, [tensor], work=work, step=step))
         return tensor
 
-    def _new(self, value: ir.Value, blocked: bool) -> Tensor:
+    def _new(self, value: ir.Value, blocked: bool, source: ir.Value | None = None) -> Tensor:
+        """A blocked tensor has no declared shape, but only what follows from that of `source`."""
         nbytes, dtype = self._shapes.nbytes(value), self._shapes.dtype(value)
         if nbytes is None and dtype is not None:
             self._lowering.found.unsized.append(value)
@@ -337,8 +340,15 @@ class _Emitter:
             nbytes *= 1 if copies_elements(value.producer()) and stays_narrow(value) else factor
         if blocked:
             nbytes = blocked_bytes(self._shapes.concrete(value) or (), nbytes)
-            shape = shape if self._lowering.known.is_static(value) else None
+            batch = self._batch_of[source] if source in self._batch_of else self._batch(source)
+            self._batch_of[value] = batch
+            shape = None if batch is None else (batch, *(self._shapes.concrete(value) or ())[1:])
         # The byte count keeps a wrong stored shape from joining tensors of different sizes.
         signature = None if shape is None else (shape, nbytes)
         tensor = self._tensors[value, blocked] = Tensor(value, nbytes, blocked, signature)
         return tensor
+
+    def _batch(self, value: ir.Value | None) -> int | str | None:
+        """Its first length, if the runtime has numbers for all the others."""
+        shape = value and self._lowering.known.named_shape(value)
+        return shape[0] if shape and all(isinstance(each, int) for each in shape[1:]) else None

@@ -5,12 +5,16 @@ It decides where a kernel runs in place, which buffers are reused and whether pa
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container
+from typing import cast
 
 import onnx_ir as ir
 
 from onnx_memopt.analysis.interface import declared_dims, is_tensor
+from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.target.partial_shapes import Operand, PartialShape, infer_partly
 
 NamedShape = tuple[int | str, ...]
 
@@ -20,6 +24,7 @@ _FIRST_STEERING_INPUT = {
     **dict.fromkeys(("Reshape", "Expand", "Slice", "Pad", "Resize", "Upsample", "Tile"), 1),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "Split", "TopK"), 1),
 }
+_STEERING_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT)
 
 
 class RuntimeShapes:
@@ -28,14 +33,24 @@ class RuntimeShapes:
     def __init__(self, shapes: Shapes, constants: Container[ir.Value]) -> None:
         self._shapes = shapes
         self._constants = constants
-        self._named: dict[ir.Value, NamedShape | None] = {}
+        self._known: dict[ir.Value, PartialShape | None] = {}
         self._rankless: set[ir.Value] = set()
+
+    def copy(self) -> RuntimeShapes:
+        """One to which nodes can be added again, after an edit."""
+        other = copy.copy(self)
+        other._known, other._rankless = dict(self._known), set(self._rankless)
+        return other
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return value in self._constants
 
     def named_shape(self, value: ir.Value) -> NamedShape | None:
         """The shape, if the runtime has a number or a name for every axis."""
         if value in self._constants:
             return self._shapes.concrete(value)
-        return self._named.get(value)
+        shape = self._known.get(value)
+        return None if shape is None or None in shape else cast("NamedShape", shape)
 
     def has_rank(self, value: ir.Value) -> bool:
         return value not in self._rankless
@@ -47,26 +62,58 @@ class RuntimeShapes:
 
     def add_node(self, node: ir.Node) -> None:
         inputs = [value for value in node.inputs if value is not None]
-        names = self._axis_names(node, inputs)
         for output in node.outputs:
-            has_declared_rank = self._add_declared(output)
-            if not has_declared_rank and self._loses_rank(node, inputs, output):
+            if not self._add_declared(output) and self._loses_rank(node, inputs, output):
                 self._rankless.add(output)
-                continue
-            inferred = self._inferred(node, output, names)
-            # A number that it can infer replaces a declared name.
-            is_static = inferred is not None and all(isinstance(dim, int) for dim in inferred)
-            if is_static or output not in self._named:
-                self._named[output] = inferred
+            else:
+                self._known[output] = _merged(self._known[output], self.inferred(output))
+
+    def inferred(self, value: ir.Value) -> PartialShape | None:
+        """The shape that follows from those of its node's inputs, whatever is declared."""
+        node, dims = value.producer(), self._shapes.dims(value)
+        if node is None or dims is None:
+            return None
+        if not dims:
+            return ()
+        inputs = [each for each in node.inputs if each is not None]
+        # Our own constant lengths do not tell which of them follow from what the runtime knows.
+        if not node.domain and any(map(self._has_hidden_length, inputs)):
+            return self._inferred_by_onnx(node, value)
+        return self._inferred(node, value, self._axis_names(node, inputs))
+
+    def _has_hidden_length(self, value: ir.Value) -> bool:
+        """Whether one is the same in every run, and the runtime does not have its number."""
+        if value in self._constants:
+            return False
+        dims = self._shapes.dims(value) or ()
+        known = self._known.get(value) or [None] * len(dims)
+        pairs = zip(dims, known, strict=False)
+        return any(size.value is not None and not isinstance(n, int) for size, n in pairs)
+
+    def _inferred_by_onnx(self, node: ir.Node, output: ir.Value) -> PartialShape | None:
+        operands = [self._operand(value) if value else None for value in node.inputs]
+        if any(subgraphs(node)) or operands.count(None) > node.inputs.count(None):
+            return None
+        return infer_partly(node, operands, self._shapes.opset)[output.index() or 0]
+
+    def _operand(self, value: ir.Value) -> Operand | None:
+        dtype, lengths = self._shapes.dtype(value), self._shapes.concrete(value)
+        if dtype is None or lengths is None or value in self._rankless:
+            return None
+        if value not in self._constants:
+            return Operand(dtype, self._known.get(value) or (None,) * len(lengths))
+        contents = self._shapes.constant(value) if dtype in _STEERING_TYPES else None
+        return Operand(dtype, lengths, None if contents is None else (*contents.ravel().tolist(),))
 
     def _add_declared(self, value: ir.Value) -> bool:
         dims = declared_dims(value) if is_tensor(value) else None
-        if dims is not None and None not in dims:
-            self._named[value] = tuple(dim for dim in dims if dim is not None)
+        self._known[value] = None if dims is None else tuple(dims)
+        if dims is not None:
+            self._rankless.discard(value)
         return dims is not None
 
     def _loses_rank(self, node: ir.Node, inputs: list[ir.Value], output: ir.Value) -> bool:
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in ("Shape", "Size", "SequenceLength"):
             return False
         if node.op_type in ("Loop", "If") or node.op_type.startswith(("Sequence", "Optional")):
             return node.op_type != "If" or self._shapes.dims(output) is None
@@ -132,3 +179,13 @@ class RuntimeShapes:
         return all(
             dim.value is not None or before[i : i + 1] == (dim,) for i, dim in enumerate(after)
         )
+
+
+def _merged(declared: PartialShape | None, inferred: PartialShape | None) -> PartialShape | None:
+    """Axis by axis: a number that the runtime can infer replaces a declared name."""
+    if declared is None or inferred is None or len(declared) != len(inferred):
+        return inferred if declared is None else declared
+    return tuple(
+        found if isinstance(found, int) or stated is None else stated
+        for stated, found in zip(declared, inferred, strict=True)
+    )

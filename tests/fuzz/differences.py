@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import can_write_out, written_out
+from onnx_memopt.emit.hiding import hide_all_sizes
 from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.emit.skipping import skip_hidden_keys
 from onnx_memopt.emit.wrap import wrap
@@ -57,6 +58,7 @@ _SENTINEL_GAP = 1e4
 _NUDGES = 6
 _MOST_FLAT_TILES = 4
 _SEEDS_FOR_A_FLAT_REWRITE = 4
+_SEEDS_FOR_A_RELEASE, _SEEDS_FOR_FIXED_SHAPES = 3, 9
 
 
 @dataclass
@@ -180,6 +182,17 @@ def _summed(model, sizes):
         split_readers(site, node)
     model.graph.sort()
     return bool(joins)
+
+
+def release_all(model, sizes):
+    """Hide the sizes of every tensor of every graph that runs."""
+    shapes = infer_shapes(model, sizes)
+    timelines = [build_timeline(model.graph, shapes)]
+    known = timelines[0].known.copy()
+    for timeline in timelines:
+        timelines += timeline.body_of.values()
+        hide_all_sizes(model, timeline, shapes, known, 1)
+    model.graph.sort()
 
 
 def _wrapped(model, sizes, reserved_bytes):
@@ -367,6 +380,11 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
     feeds = [trial.feed for trial in chain.trials if _runs_on(original, trial.feed)]
     if not feeds:
         return outcome
+    if seed % _SEEDS_FOR_FIXED_SHAPES == 0:
+        feeds = feeds[:1]
+        for value in (each for each in model.graph.inputs if each.name in feeds[0]):
+            value.shape = ir.Shape(feeds[0][value.name].shape)
+        original, warnings = load(model)
     values = [*feeds[0].values(), *chain.trials[0].values.values()]
     is_half = any(array.dtype == np.float16 for array in values)
     is_hazard, portability = isinstance(chain, Hazard), None
@@ -383,6 +401,8 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
         for forms in [*(set() for _ in range(count)), *flat]:
             result, kinds = rewritten(model, sizes_of(feeds[0]), chain.random, forms)
             outcome.rewrites += kinds
+            if kinds and seed % _SEEDS_FOR_A_RELEASE == 0 and "wrap" not in kinds:
+                release_all(result, sizes_of(feeds[0]))
             make_portable(result, sizes_of(feeds[0]))
             if kinds:
                 running, new_warnings = load(result)
