@@ -66,6 +66,7 @@ class Search:
         self._tries = min(max(_EFFORT_NODES // (nodes + 1), 1), _MOST_TRIES)
         self._candidates: dict[Recipe, Candidate] = {}
         self._tried: dict[Selection, Cost] = {}
+        self._faster_choices: list[Choice] = []
         self._first = self.recipes.rounds[0]
 
         firsts = [self.recipes.rounds[0]]
@@ -154,14 +155,30 @@ class Search:
         self._explore(objective, self._tries, ())
         for each in self._proposers:
             self._try_options(self._best(objective), each.name)
-        if goal.budget_bytes:  # What the options save may leave room for faster offers.
-            selected = _selected(self._best(objective).recipe)
-            alike = [c for c in self._candidates.values() if _selected(c.recipe) == selected]
-            lean = _best(alike, Objective(replace(goal, budget_bytes=None)))
-            if lean.recipe.choices:
-                self._tried = {each: lean.cost for each in self._tried if each.recipe == selected}
-                self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
+        if goal.budget_bytes:
+            self._spend_room(objective)
         return self._best_with_small_calls(objective)
+
+    def _alike(self, candidate: Candidate) -> list[Candidate]:
+        """Those with the same offers, under any options."""
+        selected = _selected(candidate.recipe)
+        return [each for each in self._candidates.values() if _selected(each.recipe) == selected]
+
+    def _spend_room(self, objective: Objective) -> None:
+        """What the options save of a budget may leave room for faster options and offers."""
+        order = [each.name for each in self._proposers]
+        for choice in list(self._faster_choices):
+            best = self._best(objective)
+            if objective.is_met(best.cost) and choice.pass_name not in dict(best.recipe.choices):
+                choices = sorted((*best.recipe.choices, choice), key=lambda c: order.index(c[0]))
+                self._add(self._wrapped(replace(best.recipe, choices=tuple(choices))))
+        best = self._best(objective)
+        selected, alike = _selected(best.recipe), self._alike(best)
+        fitting = [each for each in alike if objective.is_met(each.cost)] or alike
+        lean = _best(fitting, Objective(replace(objective.goal, budget_bytes=None)))
+        if lean.recipe.choices:
+            self._tried = {each: lean.cost for each in self._tried if each.recipe == selected}
+            self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
 
     def _best_with_small_calls(self, objective: Objective) -> Candidate:
         """Their time can only worsen a rank, so few candidates need it worked out."""
@@ -253,6 +270,7 @@ class Search:
             )
             now = found[-1].cost
             is_faster = now.time_ratios[0] < (1 - RESOLUTION) * was.cost.time_ratios[0]
+            self._faster_choices += [Choice(pass_name, number)] * is_faster
             if is_faster or was.cost.peak_bytes - now.peak_bytes > least_bytes:
                 self._add(found)
 
@@ -291,7 +309,7 @@ class Search:
         return Candidate(recipe, cost, analysed.estimate)
 
     def alternatives(self, chosen: Candidate, limits: Sequence[float]) -> Iterator[Candidate]:
-        """The best candidate within each limit on time, and then the best without any loop."""
+        """The best within each limit on time, the chosen loops at their leanest, and no loop."""
         spare_tries = self._tries // 2
         for limit in limits:
             goal = replace(self._goal, budget_bytes=None, max_slowdown=limit, is_limit_given=True)
@@ -301,6 +319,7 @@ class Search:
                     objective, 1 / CLEAR_FACTOR, chosen.recipe.choices
                 )
             yield self._best(objective)
+        yield min([chosen, *self._alike(chosen)], key=lambda each: each.cost.peak_bytes)
         yield self._wrapped(Recipe())[-1]
 
     def emit(self, recipe: Recipe) -> ir.Model:

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnx_memopt import optimize
+from onnx_memopt import Session, optimize
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.modelio import load_model, save_model
@@ -176,6 +176,8 @@ def test_the_search_takes_what_a_budget_needs_and_shows_the_rest_as_a_row():
     model = layers(24)
     free = compiled(model, 1)
     assert FLOAT16 not in large_types(free.model)
+    key = min(free.report.frontier, key=lambda row: row.peak_bytes).flags[1]
+    assert FLOAT16 in large_types(compiled(model, 1, recipe=key).model)
     tight = compiled(model, 1, budget="52MiB", max_slowdown=9)
     assert tight.report.budget_met
     assert set(large_types(tight.model)) == {FLOAT16, ir.DataType.FLOAT}
@@ -188,4 +190,19 @@ def test_halves_go_with_loops_and_with_mapped_weights():
     mapped = compiled(model, 8, map_weights=True, recipe="0,half-weights:3").model
     for result in (tiled, mapped):
         assert FLOAT16 in large_types(result)
+        assert len(large_types(result)) == len(large_types(model))
         assert_same_outputs(model, result, [feed])
+
+
+@pytest.mark.parametrize("budget", [None, "28MiB"])
+def test_no_weight_is_stored_in_both_types_for_the_sake_of_small_inputs(budget):
+    model = layers(2)
+    result = compiled(model, 4096, budget=budget, max_slowdown=9).model
+    assert len(large_types(result)) == len(large_types(model))
+
+
+@pytest.mark.parametrize("name", ["layers", "tied in bfloat16", "loop"])
+def test_a_session_runs_halved_weights(name):
+    model, feed = MODELS[name]
+    got = Session(ir.to_proto(halved(model, feed))).run(None, feed)
+    np.testing.assert_allclose(got[0], run(model, feed)[0], atol=1e-4)

@@ -3,13 +3,17 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
 from onnx_memopt import InputError
 from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.goal import Goal, Sizes
+from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.editing import replace_node
 from onnx_memopt.passes import (
+    HalfWeightsPass,
     NoPatternPass,
     RematerializePass,
     SchedulePass,
@@ -17,11 +21,13 @@ from onnx_memopt.passes import (
     TilePass,
     WeightsPass,
 )
+from onnx_memopt.search.offers import Proposer
 from onnx_memopt.search.recipe import Choice, Recipe
 from onnx_memopt.search.search import Search
 from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.units import MIB
 from tests.files import MLP, ROOT, normalised_cnn
+from tests.halves import parse_exact
 from tests.helpers import parse
 from tests.random_models import random_model
 
@@ -128,3 +134,30 @@ def test_searching_and_emitting_leave_every_model_as_it_was(seed):
     first, second = (ir.to_proto(search.emit(recipe)) for _ in range(2))
     assert first == second != given == ir.to_proto(model)
     assert rounds == [ir.to_proto(each.analysed.model) for each in search.recipes.rounds]
+
+
+class Shortcut(Proposer):
+    """Its option spares the last product, for one more small weight."""
+
+    name = "shortcut"
+
+    def options(self, analysed):
+        def edit():
+            node, builder = analysed.model.graph[-1], Builder(analysed.model)
+            ones = builder.constant(np.ones((64, 512)), np.float32)
+            replace_node(node, builder, builder.op("Mul", node.inputs[0], ones))
+            return ["a product less"]
+
+        return [edit]
+
+
+def test_an_option_that_only_saves_time_joins_the_later_one_that_meets_the_budget():
+    lines = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(12))
+    text = f"g (float[T, 512] h0) => (float[T, 512] y) {{ {lines} y = MatMul(h12, w0) }}"
+    model = parse_exact(text, {f"w{i}": (512, 512) for i in range(12)})
+    goal = Goal(Sizes({"h0": (64, 512)}), external_data=True, max_slowdown=9)
+    search = Search(model, goal, [Shortcut(), HalfWeightsPass()])
+    budget_bytes = search.candidate(Recipe()).cost.peak_bytes - 2 * MIB
+    recipe = search.pick(replace(goal, budget_bytes=budget_bytes)).recipe
+    assert passes_in(recipe) == ["shortcut", "half-weights"]
+    assert search.recipes.named(search.recipes.key(recipe)) == recipe
