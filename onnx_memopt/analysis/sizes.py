@@ -50,6 +50,7 @@ _CALL_TOKENS = _TYPICAL[Role.BATCH] * _TYPICAL[Role.SEQUENCE]
 _LARGE_ROW_ELEMENTS = 150_000
 _SMALL_ROW_ELEMENTS = 64
 _LARGE_MODEL_BYTES, _HUGE_MODEL_BYTES = 2**29, 2**31
+_HUGE_VOCABULARY = 2**18
 
 
 def resolve_sizes(
@@ -96,9 +97,11 @@ def most_tokens(model: ir.Model) -> int:
     """The longest text that is worked on unasked: it fits the model, and runs in seconds."""
     axes, most = dynamic_axes(model), min(_CALL_TOKENS, position_limit(model) or _CALL_TOKENS)
     if has_cache(axes):
-        # Half the weights take twice the tokens in the same time.
-        halvings = max(0, (_HUGE_MODEL_BYTES // (_weight_bytes(model) + 1)).bit_length() - 1)
-        return min(most, _prompt_tokens(model) << halvings)
+        # The weights set a prompt's time, and the logits its memory.
+        lengths = [n for value in model.graph.outputs for n in declared_dims(value) or ()]
+        words = max([1, *(n for n in lengths if isinstance(n, int))])
+        factor = min(_HUGE_MODEL_BYTES // (_weight_bytes(model) + 1), _HUGE_VOCABULARY // words)
+        return min(most, _prompt_tokens(model) << max(0, factor.bit_length() - 1))
     return max(1, most - _TYPICAL[Role.PAST] * any(axis.role is Role.PAST for axis in axes))
 
 

@@ -38,7 +38,7 @@ class FolderTarget:
     def obstacle(self, file: Path) -> str | None:
         """Why a file may not be written at this path within the target."""
         entry = real_path(self._path / file.parent) / file.name
-        if entry.is_dir() and not entry.is_symlink():
+        if _is_folder(entry):
             return "a folder has that name"
         return f"{reader} reads that file" if (reader := self._needed.get(entry)) else None
 
@@ -84,7 +84,7 @@ def _nearest(path: Path) -> Path:
 
 
 def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+    return os.path.isdir(path) and not path.is_symlink()  # noqa: PTH112 (never raises)
 
 
 def _holds_model(path: Path) -> bool:

@@ -42,6 +42,10 @@ class ModelFolder:
                     Path(os.path.normpath(model.parent / name)): offset
                     for name, offset in data_offsets_of(root / model).items()
                 }
+        # These are copied last, so a failure would cost all the work.
+        for path in {*self.models}.union(*self._offsets.values()).intersection(self.files):
+            if os.path.isfile(root / path) and not os.access(root / path, os.R_OK):  # noqa: PTH113
+                raise InputError(f"cannot read {root / path}: permission denied")
 
     def _list(self, folder: Path, around: tuple[Path, ...]) -> None:
         self.folders.append(folder)

@@ -101,5 +101,9 @@ def _remarks(outcome: ModelOutcome) -> Iterator[str]:
         yield f"Failed: {outcome.failure}"
     if report := outcome.report:
         yield from describe_sizes(report).split("\n")
+        for size in (*report.also_at, *filter(None, [report.small])):
+            if outcome.is_optimised and size.time_ratio:
+                mark = "" if size.before_seconds else "~"
+                yield f"Time at {size.description}: {mark}{size.time_ratio:.2f}x"
         yield from (f"{each.name} was {each.notes[0]}" for each in report.passes if each.failed)
         yield from (f"Note: {note}" for note in report.notes)

@@ -124,6 +124,15 @@ def test_a_limit_stays_within_the_table_of_positions(beside):
     assert (stated.size, stated.source) == (77, f"model_max_length in {TOKENIZER}, cut from 256")
 
 
+@pytest.mark.parametrize(("words", "tokens"), [(50, 8192), (49_152, 4096), (262_144, 1024)])
+def test_a_long_context_is_cut_to_a_prompt_whose_logits_fit(beside, words, tokens):
+    text = f"""g ({TEXT}, float[batch, P, 8] old) => (float[batch, S, {words}] y, float new)
+        {{ y = Gather(table, input_ids)  new = Concat<axis = 1>(old, old) }}"""
+    search = {"search": {"max_length": 32_768}, "model": {"context_length": 64}}
+    path = beside(proto(text, {"table": (2, words)}), {"genai_config.json": search})
+    assert opened(path).sizes.shapes["input_ids"] == (1, tokens)
+
+
 def test_a_window_is_no_table_of_positions():
     text = f"g ({TEXT}) => (float y) {{ n = Size(input_ids) y = Slice(window, zero, n) }}"
     assert position_limit(parse(text, {"window": (20,), "zero": np.array(0)})) is None

@@ -121,6 +121,16 @@ def test_a_pattern_chooses_and_equal_files_are_worked_on_once(source):
     assert_runs_as(f"out/onnx/{odd[1]}")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs names of any bytes")
+@pytest.mark.parametrize("name", ["m" * 250 + ".onnx", os.fsdecode(b"\xe9.onnx"), "-\n\x1b.onnx"])
+def test_any_name_comes_through(source, name):
+    (source / "onnx/model.onnx").rename(source / name)
+    put(source / f"{name[:-5]}.txt")
+    assert main(["in", "-o", "out", "--json=s.json", "--passes=tile", *UNCHECKED]) == 0
+    assert contents("out").keys() == contents(source).keys()
+    assert_runs_as(Path("out", name).rename("plain.onnx"))
+
+
 def test_a_name_in_an_option_holds_for_the_models_that_have_it(source):
     two = OTHER.replace("N", "M").replace("8] y)", "8] y, float[M, 1024] h)")
     write(proto(two), source / "other.onnx")
