@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
@@ -25,7 +24,7 @@ from onnx_memopt.graph.editing import (
     remove_unused,
     replace_value,
 )
-from onnx_memopt.ops.dims import ONE, Dim, ceil_div, maximum, minimum
+from onnx_memopt.ops.dims import ONE, Dim, ceil_div, dim, maximum, minimum
 from onnx_memopt.ops.factors import Factor
 from onnx_memopt.ops.factors.cuts import factors_of
 from onnx_memopt.ops.families import has_trait, is_repeatable
@@ -248,18 +247,28 @@ def _spread(
     axis, sign = min(row_axis, column_axis), column_axis - row_axis
     height, width = dims[axis : axis + 2]
     # The blocks and their indices take the fewest bytes together near the root of the width.
-    block = min(1 << ((width.hint or 0).bit_length() // 2), _LONGEST_BLOCK)
+    longest = min(1 << ((width.hint or 0).bit_length() // 2), _LONGEST_BLOCK)
+    # Blocks longer than a row would waste most of each. Only a constant length can be cut.
+    is_wide = width.value is not None or width.is_at_least(height)
+    block = dim(longest) if is_wide else outer.named(maximum(minimum(width, longest), 1))
     blocks = ceil_div(width, block)
 
-    # The block that begins at each distance. What lies beyond the table is cropped in the end.
-    places = outer.unsqueeze(outer.range(0, count), [1])
-    places = outer.op("Add", places, outer.constant(sign * np.arange(block)))
+    # Each block that a row takes. With few rows, most distances begin none.
+    pitch = outer.named(maximum(minimum(height, block), 1))
+    stocked = outer.named(maximum(height + pitch * (blocks - 1), 0) * minimum(count, 1))
+    starts = outer.range(0, stocked)
+    skipped = outer.op("Mul", outer.op("Div", starts, outer.dim(pitch)), outer.dim(block - pitch))
+    first = 0 if sign > 0 else width - 1 - block * (blocks - 1)
+    starts = outer.op("Add", outer.op("Add", starts, skipped), outer.dim(first))
+    within = outer.op("Mul", outer.range(0, block), outer.constant(sign))
+    places = outer.op("Add", outer.unsqueeze(starts, [1]), within)
+    # What lies beyond the table is cropped in the end.
     places = outer.op("Mod", places, outer.dim(maximum(count, 1)))
     stock = outer.op("Gather", outer.squeeze(entries, [row_axis]), places, axis=axis)
 
     down = outer.op("Mul", outer.range(0, height), outer.constant(-sign))
-    down = outer.op("Add", down, outer.dim(dims[row_axis] - 1))
-    across = outer.op("Mul", outer.range(0, blocks), outer.constant(sign * block))
+    down = outer.op("Add", down, outer.dim(height - 1 if sign > 0 else pitch * (blocks - 1)))
+    across = outer.op("Mul", outer.range(0, blocks), outer.dim(sign * pitch))
     # With an axis after them, neither is cut into short rows.
     places = outer.op("Add", outer.unsqueeze(down, [1, 2]), outer.unsqueeze(across, [1]))
     whole = outer.op("Gather", stock, places, axis=axis)

@@ -105,6 +105,18 @@ def test_other_positions_have_no_table(nodes):
     assert tables_of(model_of(f"{nodes} y = Cast<to = 1>(gap)"))[1] == []
 
 
+@pytest.mark.parametrize("order", ["2, 0, 1", "2, 1, 0"])
+def test_a_table_is_no_heavier_with_one_row_or_one_column(order):
+    model = model_of(f"{GAP} {BUCKETS} y = Transpose<perm = [{order}]>(found)")
+    result = model.clone()
+    shapes, (table,) = tables_of(result)
+    tabulate(result, shapes, table)
+    result.graph.sort()
+    for n, m in ((1, 50_000), (50_000, 1)):
+        feed = {"a": signal(n), "b": signal(m)}
+        assert alive(result, feed) <= 1.5 * alive(model, feed)
+
+
 def test_a_causal_mask_is_cheaper_to_compute_than_to_copy():
     model = model_of(f"{RANGES} seen = Less(j, rows) y = Where(seen, b, low)")
     shapes = infer_shapes(model, sizes_of({"a": signal(4096), "b": signal(4096)}))
