@@ -30,13 +30,15 @@ class Symbol:
     A symbol without an anchor is *loose*: nothing in the graph can be asked for its value.
     """
 
-    __slots__ = ("anchor", "axis", "hint", "key")
+    __slots__ = ("anchor", "axis", "formula", "hint", "key")
     depth = 0
 
     def __init__(
         self, hint: int | None, anchor: ir.Value | None = None, axis: int | None = None
     ) -> None:
         self.hint, self.anchor, self.axis = hint, anchor, axis
+        self.formula: Dim | None = None
+        """What it would be if no float were rounded. That may steer, and proves nothing."""
         # Terms are sorted by key, so it must not depend on addresses or the hash seed.
         self.key: int = hash((*((anchor.name or "").encode() if anchor else ()), axis or 0))
 
@@ -337,6 +339,13 @@ def element(hint: int | None, anchor: ir.Value, index: int, *, is_nonnegative: b
 def unknown(hint: int | None = None) -> Dim:
     """A size that equals no other and cannot be computed."""
     return symbol(hint, None)
+
+
+def nearly(formula: Dim, size: Dim) -> Dim:
+    """`size`, a new symbol, which differs from the formula only where floats are rounded."""
+    if isinstance(atom := size.atom, Symbol):
+        atom.formula = formula
+    return size
 
 
 def _call(kind: Kind, args: tuple[Dim, ...]) -> Dim:

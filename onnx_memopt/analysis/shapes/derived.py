@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.ops import contents
-from onnx_memopt.ops.dims import END_OF_AXIS, Dim, element
+from onnx_memopt.ops.dims import END_OF_AXIS, Dim, element, nearly
 from onnx_memopt.ops.facts import MAX_CONTENTS, Fact, Shapes
 from onnx_memopt.ops.families import has_trait, record_of
 from onnx_memopt.ops.kinds import keeps_sign, may_overflow
@@ -41,10 +41,13 @@ def anchor_elements(value: ir.Value, shapes: Shapes, opsets: Mapping[str, int]) 
     if _is_proven(fact) or (sample := _Sampler(shapes, opsets).sample(value)) is None:
         return
     known = [None] * sample.numbers.size if fact.contents is None else fact.contents.flat
+
+    def read(index: int, number: int, item: Dim | None) -> Dim:
+        size = element(number, value, index, is_nonnegative=sample.is_nonnegative)
+        return size if item is None else nearly(item, size)
+
     items = (
-        element(int(number), value, index, is_nonnegative=sample.is_nonnegative)
-        if item is None or item.is_loose
-        else item
+        read(index, int(number), item) if item is None or item.is_loose else item
         for index, (number, item) in enumerate(zip(sample.numbers.flat, known, strict=True))
     )
     anchored = contents.array(items, sample.numbers.shape)

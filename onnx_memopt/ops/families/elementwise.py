@@ -24,7 +24,7 @@ from onnx_memopt.ops.contents import (
     numbers_of,
     tensor_fact,
 )
-from onnx_memopt.ops.dims import EXACT_FLOATS, Dim, ceil_div, dim, element, unknown
+from onnx_memopt.ops.dims import EXACT_FLOATS, Dim, ceil_div, dim, element, nearly, unknown
 from onnx_memopt.ops.factors.records import aligned, first_only
 from onnx_memopt.ops.facts import Contents, Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
@@ -107,7 +107,7 @@ def _rounded(node: ir.Node, shapes: Shapes, divide: Callable[[Dim, Dim], Dim]) -
     def quotient(a: Dim, b: Dim) -> Dim:
         if shapes.dtype(node.inputs[0]) != ir.DataType.FLOAT or (b.value or 0).bit_count() == 1:
             return divide(a, b)
-        return hinted(in_float32, a, b)
+        return nearly(divide(a, b), hinted(in_float32, a, b))
 
     def in_float32(a: int, b: int) -> int:
         top, bottom = float(np.float32(a) / np.float32(b)).as_integer_ratio()
@@ -157,9 +157,10 @@ def _whole(
     if exact.value is not None and abs(top.value or 0) < EXACT_FLOATS // bottom:
         return array([exact], shape)
     if exact.is_loose or not shapes.is_nonnegative(top):
-        return array([unknown(exact.hint)], shape)
+        return array([nearly(exact, unknown(exact.hint))], shape)
     # Float arithmetic rounds large lengths, so the result is read, and not computed again.
-    return array([element(exact.hint, node.outputs[0], 0, is_nonnegative=True)], shape)
+    read = element(exact.hint, node.outputs[0], 0, is_nonnegative=True)
+    return array([nearly(exact, read)], shape)
 
 
 def _cast(node: ir.Node, shapes: Shapes, _: list[int]) -> Contents:

@@ -8,11 +8,12 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
-from onnx_memopt.ops.dims import Dim, as_float32, dim, maximum, minimum, product, unknown
+from onnx_memopt.ops.dims import Dim, as_float32, maximum, minimum, product, unknown
 from onnx_memopt.ops.factors.records import Factor, Gap, Guard, Window, proven_dims, sliding
 from onnx_memopt.ops.facts import Fact, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute, integers, operand, stated_sizes
 from onnx_memopt.ops.record import Table, Trait, WorkKind
+from onnx_memopt.ops.remainders import remainder_range
 from onnx_memopt.ops.shaping import dims_of, like_input
 
 _SAME_RATE = Fraction(1)
@@ -84,6 +85,14 @@ def _resize_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
     return like_input(node, shapes, resized)
 
 
+def _amounts(side: Dim) -> tuple[int, int]:
+    """The least and the most padding that tiles allow for. With any other a loop makes one trip."""
+    if side.value is not None:
+        return side.value, side.value
+    found, near = remainder_range(side), abs(side.hint or 0) + 1
+    return found if found and found[0] <= (side.hint or 0) <= found[1] else (-near, near)
+
+
 def _pad(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     windows: dict[int, Window | str] = {}
     guards: dict[int | None, tuple[Guard, ...]] = {}
@@ -93,13 +102,16 @@ def _pad(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
         elif any(side.is_loose or side.hint is None for side in sides):
             windows[axis] = "by a computed amount"
         else:
-            # An amount that depends on the length makes up for a stride, so it varies little.
-            most = max(abs(side.hint or 0) for side in sides) + 1
-            before, after = (most if side.value is None else side.value for side in sides)
-            least = 2 * (abs(before) + abs(after)) + 1
-            windows[axis] = Window(_SAME_RATE, before, after, min_length=least)
+            ranges = [_amounts(side) for side in sides]
+            before, after = (low if low == high else max(-low, high) for low, high in ranges)
+            # Filling up with a constant reads no element, however short the tile is.
+            is_filled = attribute(node, "mode", "constant") == "constant"
+            read = (1 if is_filled and 0 <= low < high else max(-low, high) for low, high in ranges)
+            windows[axis] = Window(_SAME_RATE, before, after, min_length=2 * sum(read) + 1)
             guards[axis] = tuple(
-                (maximum(n, -n, most), dim(most)) for n in sides if n.value is None
+                (minimum(maximum(side, low), high), side)
+                for side, (low, high) in zip(sides, ranges, strict=True)
+                if side.value is None
             )
     return [
         dataclasses.replace(each, guards=each.guards + guards.get(each.outputs[0], ()))

@@ -5,7 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from tests.fuzz.differences import assert_shapes_hold
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.ops.dims import dim, maximum, unknown
+from onnx_memopt.ops.remainders import remainder_range
+from onnx_memopt.target.control import trip_count
+from tests.fuzz.differences import assert_shapes_hold, sizes_of
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.tiling import finest_stream, forced_tilings, random_stream
 
@@ -57,10 +61,38 @@ def test_a_loop_along_time_passes_them(mode, seed):
     assert_same_outputs(model, tiled, feeds(600, *range(591, 600), 1777, 131, 23))
 
 
-def test_an_amount_beyond_the_halo_gives_one_tile():
+def test_the_halo_allows_for_any_remainder():
     model = codec((8, 8), (3, 1))
     ((tiled, _),) = forced_tilings(model, feeds(800)[0], units=8)
     assert_same_outputs(model, tiled, feeds(*range(793, 802)))
+    (scan,) = (node for node in tiled.graph if node.op_type == "Scan")
+    for feed in feeds(*range(793, 801)):
+        assert trip_count(scan, infer_shapes(tiled, sizes_of(feed))) > 4
+
+
+def test_an_amount_beyond_the_halo_gives_one_tile():
+    text = """g (float[B, 1, T] v0) => (float[B, 1, ?] y) {
+        length = Shape<start = 2>(v0) lack = Sub(full, length) pads = Concat<axis = 0>(zeros, lack)
+        padded = Pad(v0, pads) y = Conv(padded, taps) }"""
+    model = parse(text, {"full": np.array([100]), "zeros": np.zeros(5, int), "taps": (1, 1, 3)})
+    ((tiled, _),) = forced_tilings(model, feeds(98)[0], units=16)
+    assert_same_outputs(model, tiled, feeds(*range(93, 106), 40))
+
+
+@pytest.mark.parametrize(
+    "amount",
+    [
+        lambda n: -n % 64,
+        lambda n: (7 - n % 7) % 7,
+        lambda n: maximum(-n % 4 - 1, 0),
+        lambda n: (n + 31) // 32 * 32 - n,
+        lambda n: (n // 5 + 1) * 5 - n,
+        lambda n: ((n + 3) // 4 * 4 + 3 - n) // 2,
+    ],
+)
+def test_the_range_of_a_remainder(amount):
+    amounts = [amount(dim(n)).value for n in range(200)]
+    assert remainder_range(amount(unknown(64))) == (min(amounts), max(amounts))
 
 
 def test_lengths_that_float32_rounds_keep_their_shapes():
