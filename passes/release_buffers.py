@@ -26,6 +26,7 @@ class ReleaseBuffersPass(SearchPass):
     """
 
     name = "release-buffers"
+    ranks_selections = True
 
     def declines(self, model: ir.Model, goal: Goal) -> str | None:
         if goal.flat:

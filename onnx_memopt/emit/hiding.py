@@ -75,7 +75,9 @@ def hide_all_sizes(
             known.add_node(node)
         for value in node.outputs:
             is_told = value in groups and is_large(value) and _is_told(shapes, known, value)
-            if is_told and value in timeline.buffer_of and not is_dequantiser(node):
+            # A view of it would keep the next kernel from working in place.
+            is_last = not any(_overwrites(reader, value) for reader in value.consumers())
+            if is_told and is_last and value in timeline.buffer_of and not is_dequantiser(node):
                 _read_through_view(builder, shapes, known, value)
     graph.extend(builder.nodes)
     remove_unused(builder.nodes)
@@ -86,6 +88,10 @@ def _is_told(shapes: Shapes, known: RuntimeShapes, value: ir.Value) -> bool:
     shape = known.named_shape(value) or ("",)
     is_batch = len(shape) == 4 and bool(_spare_axes(shapes, value))
     return all(isinstance(length, int) for length in shape[is_batch:])
+
+
+def _overwrites(node: ir.Node, value: ir.Value) -> bool:
+    return runtime_reuse(node) == "overwrite" and node.inputs[0] is value
 
 
 def _results(nodes: Iterable[ir.Node], shapes: Shapes) -> list[ir.Value]:

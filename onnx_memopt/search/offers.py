@@ -72,6 +72,8 @@ class Proposer:
 
     name: ClassVar[str]
     offers_wrap: ClassVar[bool] = False
+    ranks_selections: ClassVar[bool] = False
+    """Whether its option can change which selection is best, and so is tried with each."""
 
     def declines(self, model: ir.Model, goal: Goal) -> str | None:
         """Why the pass can do nothing for this model, if so."""

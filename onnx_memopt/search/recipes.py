@@ -159,7 +159,7 @@ class Recipes:
             numbers = {name: int(n) for name, n in re.findall(r"([\w-]+):(\d+)", found[2])}
             with contextlib.suppress(IndexError):
                 wrap = numbers.pop(self._wrapper, 0)
-                choices = tuple(Choice(n, numbers[n]) for n in self._proposers if n in numbers)
+                choices = tuple(Choice(n, numbers[n]) for n in numbers if n in self._proposers)
                 selected = self.selections[int(found[1])].recipe
                 recipe, analysed = self.built(replace(selected, choices=choices))
                 if dict(recipe.choices) == numbers:

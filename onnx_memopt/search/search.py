@@ -254,6 +254,12 @@ class Search:
         self, selection: Selection, objective: Objective, choices: tuple[Choice, ...] = ()
     ) -> None:
         found = self._add(self._wrapped(replace(selection.recipe, choices=choices)))
+        for each in self._proposers:
+            recipe, analysed = self.recipes.built(found[0].recipe)
+            is_open = each.ranks_selections and each.name not in dict(recipe.choices)
+            if is_open and self.recipes.options(analysed, each.name):
+                more = (*recipe.choices, Choice(each.name, 1))
+                found += self._add(self._wrapped(replace(recipe, choices=more)))
         self._tried[selection] = _best(found, objective).cost
 
     def _try_options(self, best: Candidate, pass_name: str) -> None:

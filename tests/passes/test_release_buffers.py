@@ -8,6 +8,7 @@ from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import ReleaseBuffersPass
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.target.buffers import buffers
+from tests.fuzz.differences import release_all
 from tests.helpers import assert_same_outputs, parse, signal
 from tests.profiling import most_in_use, profile
 
@@ -95,3 +96,12 @@ def test_reuse_that_costs_nothing_is_left_alone():
         "g (float[1, 16, 96, 96] x) => (float[] y) { a = Sin(x) b = Cos(a) c = Sin(b) y = Cos(c) }"
     )
     assert not ReleaseBuffersPass().options(analyse(model))
+
+
+def test_a_kernel_still_works_in_place_on_a_shape_that_cannot_be_hidden():
+    text = """g (float[1, 16, 96, 96] x) => (float y) {
+        a = Add(x, whole) b = Softmax(a) y = ReduceMax<keepdims = 0>(b) }"""
+    model = parse(text, {"whole": FEED["x"].shape})
+    release_all(model, Sizes({"x": FEED["x"].shape}))
+    assert planned_bytes(model) < 1.1 * FEED["x"].nbytes
+    assert held_bytes(model) < 1.1 * FEED["x"].nbytes
