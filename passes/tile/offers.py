@@ -33,7 +33,8 @@ class _RegionPrices:
     """The prices of a region, which hold for the same region of any layer that is alike."""
 
     generates: bool
-    keeps: bool
+    keeps: int
+    """How many sizes of the inputs of statistics are kept."""
     replaces: frozenset[int]
     is_growing: bool
     """Whether its axis grows with the input. Along a fixed one, the tiles grow instead."""
@@ -171,13 +172,10 @@ class OfferFinder:
             )
             is_growing = any(stage.units.value is None for stage in region.stages)
             small_costs = SmallInputCosts(self._site, region)
-            for keeps, each in enumerate(
-                filter(None, [region, keeping_inputs(self._grower, region)])
-            ):
-                prices = self._pricer.prices(each, growth, streams and not keeps)
-                yield _RegionPrices(
-                    generates, bool(keeps), replaces, is_growing, prices, small_costs
-                )
+            for keeps, each in enumerate([region, *keeping_inputs(self._grower, region)]):
+                if not each.is_repetitive:
+                    prices = self._pricer.prices(each, growth, streams and not keeps)
+                    yield _RegionPrices(generates, keeps, replaces, is_growing, prices, small_costs)
             if not region.generated:
                 return
 
@@ -203,7 +201,8 @@ class OfferFinder:
         self, growth: Growth, span: range, priced: _RegionPrices, price: Price
     ) -> Edit | None:
         site, region = self._site, self._region(growth, span, priced.generates)
-        region = keeping_inputs(self._grower, region) if region and priced.keeps else region
+        if region and priced.keeps:
+            region = next(iter(keeping_inputs(self._grower, region)[priced.keeps - 1 :]), None)
         if region is None or len(region.stages) != len(price.tilings):
             return None
         loops = "a loop" if len(region.stages) == 1 else f"{len(region.stages)} loops"

@@ -6,13 +6,15 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_memopt.emit.flat import MOST_TILES, can_write_out
+from onnx_memopt.goal import DEFAULT_TIME_EXPONENT
 from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes
+from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.passes.tile.growth import Growth
 from onnx_memopt.passes.tile.joins import joins_in_one_copy
 from onnx_memopt.passes.tile.ladders import Ladders, Tiling
@@ -25,6 +27,9 @@ from onnx_memopt.target.loading import NODE_BYTES, STRANDED_SHARE
 from onnx_memopt.target.prices import PRICES
 from onnx_memopt.target.timeline import Buffer
 from onnx_memopt.target.work import Work, copying, shuffling
+
+_WORTH_OF_ROOM = 1 / (2 * DEFAULT_TIME_EXPONENT)
+"""Bytes below the peak count half as much against time as those at it."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,11 @@ class Pricer:
         self._born_at: dict[int, list[Buffer]] = {}
         for buffer in site.timeline.buffers:
             self._born_at.setdefault(buffer.first_step, []).append(buffer)
+        self._second_layouts = {
+            buffer.values[0]: buffer
+            for buffer in site.timeline.buffers
+            if len(buffer.values) == 1 and site.timeline.buffer_of[buffer.values[0]] is not buffer
+        }
 
     def prices(self, region: Region, growth: Growth, streams: bool) -> list[Price]:
         """Those that no other beats in both bytes and time, the leanest last."""
@@ -94,7 +104,22 @@ class Pricer:
                 # The arena can seldom put a large tensor just where tiles were.
                 nbytes = max(held + most_bytes, joining + most_bytes // 2) + more_bytes + handles
                 found.append(Price(picks, moves_filters, nbytes, seconds - saved, doubtful))
-        return undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
+        best = undominated(found, lambda p: (p.added_seconds + p.doubtful_seconds, p.peak_bytes))
+        return self._without_needless_room(best, saved)
+
+    def _without_needless_room(self, prices: list[Price], saved: float) -> list[Price]:
+        """Less those whose larger tiles gain next to no time.
+
+        Large tiles cost memory even below the peak: their results come to lie above them in the
+        arena, and the gap that they leave is too small for a whole tensor.
+        """
+        least_bytes = self._floor_bytes / RESOLUTION
+
+        def cost(price: Price) -> float:
+            seconds = max(saved + price.added_seconds + price.doubtful_seconds, 0)
+            return seconds * math.pow(least_bytes + price.peak_bytes, _WORTH_OF_ROOM)
+
+        return prices[prices.index(min(prices, key=cost)) :] if prices else []
 
     def _may_be_flat(self, region: Region) -> bool:
         """Where loops cost next to nothing, they are no worse at any size."""
@@ -148,20 +173,24 @@ class Pricer:
         own = {
             buffer
             for step in span
-            if timeline.order[step] in region.placements
             for buffer in self._born_at.get(step, ())
+            # A change of layout stands at its first reader, which may read only the shape.
+            if timeline.order[step] in region.placements or not reads_bytes(timeline.order[step])
         }
-        inputs = {
-            buffer
-            for node in region.placements
-            for value in reads(node)
-            if value.producer() not in region.placements
-            and (buffer := timeline.buffer_of.get(value)) is not None
-        }
+        read = (v for node in region.placements for v in reads(node))
+        outside = {value for value in read if value.producer() not in region.placements}
+        inputs = {buffer for value in outside if (buffer := timeline.buffer_of.get(value))}
+        # An input's copy in another layout is made for each tile instead.
+        own.update(
+            copy
+            for value in outside
+            if (copy := self._second_layouts.get(value))
+            if timeline.order[copy.last_step] in region.placements and copy.last_step in span
+        )
         own, inputs = own - self._shared, inputs - own - self._shared
         own_change, kept_change = [0] * (len(span) + 1), [0] * (len(span) + 1)
         for buffer in own:
-            own_change[buffer.first_step - span.start] += buffer.nbytes
+            own_change[max(buffer.first_step - span.start, 0)] += buffer.nbytes
             own_change[min(buffer.last_step + 1 - span.start, len(span))] -= buffer.nbytes
         for buffer in inputs:  # A loop holds its inputs to its end.
             kept_change[min(max(buffer.last_step + 1 - span.start, 0), len(span))] += buffer.nbytes
@@ -180,7 +209,37 @@ class Pricer:
         results = sum(self._bytes(value) for _, value in exports)
         inside += sum(sorted(self._bytes(node.outputs[0]) for node in region.generated)[-2:])
         inside += max(sum(self._bytes(value) for value, _ in s.sliced) for s in region.stages)
-        return around + results, passing + results + max(joined, default=0), inside
+        absent = self._absent_bytes(region, inputs)
+        held = around + results - min(absent[:-1])
+        return held, passing + results - absent[-1] + max(joined, default=0), inside
+
+    def _absent_bytes(self, region: Region, inputs: Collection[Buffer]) -> list[int]:
+        """For each loop, and then the joins: results and inputs that are not yet made, or dead."""
+        stages, buffer_of = region.stages, self._timeline.buffer_of
+        last_stage: dict[ir.Value | Buffer | None, int] = {}
+        for number, stage in enumerate(stages):
+            for node in (*stage.placements, *stage.reducers):
+                for value in reads(node):
+                    last_stage[value] = last_stage[buffer_of.get(value)] = number
+
+        def is_private(values: Iterable[ir.Value]) -> bool:
+            return not any(
+                value.is_graph_output()
+                or any(reads_bytes(n) and n not in region.placements for n in value.consumers())
+                for value in values
+            )
+
+        absent = [0] * (len(stages) + 1)
+        for number, stage in enumerate(stages):
+            for value in stage.exports:
+                last = last_stage.get(value, number) if is_private([value]) else len(stages)
+                for other in (*range(number), *range(last + 1, len(absent))):
+                    absent[other] += self._bytes(value)
+        for buffer in inputs:
+            if buffer.last_step in region.span and is_private(buffer.values):
+                for other in range(last_stage.get(buffer, len(stages)) + 1, len(stages)):
+                    absent[other] += buffer.nbytes
+        return absent
 
     def _copies(self, region: Region, stage: Stage, value: ir.Value, growth: Growth) -> int:
         """How often a result is copied to join it. Not at all, if a later loop can take it."""

@@ -165,10 +165,10 @@ def normalised(
         result.type, result.shape = tile.type, tile.shape and tile.shape.copy()
         return result
 
-    gaps = step("Sub", tile, statistics[0])
     if combiner is not Combiner.SOFTMAX:
-        _, gain, bias = statistics
-        return body.op("Add", step("Mul", gaps, gain), bias)
+        gain, shift = statistics
+        return body.op("Add", step("Mul", tile, gain), shift)
+    gaps = step("Sub", tile, statistics[0])
     if is_log_softmax(node):
         return body.op("Sub", gaps, statistics[1])
     return body.op("Mul", step("Exp", gaps), statistics[1])
@@ -193,7 +193,7 @@ def _squared_gap(builder: Builder, values: ir.Value, mean: ir.Value) -> ir.Value
 def _normaliser(
     outer: Builder, shapes: Shapes, node: ir.Node, mean: ir.Value, variance: ir.Value
 ) -> list[ir.Value]:
-    """Mean, gain and bias of each channel, from its moments."""
+    """Gain and shift of each channel, from its moments. The runtime's kernel applies the same."""
     dims, dtype = shapes.dims(node.inputs[0]) or (), shapes.dtype(node.inputs[0])
     scale, bias = node.inputs[1:]
     assert scale is not None and bias is not None and dtype is not None
@@ -212,4 +212,5 @@ def _normaliser(
     epsilon = outer.constant(attribute(node, "epsilon", 1e-5), dtype.numpy())
     deviation = outer.op("Sqrt", outer.op("Add", variance, epsilon))
     scale, bias = (outer.unsqueeze(value, range(1, len(dims) - 1)) for value in (scale, bias))
-    return [mean, outer.op("Div", scale, deviation), bias]
+    gain = outer.op("Div", scale, deviation)
+    return [gain, outer.op("Sub", bias, outer.op("Mul", mean, gain))]

@@ -22,13 +22,16 @@ from onnx_memopt.ops.dims import ONE, Dim, minimum
 from onnx_memopt.ops.factors import Guard
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.factors.records import State
-from onnx_memopt.ops.families import record_of
+from onnx_memopt.ops.families import has_trait, record_of
 from onnx_memopt.ops.nodes import is_dequantiser, is_used
+from onnx_memopt.ops.record import Trait
 from onnx_memopt.passes.tile.bodies import BodyFactor, operands, uses
 from onnx_memopt.passes.tile.growth import Grower, Growth, Placements, cut_operands
 from onnx_memopt.passes.tile.halos import Halos, Margin
 
-_MOST_STAGES = 3
+_MOST_STAGES = 5
+"""A bottleneck block has three statistics, and the map that it reads may need one more."""
+_MOST_RUNS_OF_A_NODE = 3  # on average
 _HAVE_ZEROS = PLAIN_TYPES - {ir.DataType.STRING, ir.DataType.BFLOAT16}  # from ConstantOfShape
 
 
@@ -67,6 +70,12 @@ class Region:
     generated: set[ir.Node]
     """Copied into the loops. The originals stay for as long as something else reads them."""
     stages: list[Stage]
+
+    @property
+    def is_repetitive(self) -> bool:
+        """Whether its loops make so much again that no limit on time would allow them."""
+        runs = sum(len(stage.placements) for stage in self.stages)
+        return runs > _MOST_RUNS_OF_A_NODE * len(self.placements)
 
 
 def extent(shapes: Shapes, value: ir.Value, cut: Cut) -> Dim:
@@ -110,21 +119,39 @@ def build_region(
     return Region(span, placements, generated, stages) if stages else None
 
 
-def keeping_inputs(grower: Grower, region: Region) -> Region | None:
-    """The same nodes, but the input of a statistic is held for the next loop, not made again."""
-    stages = region.stages
-    kept = {
-        value
+def keeping_inputs(grower: Grower, region: Region) -> list[Region]:
+    """The same nodes, but the inputs of statistics are held for later loops, and not made again.
+
+    The first keeps only the smallest of them, and each that follows those of the next size too.
+    """
+    stages, nbytes = region.stages, grower.shapes.nbytes
+    inputs = (
+        (_viewed(stage, node.inputs[0]), following)
         for stage, following in itertools.pairwise(stages)
         for node, placement in stage.reducers.items()
         if placement.inputs[0]
-        and (value := node.inputs[0]) in stage.made.keys() & following.made.keys()
-        if value is not None and stage.made[value].runs == 1
+    )
+    sizes = {
+        value: nbytes(value) or 0
+        for value, following in inputs
+        if value is not None and value in following.made
         if value.producer() not in region.generated
     }
-    exports = kept.union(*(stage.exports for stage in stages))
-    found = _StagePlanner(grower, region.placements, exports, region.span).stages() if kept else []
-    return dataclasses.replace(region, stages=found) if found else None
+    found = []
+    for most_bytes in sorted(set(sizes.values())):
+        kept = {value for value, size in sizes.items() if size <= most_bytes}
+        exports = kept.union(*(stage.exports for stage in stages))
+        if planned := _StagePlanner(grower, region.placements, exports, region.span).stages():
+            found.append(dataclasses.replace(region, stages=planned))
+    return found
+
+
+def _viewed(stage: Stage, value: ir.Value | None) -> ir.Value | None:
+    """What the stage makes in one run of rows, and the value is or is a view of."""
+    while value is not None and value in stage.made and stage.made[value].runs != 1:
+        maker = value.producer()
+        value = maker.inputs[0] if maker and has_trait(maker, Trait.VIEW) else None
+    return value if value in stage.made else None
 
 
 def _source(placements: Placements, node: ir.Node, index: int) -> ir.Node | None:

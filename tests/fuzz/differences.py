@@ -142,7 +142,7 @@ def _tiled(model, sizes, rng, forms, among=None, is_short=False, axis=None):
                 span = range(max(step - rng.randint(0, 6), 0), min(step + rng.randint(1, 6), count))
             region = build_region(grower, growth, seed, span, rng.choice([0, math.inf]))
             if region and span.stop % 2 and (keeping := keeping_inputs(grower, region)):
-                region = keeping
+                region = keeping[span.start % len(keeping)]
                 forms.add("kept for the next loop")
             if region is not None:
                 # The planner keeps tiles this long.
