@@ -14,6 +14,7 @@ from onnx_memopt.passes.canonicalise import branchless, gathers
 from onnx_memopt.passes.canonicalise.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
+from onnx_memopt.passes.canonicalise.lists import stack_lists
 from onnx_memopt.passes.canonicalise.resizing import gather_rows, worth_gathering
 from onnx_memopt.passes.tile.bodies import has_own_bodies
 from onnx_memopt.passes.tile.growth import Grower
@@ -36,6 +37,11 @@ class TilePass(SearchPass):
     def declines(self, model: ir.Model, goal: Goal) -> str | None:
         opset = model.opset_imports.get("", 0)
         return f"needs opset {FIRST_OPSET}; the model has {opset}" if opset < FIRST_OPSET else None
+
+    def canonicalise(self, model: ir.Model, goal: Goal) -> bool:
+        if count := 0 if self.declines(model, goal) else stack_lists(model, goal.sizes):
+            self.notes.append(f"a Loop that fills a list into a Scan ({count} in all)")
+        return bool(count)
 
     def restate(self, site: Site, estimate: Estimate) -> list[str]:
         nodes = [

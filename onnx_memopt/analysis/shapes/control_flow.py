@@ -8,11 +8,13 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from onnx_memopt.graph.lists import runs_to_its_limit, stacked_lists
 from onnx_memopt.ops import contents
 from onnx_memopt.ops.arithmetic import ARITHMETIC
 from onnx_memopt.ops.dims import ONE, Dim, dim, minimum, symbol, unknown
 from onnx_memopt.ops.facts import Dims, Fact, Shapes
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.kinds import is_loop
 from onnx_memopt.ops.nodes import NotKnownError, attribute, operand, operator_name
 from onnx_memopt.ops.record import Trait
 
@@ -177,6 +179,19 @@ def _loop(node: ir.Node, shapes: Shapes, walk: Walk) -> list[Fact]:
         for f in per_step
     ]
     return [*carried, *(_stacked(fact, trips) for fact in loose)]
+
+
+def stacked_list(node: ir.Node, shapes: Shapes) -> list[Fact] | None:
+    """None unless the node stacks the steps of a Loop. It fails if there are none."""
+    source = operand(node, 0)
+    if source is None or (loop := source.producer()) is None or not is_loop(loop):
+        return None
+    step = next((each.step for each in stacked_lists(loop).values() if each.stack is node), None)
+    if step is None:
+        return None
+    trips = _number(shapes, operand(loop, 0)) if runs_to_its_limit(loop, shapes) else None
+    fact = leaving(shapes.fact(step), attribute(loop, "body"))
+    return [_stacked(fact, unknown() if trips is None else trips, attribute(node, "axis"))]
 
 
 def _first_rows(shapes: Shapes) -> Callable[[ir.Value | None], int | None]:

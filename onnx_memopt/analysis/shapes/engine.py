@@ -122,7 +122,8 @@ class _Inference:
         try:
             facts = required(record.shape, "shape")(node, self.shapes)
         except _GAPS:
-            return library.infer(node, self.shapes, self.model.opset_imports)
+            stack = control_flow.stacked_list(node, self.shapes)
+            return stack or library.infer(node, self.shapes, self.model.opset_imports)
         try:
             return contents.with_contents(node, record.contents, self.shapes, facts)
         except _GAPS:
