@@ -29,14 +29,14 @@ Shape = tuple[int, ...]
 
 
 class Role(Enum):
-    """What a dynamic axis counts. Each value matches the usual names of such an axis."""
+    """What a dynamic axis counts. Each value matches the usual names, and the first counts."""
 
     TOTAL = r"total|past.*\+|\+.*past"
     PAST = r"past|cache"
     BATCH = r"batch|^(n|b|bs|bsz)$"
-    SAMPLES = r"sample|audio|wave"
     CHANNELS = r"channel|^c$"
     PIXELS = r"height|width|^(h|w)$"
+    SAMPLES = r"sample|audio|wave"
     SEQUENCE = r"seq|len|token|time|frame|step|phoneme|^(t|l|s)$"
     ROWS = r"rows"
 

@@ -20,6 +20,7 @@ def taking(inputs, body="y = Identity(x)", weights=None):
         ("int64[batch_size, sequence_length]", (16, 512)),
         ("int64[?, ?]", (16, 512)),
         ("float[batch, 3, height, width]", (4, 3, 448, 448)),
+        ("float[batch, 3, sample_height, sample_width]", (4, 3, 448, 448)),
         ("float[-1, -1, -1, 3]", (4, 448, 448, 3)),
         ("float[batch, channels, height, width]", (4, 3, 448, 448)),
         ("float[2, 4, height, width]", (2, 4, 64, 64)),
