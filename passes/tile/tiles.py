@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.limits import CLEAR_TIME_SHARE
 from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, maximum, minimum, product
 from onnx_memopt.ops.factors.cuts import Cut
 from onnx_memopt.passes.tile.region import Stage
@@ -48,6 +49,26 @@ def _tile_units(outer: Builder, shapes: Shapes, stage: Stage, planned_units: int
     )
     planned_bits = ZERO + planned_units * max(unit_bits)
     return maximum(planned_bits // maximum(*unit_bits.values()), least)
+
+
+def _trips_of_least_overlap(
+    outer: Builder, units: Dim, trips: Dim, largest: Dim, stage: Stage
+) -> Dim:
+    """The trips for tiles of up to two units less, if those repeat fewer: five are 5x1, not 3x2.
+
+    A trip counts as a twentieth of the largest tile, which is about what the planner lets it cost.
+    """
+    named, core, count = outer.named, outer.named(ceil_div(units, trips)), 3
+
+    def smaller(less: Dim | int) -> Dim:
+        return named(maximum(core - less, _least_units(stage)))
+
+    costs = (
+        named(named(ceil_div(units, smaller(less))) * named(20 * smaller(less) + largest))
+        for less in range(count)
+    )
+    best = named(minimum(*(named(count * cost + less) for less, cost in enumerate(costs))))
+    return named(maximum(ceil_div(units, smaller(named(best % count))), 1))
 
 
 @dataclass(frozen=True)
@@ -95,6 +116,9 @@ class Tiles:
         if gaps:
             largest = named(largest + units * minimum(named(maximum(*gaps)), 1))
         self.trips = named(maximum(ceil_div(units, largest), 1))
+        is_coarse = planned_units * CLEAR_TIME_SHARE < 1 and not (any(stage.halo) or lead_units)
+        if is_coarse and not is_flat and units.value is None:
+            self.trips = _trips_of_least_overlap(outer, units, self.trips, largest, stage)
         self.core = named(ceil_div(units, self.trips))
         """The units of a tile's result."""
         self.beside_core = named(units - self.core)
