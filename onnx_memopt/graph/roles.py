@@ -16,6 +16,8 @@ class NodeRole(enum.Enum):
     """A Scan whose last input counts the tiles."""
     SMALL_PATH = "small path"
     """An If whose second branch holds the original graph, for small inputs."""
+    BUSY_TRIPS = "busy trips"
+    """Its output counts the trips of a flat loop whose tiles are not empty."""
     SHRUNK = "shrunk"
     """Its subgraphs hold recurrences that skip finished rows already, or their fallback."""
     FALLBACK = "fallback"

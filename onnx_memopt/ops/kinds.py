@@ -53,6 +53,12 @@ keeps_sign = _one_of(
     "Squeeze Unsqueeze Where"
 )
 """It makes no negative number of inputs that have none, unless it overflows."""
+takes_empty_batch = _one_of(
+    "AveragePool BatchNormalization Concat ConstantOfShape Conv Expand Flatten Gather Gemm "
+    "GlobalAveragePool LayerNormalization MatMul MaxPool ReduceMean ReduceSum Reshape Slice "
+    "Softmax Split Squeeze Transpose Unsqueeze"
+)
+"""Its kernel returns at once, without an error, if the first axis is empty."""
 may_overflow = _one_of("Add Cast Mul Pow")
 starts_with_cast = _one_of("Cast CastLike GroupNormalization")  # as the runtime expands it
 folds_into_convolution = _one_of("Add BatchNormalization Div Mul Sub Transpose")

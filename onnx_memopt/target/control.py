@@ -47,7 +47,13 @@ def trip_count(node: ir.Node, shapes: Shapes) -> int:
 
 
 def busy_trip_count(node: ir.Node, shapes: Shapes) -> int:
-    """A Scan that counts up from below zero fills a pipeline, each part of which idles so long."""
+    """Without the empty trips of a flat loop, and those in which a pipeline's parts idle.
+
+    A Scan fills such a pipeline by counting up from below zero.
+    """
+    for each in next(subgraphs(node)) if is_flat(node) else ():
+        if has_role(each, NodeRole.BUSY_TRIPS) and (counts := shapes.elements(each.outputs[0])):
+            return min(counts[0].hint or _ENDLESS_TRIPS, trip_count(node, shapes))
     maker = node.inputs[-1].producer() if node.op_type == "Scan" and node.inputs[-1] else None
     counter = maker.inputs[0].producer() if maker and maker.inputs and maker.inputs[0] else None
     start = shapes.elements(counter.inputs[0]) if counter and counter.op_type == "Range" else None

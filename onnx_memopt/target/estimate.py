@@ -18,7 +18,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
-from onnx_memopt.target.control import busy_trip_count, is_flat, written_nodes
+from onnx_memopt.target.control import busy_trip_count, is_flat, trip_count, written_nodes
 from onnx_memopt.target.loading import Loaded, Loading, estimate_loading
 from onnx_memopt.target.prices import PRICES, Prices
 from onnx_memopt.target.profile import Profile, build_profile
@@ -194,6 +194,11 @@ def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -
             )
         else:
             once = _seconds(kernel.usual_body or kernel.body, shapes, prices, depth and depth + 1)
-            once += 0 if is_flat(kernel.node) else prices.seconds_per_trip
-            total += busy_trip_count(kernel.node, shapes) * once
+            busy = busy_trip_count(kernel.node, shapes)
+            if is_flat(kernel.node):
+                calls = sum(1 for _ in written_nodes(kernel.body.graph, shapes))
+                total += (trip_count(kernel.node, shapes) - busy) * calls * prices.seconds_per_node
+            else:
+                once += prices.seconds_per_trip
+            total += busy * once
     return total

@@ -24,6 +24,7 @@ from onnx_memopt.ops.nodes import is_dequantiser, operand
 from onnx_memopt.ops.record import Trait
 from onnx_memopt.ops.shaping import element_count
 from onnx_memopt.passes.tile.region import Region
+from onnx_memopt.passes.tile.spare import can_run_empty
 from onnx_memopt.search.offers import Site
 from onnx_memopt.search.small import Small, small_inputs
 from onnx_memopt.target.prices import PRICES, node_seconds
@@ -69,14 +70,15 @@ class SmallInputCosts:
         return total
 
     def _flat_seconds(self, shapes: Shapes, trips: int) -> float:
-        """Every trip runs, on a tile of at least one unit."""
+        """Every trip runs, on an empty tile or else on one of at least one unit."""
         total = 0.0
         for stage in self._region.stages:
             value, cut = next(iter([*stage.made.items(), *stage.sliced]))
             now, planned = ((s.concrete(value) or ()) for s in (shapes, self._site.shapes))
             units = (stage.units.hint or 1) * now[cut.axis] / planned[cut.axis] if now else 1
             once = sum(node_seconds(n, shapes, self._site.goal.device) for n in stage.placements)
-            total += once * max(trips / max(units, 1) - 1, 0)
+            if not can_run_empty(stage, self._site.shapes, self._site.goal.device):
+                total += once * max(trips / max(units, 1) - 1, 0)
             total += trips * len(stage.placements) * self._prices.seconds_per_node
         return total
 

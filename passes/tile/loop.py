@@ -23,6 +23,7 @@ from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
 from onnx_memopt.passes.tile.region import Stage
 from onnx_memopt.passes.tile.segments import Stream
+from onnx_memopt.passes.tile.spare import inferred_lengths
 from onnx_memopt.passes.tile.tiles import Tiles, TileWindow
 from onnx_memopt.target.fusion import is_folded_transpose
 
@@ -49,7 +50,7 @@ class Loop:
         self._sums: list[running.Accumulator] = []
         self._ends: dict[ir.Value, running.Accumulator] = {}
         """The outputs that are a state after the last trip."""
-        self.enter(TileWindow(tiles.start, tiles.dropped))
+        self.enter(tiles.window)
 
     def enter(self, window: TileWindow) -> None:
         """Run the nodes that follow on this window."""
@@ -263,7 +264,7 @@ class Loop:
             tile = self.edges.narrowed(self.body, value, self.cut_from_whole(value, cut))
             self._declare(tile, value, cut)
             if (
-                self._dropped is self.tiles.dropped
+                self._dropped is self.tiles.window.dropped
                 and self._dropped.value is None
                 and cut.runs == cut.step == 1
             ):
@@ -291,6 +292,10 @@ class Loop:
         factor, cut, body = placement.factor, placement.outputs[0], self.body
         if cut is None:
             return
+        if self.tiles.skipped != 0 and (inferred := inferred_lengths(node, self.shapes)):
+            axes = range(len(self.shapes.dims(node.outputs[0]) or ()))
+            stated = body.vector(inferred.get(axis, -1) + 1 for axis in axes)
+            inputs[1] = body.op("Add", inputs[1], stated)
         if factor.length_entry is not None:
             index, position = factor.length_entry
             change: list[Dim | int] = [0] * (self.shapes.concrete(node.inputs[index]) or (1,))[0]

@@ -22,6 +22,7 @@ from onnx_memopt.passes.tile.joins import read_from_stacks
 from onnx_memopt.passes.tile.loop import Loop
 from onnx_memopt.passes.tile.region import Region, Stage, shape_sources
 from onnx_memopt.passes.tile.segments import Stream
+from onnx_memopt.passes.tile.spare import can_run_empty
 from onnx_memopt.passes.tile.streaming import StreamingLoop
 from onnx_memopt.passes.tile.tiles import Tiles
 from onnx_memopt.target.timeline import Timeline
@@ -58,7 +59,11 @@ def apply_region(
     for stage, units, stream in itertools.zip_longest(region.stages, tile_units, streams):
         if stream is None:
             sizing = _sizing(region, stage, units, tile_units)
-            kind, tiles = Loop, Tiles(loops, shapes, *sizing, is_flat=is_flat)
+            runs_empty = is_flat and can_run_empty(stage, shapes, device)
+            kind, tiles = (
+                Loop,
+                Tiles(loops, shapes, *sizing, is_flat=is_flat, runs_empty=runs_empty),
+            )
         else:
             results = dataclasses.replace(stage, halo=(0, 0), least_units=1)
             kind, tiles = StreamingLoop, Tiles(loops, shapes, results, units, stream.lead_units)

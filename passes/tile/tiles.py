@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import Shapes
 from onnx_memopt.graph.builder import Builder
+from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.limits import CLEAR_TIME_SHARE
 from onnx_memopt.ops.dims import ZERO, Dim, ceil_div, maximum, minimum, product
 from onnx_memopt.ops.factors.cuts import Cut
@@ -96,10 +97,12 @@ class Tiles:
         lead_units: int = 0,
         *,
         is_flat: bool = False,
+        runs_empty: bool = False,
     ) -> None:
         """`lead_units` is how far some nodes run ahead, which takes trips before the first.
 
-        A flat loop makes the planned number of trips at any size. Spare ones repeat the last tile.
+        A flat loop makes the planned number of trips at any size. Spare ones repeat the last tile,
+        or with `runs_empty` compute no row of it.
         """
         self.outer, self.body, self.shapes = outer, outer.nested(), shapes
         named = outer.named
@@ -113,8 +116,8 @@ class Tiles:
             if stage.has_fixed_tiles
             else _tile_units(outer, shapes, stage, planned_units)
         )
-        if gaps:
-            largest = named(largest + units * minimum(named(maximum(*gaps)), 1))
+        has_failed = minimum(named(maximum(*gaps)), 1) if gaps else ZERO
+        largest = named(largest + units * has_failed)
         self.trips = named(maximum(ceil_div(units, largest), 1))
         is_coarse = planned_units * CLEAR_TIME_SHARE < 1 and not (any(stage.halo) or lead_units)
         if is_coarse and not is_flat and units.value is None:
@@ -141,6 +144,20 @@ class Tiles:
         self._halo_before = stage.halo[0]
         self.core_start = self.body.named(minimum(self.index * self.core, self.beside_core))
         self.start = self.start_of(self.index) if self.has_halo else self.core_start
+        self.skipped = self._skipped_units(has_failed) if is_flat and runs_empty else ZERO
+        """The units of its tile that this trip does not compute."""
+        dropped = (
+            self.dropped if self.skipped == 0 else self.body.named(self.dropped + self.skipped)
+        )
+        self.window = TileWindow(self.start, dropped)
+
+    def _skipped_units(self, has_failed: Dim) -> Dim:
+        body, busy_trips = self.body, self.outer.named(self.trips + self.flat_trips * has_failed)
+        if busy_trips.value is not None:
+            return ZERO
+        counted = body.op("Identity", body.dim(busy_trips))
+        set_role(counted.producer(), NodeRole.BUSY_TRIPS)
+        return body.named(self.core * minimum(self.trips_before // body.named(counted), 1))
 
     def start_of(self, index: Dim) -> Dim:
         """Where that tile begins, with its halo."""
@@ -217,6 +234,10 @@ class Tiles:
 
     def piece_of(self, tile: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
         """The part of a tile that goes into the result."""
+        if self.skipped != 0:  # All pieces of a stack have one shape.
+            rank, body = len(self._dims(value)), self.body
+            pads = [*[0] * rank, self.skipped * cut.step, *[0] * (rank - 1)]
+            return body.op("Pad", tile, body.vector(pads))
         if not self.has_halo and cut.runs == 1:
             return tile
         extent = self.extent(value, cut)

@@ -44,6 +44,19 @@ def test_tiles_for_a_gpu_are_written_out_and_read_no_size_from_it():
     assert_same_outputs(widening(), result.model, FEEDS)
 
 
+def test_the_spare_tiles_of_a_small_batch_are_empty():
+    text = """g (float[N, T, 8] x) => (float[N, T, 8] y) { wide = MatMul(x, up) h = Tanh(wide)
+        heads = Reshape(h, split) p = Softmax<axis = 1>(heads) joined = Reshape(p, merge)
+        y = MatMul(joined, down) }"""
+    shapes = {"split": np.array([0, 0, -1, 64]), "merge": np.array([0, 0, -1])}
+    model = parse(text, {"up": (8, 512), "down": (512, 8), **shapes})
+    result = optimize(model, shapes={"x": (16, 2048, 8)}, flat=True, **UNCHECKED).model
+    kernels = profile(result, {"x": signal(2, 50, 8)})
+    sizes = [each.output_bytes for each in kernels if each.op_type == "Tanh"]
+    assert len(sizes) > 2 and sum(sizes) == 2 * 50 * 512 * 4
+    assert_same_outputs(model, result, [{"x": signal(n, 50, 8)} for n in (1, 2, 17, 40)])
+
+
 @pytest.mark.parametrize(("rows", "least_bytes"), [(4099, 64 * MIB), (33, 0)])
 def test_a_reservation_without_a_branch_runs_first_unless_the_input_is_small(rows, least_bytes):
     model = widening()
