@@ -33,6 +33,25 @@ def _gated():
     return parse(text, weights), {"x": signal(1, 3, 256, 256)}
 
 
+def _quantised():
+    def layer(name, source):
+        return f"""{name}_w = DequantizeLinear({name}, step) {name}_c = Conv({source}, {name}_w)
+            {name}_q = QuantizeLinear({name}_c, step, zero)
+            {name}_y = DequantizeLinear({name}_q, step, zero)"""
+
+    text = f"""g (float[1, 3, H, W] x) => (float[1, 2, H, W] head_y) {{
+        q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) {layer("stem", "d")}
+        flipped = Einsum<equation = "nchw->ncwh">(stem_y) sums = CumSum(flipped, three)
+        again = QuantizeLinear(sums, step, zero) e = DequantizeLinear(again, step, zero)
+        {layer("wide", "e")} {layer("head", "wide_y")} }}"""
+    shapes = {"stem": (4, 3, 1, 1), "wide": (512, 4, 1, 1), "head": (2, 512, 1, 1)}
+    weights = {name: (9 * signal(*shape)).astype(np.int8) for name, shape in shapes.items()}
+    weights |= {"step": np.float32(0.05), "zero": np.uint8(128), "three": np.int64(3)}
+    return parse(text, {k: np.asarray(v) for k, v in weights.items()}), {
+        "x": signal(1, 3, 256, 256)
+    }
+
+
 def _halves():
     text = """g (float16[T, 8] x) => (float16[T, 8] y) { wide = MatMul(x, up) h = Tanh(wide)
         mean = ReduceMean<axes = [1]>(h) top = ReduceMax(mean) y = Div(x, top) }"""
@@ -57,6 +76,7 @@ LONE = {
 MODELS = LONE | {
     "empty scales": _enlarging("c = Conv(x, stem)", opset=11),
     "gated": _gated(),
+    "quantised": _quantised(),
     "float16": _halves(),
     "causal": _attention("MultiHeadAttention{}(x, x, x)"),
     "causal with padding": _attention("Attention{}(x, w, b, m)", w=(8, 24), b=(24,)),

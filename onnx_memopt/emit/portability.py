@@ -21,7 +21,9 @@ from onnx_memopt.ops.kinds import (
     folds_into_convolution,
     is_convolution,
     is_convolution_or_pool,
+    is_quantiser,
     is_reshape,
+    needs_local_constants,
 )
 from onnx_memopt.ops.nodes import is_used
 from onnx_memopt.ops.record import Trait
@@ -120,18 +122,21 @@ def _separate_layout_names(
 ) -> int:
     """Returns a bound on the serial numbers that the runtime uses in or below `graph`.
 
-    It names the values of its blocked layout by a counter for each graph. What it saves then
+    It names the values of its own layouts by a counter for each graph. What it saves then
     defines a name both before a subgraph and inside it, and does not load. It skips names that the
     graph has, and those that come after the subgraph clash with nothing.
     """
     bodies = [body for node in graph for body in subgraphs(node)]
     below = max((_separate_layout_names(model, shapes, body, taken) for body in bodies), default=0)
     ranks = {node: shapes.dims(node.outputs[0]) for node in graph if node.outputs}
-    images = [node for node, dims in ranks.items() if dims is None or len(dims) == 4]
-    if not any(map(is_convolution_or_pool, images)):
+    is_quantised = any(map(is_quantiser, graph)) or any(map(needs_local_constants, graph))
+    images = [n for n, dims in ranks.items() if is_quantised or dims is None or len(dims) == 4]
+    if not any(is_convolution_or_pool(node) or needs_local_constants(node) for node in images):
         return below
     if below:
         names = ["reorder", "reshape", *(f"reorder_token_{serial}" for serial in range(below))]
+        if is_quantised:  # These run with the channels last, between Transposes.
+            names += ["Transpose_out0", *(f"Transpose_token_{n}_out0" for n in range(below))]
         _define_last(model, shapes, graph, [name for name in names if name not in taken])
     return below + _MOST_SERIALS_OF_A_NODE * len(images)
 

@@ -15,10 +15,11 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.flat import can_write_out, written_out
+from onnx_memopt.emit.folding import fold_weights_in
 from onnx_memopt.emit.hiding import hide_all_sizes
 from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.emit.skipping import skip_hidden_keys
-from onnx_memopt.emit.wrap import wrap
+from onnx_memopt.emit.wrap import can_wrap, result_places, wrap
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
 from onnx_memopt.passes.canonicalise.concatenations import can_split_readers, split_readers
@@ -35,7 +36,7 @@ from tests.fuzz.graphs import Chain
 from tests.fuzz.hazards import Hazard
 from tests.fuzz.networks import Network
 from tests.fuzz.portability import Portability
-from tests.helpers import session
+from tests.helpers import session, small_inputs
 from tests.tiling import carried_forms, forms_in, random_stream, stream_forms
 
 _SEEDS_FOR_A_HAZARD = 8
@@ -195,9 +196,23 @@ def release_all(model, sizes):
     model.graph.sort()
 
 
-def _wrapped(model, sizes, reserved_bytes):
-    shapes = infer_shapes(model, sizes)
-    return wrap(model, shapes, moves_filters=True, reserved_bytes=reserved_bytes)
+def _wrapped(model, original, sizes, rng):
+    """At times with the original as its small path, which some of the feeds then take."""
+    shapes, reserved_bytes = infer_shapes(model, sizes), rng.choice([0, 64])
+    copy = settled(original.clone(), sizes)
+    beside = infer_shapes(copy, sizes)
+    small = small_inputs(copy, beside, rng.choice([0.3, 0.99, 3]))
+    is_possible = can_wrap(copy, beside) and small.live_bytes.value is None
+    is_possible &= result_places(copy.graph) == result_places(model.graph)
+    path = (copy, beside) if is_possible and rng.random() < 0.6 else None
+    return wrap(
+        model,
+        shapes,
+        moves_filters=True,
+        reserved_bytes=reserved_bytes,
+        small=small,
+        small_path=path,
+    )
 
 
 def _written_out(model, forms):
@@ -218,7 +233,7 @@ def _rewritten(model, sizes, rng, forms):
     }
     result, forms = _written_out(result, forms)
     applied["skip"] = skip_hidden_keys(result, Goal(sizes), infer_shapes(result, sizes))
-    applied["wrap"] = rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64]))
+    applied["wrap"] = rng.random() < 0.2 and _wrapped(result, model, sizes, rng)
     return result, [*(kind for kind, is_applied in applied.items() if is_applied), *forms]
 
 
@@ -238,7 +253,7 @@ def _rewritten_in_loops(model, sizes, rng, forms):
     if rng.random() < 0.3:
         _tiled(result, sizes, rng, forms, _windowed(inner))
     result, forms = _written_out(result, forms)
-    if rng.random() < 0.2 and _wrapped(result, sizes, rng.choice([0, 64])):
+    if rng.random() < 0.2 and _wrapped(result, model, sizes, rng):
         forms.append("wrap")
     return result, forms
 
@@ -390,7 +405,8 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
     is_hazard, portability = isinstance(chain, Hazard), None
     outcome.checks += [chain.name] if is_hazard else []
     if is_portable:
-        portability = Portability(model, feeds[0], _run(original, feeds[0]))
+        compare = functools.partial(_compare, chain, feeds[0], is_half)
+        portability = Portability(model, feeds[0], _run(original, feeds[0]), compare)
         outcome.checks += portability.passed
     on_rewriting()
     try:
@@ -403,6 +419,7 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
             outcome.rewrites += kinds
             if kinds and seed % _SEEDS_FOR_A_RELEASE == 0 and "wrap" not in kinds:
                 release_all(result, sizes_of(feeds[0]))
+            fold_weights_in(result, external_data=False)
             make_portable(result, sizes_of(feeds[0]))
             if kinds:
                 running, new_warnings = load(result)
@@ -412,7 +429,7 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
                     outcome.excused += _compare(chain, feed, is_half, *both)
                     outcome.comparisons += 1
                 if portability:
-                    portability.hold(result, functools.partial(_compare, chain, feeds[0], is_half))
+                    portability.hold(result)
     except Exception as error:
         graph = "\n  ".join([f"opset {chain.opset}, {np.dtype(chain.real)}", *chain.lines])
         outcome.fault = f"{type(error).__name__}: {error}\n  after {outcome.rewrites}, {graph}"

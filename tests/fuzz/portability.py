@@ -78,13 +78,17 @@ _STEPS = {"checker": _checked, "reload": _reloaded, OLD_VERSION: _on_old_runtime
 class Portability:
     """The steps that one original passes on one feed, with its outputs there."""
 
-    def __init__(self, model, feed, outputs):
+    def __init__(self, model, feed, outputs, compare):
+        """`compare` takes the original's outputs and others, and raises if they differ."""
+        self._compare = compare
         self._feed, self._ranks, self.passed = feed, [each.ndim for each in outputs], {}
         for name, step in _STEPS.items():
             try:
-                self.passed[name] = step(self._proto(model), feed)
+                found = step(self._proto(model), feed)
+                compare(outputs[: len(found)], found)  # STFT of complex numbers is wrong in 1.19
             except Exception:  # the runtime's errors share no base class
                 continue
+            self.passed[name] = found
 
     def _proto(self, model):
         """The checker wants the ranks of the outputs."""
@@ -93,10 +97,9 @@ class Portability:
             value.shape = ir.Shape([None] * rank)
         return ir.to_proto(model)
 
-    def hold(self, result, compare):
-        """`compare` takes the original's outputs and the result's, and raises if they differ."""
+    def hold(self, result):
         for name, wanted in self.passed.items():
             try:
-                compare(wanted, _STEPS[name](self._proto(result), self._feed))
+                self._compare(wanted, _STEPS[name](self._proto(result), self._feed))
             except Exception as error:
                 raise AssertionError(f"not portable ({name}): {error}") from None
