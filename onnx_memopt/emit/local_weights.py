@@ -22,6 +22,7 @@ class LocalWeights:
     def __init__(self, body: Builder, shapes: Shapes, *, moves_filters: bool) -> None:
         self._body, self._shapes, self._moves_filters = body, shapes, moves_filters
         self._local: dict[ir.Value, ir.Value] = {}
+        self._integers: dict[tuple[tuple[int, ...], bytes], ir.Value] = {}
 
     def local(self, reader: ir.Node, value: ir.Value) -> ir.Value:
         """What `reader` should read for `value` inside the subgraph."""
@@ -35,10 +36,18 @@ class LocalWeights:
         if source not in self._local:
             dtype = self._shapes.dtype(source)
             if (tensor := weight_of(source)) is not None:
-                self._local[source] = self._body.weight(tensor, value.name)
+                self._local[source] = self._weight(tensor, value.name)
             elif dtype and dtype.is_floating_point() and self._folds(source):
                 return self._computed(source)
         return self._local.get(source, value)
+
+    def _weight(self, tensor: ir.TensorProtocol, stem: str | None) -> ir.Value:
+        """Exporters write thousands of equal axes and lengths, and each costs as much as a node."""
+        if tensor.dtype != ir.DataType.INT64 or tensor.nbytes > PAGE_BYTES:
+            return self._body.weight(tensor, stem)
+        if (key := (tensor.shape.numpy(), tensor.tobytes())) not in self._integers:
+            self._integers[key] = self._body.weight(tensor, stem)
+        return self._integers[key]
 
     def _folds(self, value: ir.Value) -> bool:
         maker = value.producer()

@@ -89,20 +89,14 @@ def wrap(
         for index in indices:
             graph.outputs[index] = value
 
-    # The runtime would put the branch of a constant condition into the main graph.
-    is_sized = small and small.live_bytes.value is None and (small_path or reserved_bytes)
-    live_bytes = outer.dim(small.live_bytes_in(graph)) if small and is_sized else None
+    live_bytes = small.live_bytes_in(graph) if small else 0
     if small_path and small:
-        condition = outer.op("Less", outer.dim(small.most_bytes), live_bytes)
+        condition = outer.is_less(small.most_bytes, live_bytes)
         others = _adopted(other, *small_path)
     else:
-        zero = outer.op("SequenceLength", outer.empty_sequence())
-        condition = outer.op("Equal", zero, outer.constant(0))
-        others = [_blank(other, shapes, value) for value in results]
+        condition, others = outer.is_less(0, 1), [_blank(other, shapes, v) for v in results]
     if reserved_bytes:
-        is_large = condition
-        if small and live_bytes:
-            is_large = outer.op("Less", outer.dim(small.most_unreserved_bytes), live_bytes)
+        is_large = outer.is_less(small.most_unreserved_bytes, live_bytes) if small else condition
         large.op("Size", reserved(outer, reserved_bytes, is_large))  # the If then waits for it
     branches = {"then_branch": large.graph([], results), "else_branch": other.graph([], others)}
     holder = ir.node("If", [condition], branches, outputs=outputs, name=outer.name("If"))

@@ -312,6 +312,13 @@ class Builder:
         """The same int64 numbers, which the runtime no longer knows when it loads the model."""
         return self.op("Add", integers, self.op("SequenceLength", self.empty_sequence()))
 
+    def is_less(self, size: Size, other: Size) -> ir.Value:
+        """The condition of an If, which stays one even if a session option fixes the sizes.
+
+        The runtime puts the branch of a constant condition in the If's place, at times wrongly.
+        """
+        return self.op("Less", self.unfoldable(self.dim(size)), self.dim(other))
+
     def empty_sequence(self) -> ir.Value:
         """A value that the runtime can neither fold nor give a shape."""
         if "sequence" not in self._made:

@@ -29,6 +29,8 @@ from onnx_memopt.units import KIB, MIB
 _RUNTIME_BYTES = 10 * MIB
 """The runtime's code that loading touches, and its tables of operators."""
 NODE_BYTES = 3 * KIB
+_NESTED_NODE_BYTES = KIB
+"""For each subgraph around a node, which keeps it once more as it was parsed."""
 _LARGEST_HEAP_BYTES = 32 * MIB
 """Larger blocks are mapped by `malloc` one by one, and go back to the system when freed."""
 STRANDED_SHARE = 0.7
@@ -128,8 +130,7 @@ def estimate_loading(graphs: Sequence[Loaded], goal: Goal, *, is_wrapped: bool =
     if goal.device != "cpu":
         return Loading(resident, 0, resident)
 
-    nodes = sum(1 for each in graphs for _ in written_nodes(each.model.graph, each.shapes))
-    graph_bytes = _RUNTIME_BYTES + NODE_BYTES * nodes + nested
+    graph_bytes = _RUNTIME_BYTES + sum(_node_bytes(each, is_wrapped) for each in graphs) + nested
     other = graph_bytes + max(_stranded_bytes(weights.values()), holes)
     untouched = sum(min(w.read_bytes, w.nbytes) for w in counted if w.is_mapped)
     peak = max(
@@ -137,6 +138,21 @@ def estimate_loading(graphs: Sequence[Loaded], goal: Goal, *, is_wrapped: bool =
         other + resident - untouched + _passing_bytes(counted),
     )
     return Loading(resident, other, peak)
+
+
+def _node_bytes(loaded: Loaded, is_wrapped: bool) -> int:
+    """A wrap merges the constants of shape arithmetic, and so leaves next to none."""
+    model, lowered, shapes = loaded
+    return sum(
+        NODE_BYTES + _NESTED_NODE_BYTES * (lowered.depths[node] + is_wrapped)
+        for node in written_nodes(model.graph, shapes)
+        if not (
+            is_wrapped
+            and node.graph is model.graph
+            and node.op_type == "Constant"
+            and shapes.dtype(node.outputs[0]) == ir.DataType.INT64
+        )
+    )
 
 
 def local_weights(lowered: Lowered, shapes: Shapes) -> set[ir.Value]:

@@ -181,7 +181,7 @@ def with_bypass(
             made[value].dtype = shapes.dtype(value) or ir.DataType.UNDEFINED
         branches.append(builder.graph([], [made[value] for value in results]))
     elements = outer.dim(bypass.small.elements(shapes))
-    is_small = outer.op("Less", elements, outer.dim(bypass.small.most_elements + 1))
+    is_small = outer.is_less(elements, bypass.small.most_elements + 1)
     chosen = outer.ops(
         "If", [is_small], len(results), then_branch=branches[0], else_branch=branches[1]
     )

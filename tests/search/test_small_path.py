@@ -1,10 +1,12 @@
 """Small inputs run the original graph, beside the loops for large ones."""
 
 import functools
+import tempfile
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from onnx_memopt import optimize
@@ -18,7 +20,7 @@ from onnx_memopt.target.estimate import estimate_peak
 from onnx_memopt.target.small_inputs import bytes_at, live_bytes_formula
 from onnx_memopt.target.timeline import build_timeline
 from onnx_memopt.units import MIB, PAGE_BYTES
-from tests.helpers import assert_same_outputs, parse, signal
+from tests.helpers import assert_same_outputs, parse, run, session, signal
 from tests.profiling import profile
 
 UNCHECKED = {"verify": False, "measure": False}
@@ -70,6 +72,17 @@ def test_only_large_inputs_enter_a_loop(shape, loops):
     feed = {"x": signal(*shape, 32)}
     assert ("Scan" in {each.op_type for each in profile(optimised().model, feed)}) == loops
     assert_same_outputs(attention(), optimised().model, [feed])
+
+
+def test_fixing_the_free_dimensions_keeps_the_branches():
+    options, feed = ort.SessionOptions(), {"x": signal(31, 500, 32)}
+    for name, size in (("batch", 31), ("seq", 500)):
+        options.add_free_dimension_override_by_name(name, size)
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/saved.onnx"
+        outputs = session(optimised().model, options).run(None, feed)
+        assert "Scan" not in {node.op_type for node in onnx.load(f"{folder}/saved.onnx").graph.node}
+    assert np.allclose(outputs[0], run(attention(), feed)[0], atol=1e-4)
 
 
 def test_the_file_is_valid_and_holds_each_weight_once():
