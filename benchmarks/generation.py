@@ -1,4 +1,4 @@
-"""Peak memory of a decoder over a prompt and ten greedy steps, printed as one JSON line.
+"""Peak memory and times of a decoder over a prompt and ten greedy steps, as one JSON line.
 
     python -m benchmarks.generation MODEL.onnx PROMPT.npz [--chunk 256]
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import time
 
 import numpy as np
@@ -51,9 +52,13 @@ def main() -> None:
     chunk = args.chunk or ids.shape[1]
     tokens = [next_token(ids[:, at : at + chunk]) for at in range(0, ids.shape[1], chunk)][-1:]
     prompt_s = time.perf_counter() - start
+    steps_s = []
     for _ in range(STEPS):
+        start = time.perf_counter()
         tokens.append(next_token(np.array([tokens[-1:]])))
-    print(json.dumps({"peak_mib": meter.peak_mib(), "prompt_s": prompt_s, "tokens": tokens}))
+        steps_s.append(time.perf_counter() - start)
+    times = {"prompt_s": prompt_s, "step_s": statistics.median(steps_s)}
+    print(json.dumps({"peak_mib": meter.peak_mib(), **times, "tokens": tokens}))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """The tool's own peak memory on a model with 3 GB of external weights.
 
-    python -m benchmarks.large_external [--gigabytes 3] [--keep DIR]
+    python -m benchmarks.large_external [--gigabytes 3] [--exact] [--keep DIR]
 
 The model has an embedding that is also stored transposed, and one matrix stored twice, so the
 passes must read those to the end. It needs twice its size on disk. Exits 1 at 400 MiB or more.
+With `--exact` every weight is exact in float16, and a budget has them stored so.
 """
 
 from __future__ import annotations
@@ -26,16 +27,18 @@ VOCABULARY, WIDTH, HIDDEN = 32_768, 2048, 8192
 BAND = 256  # Weights are written this many rows at a time.
 
 
-def bands(rows: int, columns: int, offset: int, *, turned: bool = False) -> Iterator[np.ndarray]:
+def bands(
+    rows: int, columns: int, offset: int, unit: float, *, turned: bool
+) -> Iterator[np.ndarray]:
     """A matrix whose elements follow from their position, so that its transpose is cheap too."""
     steps = (37, 101) if turned else (101, 37)
     across = np.arange(columns, dtype=np.int32) * steps[1] + offset
     for top in range(0, rows, BAND):
         down = np.arange(top, top + BAND, dtype=np.int32)[:, None] * steps[0]
-        yield ((down + across) % 1009 - 504).astype(np.float32) * np.float32(1e-5)
+        yield ((down + across) % 1009 - 504).astype(np.float32) * np.float32(unit)
 
 
-def write_model(folder: Path, gigabytes: float) -> Path:
+def write_model(folder: Path, gigabytes: float, unit: float) -> Path:
     layers = max(
         2, math.ceil((gigabytes * 1e9 / 4 - 2 * VOCABULARY * WIDTH) / (2 * WIDTH * HIDDEN))
     )
@@ -63,7 +66,7 @@ def write_model(folder: Path, gigabytes: float) -> Path:
             place = {"location": "large.data", "offset": file.tell(), "length": 4 * rows * columns}
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
-            for band in bands(rows, columns, offset, turned=name == "head"):
+            for band in bands(rows, columns, offset, unit, turned=name == "head"):
                 file.write(band.data)
     (folder / "large.onnx").write_bytes(model.SerializeToString())
     return folder / "large.onnx"
@@ -72,12 +75,14 @@ def write_model(folder: Path, gigabytes: float) -> Path:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=3.0)
+    parser.add_argument("--exact", action="store_true", help="weights that 16 bits hold")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the models there")
     args = parser.parse_args()
     with harness.work_folder(args.keep, "large") as folder:
-        model = write_model(folder, args.gigabytes)
+        model = write_model(folder, args.gigabytes, 2**-17 if args.exact else 1e-5)
         start = time.perf_counter()
-        flags = ("--shape", "2x1024", "--no-verify", "--no-measure")
+        flags = ["--shape", "2x1024", "--no-verify", "--no-measure"]
+        flags += ["--budget", f"{0.7 * args.gigabytes:g}GB"] * args.exact
         print(harness.run_module("onnx_memopt", model, "-o", folder / "out.onnx", *flags))
         seconds = time.perf_counter() - start
         weights_gb = (folder / "large.data").stat().st_size / 1e9

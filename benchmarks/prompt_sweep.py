@@ -3,8 +3,8 @@
     python -m benchmarks.prompt_sweep MODEL.onnx [--tokens 512 1024 ...] [-- FLAGS OF onnx-memopt]
 
 docs/language-models.md says how to export a model. It is optimised twice, for 2,048 tokens: as it
-is, and with only the last token's logits. Each cell is the peak over the prompt and ten steps, and
-the time of the prompt. Exits 1 if a result generates other tokens than the original.
+is, and with only the last token's logits. Each cell is the peak over the prompt and ten steps, the
+time of the prompt, and that of a step. Exits 1 if a result generates other tokens.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from onnx_memopt.analysis.sizes import resolve_sizes
 from onnx_memopt.modelio import load_model
 
 CHUNK_TOKENS = 256
+CELL = "{peak_mib:,.0f} MiB, {prompt_s:.1f} s, {step_s:.3f} s"
 LAST_TOKEN = ("--slice-output", "logits[:, -1:]")
 
 
@@ -48,7 +49,7 @@ def sweep(args: argparse.Namespace, folder: Path) -> bool:
             for model, *flags in ways[skipped:]
         ]
         are_same &= all(run["tokens"] == runs[0]["tokens"] for run in runs[-2:])
-        cells = (f"{run['peak_mib']:,.0f} MiB, {run['prompt_s']:.1f} s" for run in runs)
+        cells = map(CELL.format_map, runs)
         print_row(f"{tokens:,}", *[""] * skipped, *cells)
     return are_same
 

@@ -123,6 +123,15 @@ WORKLOADS = {
         flags=MAPPED,
         larger=(1, 1_500_007),
     ),
+    # Its weights are exact in float16, and alone take more than this budget in float32.
+    "speech-budget": Workload(
+        "wav2vec2",
+        floats("input_values"),
+        (1, 960_000),
+        (2, 81_233),
+        shrink=8.5,
+        flags=(*MAPPED, "--budget", "360MiB"),
+    ),
     "ocr-page": Workload(
         "ppocr_det",
         page,
