@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnx_memopt.emit.flat import MOST_TILES
 from onnx_memopt.goal import DEFAULT_TIME_EXPONENT
 from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.ops.cost import WorkKind, node_matrices
 from onnx_memopt.ops.kinds import is_shape
 from onnx_memopt.passes.half_weights.readers import Reader, Readers
-from onnx_memopt.passes.half_weights.widening import HalfWeight, Widening, slice_count
+from onnx_memopt.passes.half_weights.widening import HalfWeight, Widening, slices_save
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.target.control import busy_trip_count
 from onnx_memopt.target.estimate import Estimate
 from onnx_memopt.target.prices import PRICES
-from onnx_memopt.target.work import Work, kernel_work
+from onnx_memopt.target.work import Work, copying, kernel_work
 
 
 class Placement:
@@ -55,24 +57,36 @@ class Placement:
         return min(sorted({0, *self._loop_bytes.values()}), key=trade)
 
     def widenings(self, weight: HalfWeight, level_bytes: int) -> Iterator[Widening]:
-        # A smaller slice would not move the peak.
-        slice_bytes = max(int(RESOLUTION * self._peak_bytes), LEAST_GAIN_BYTES, level_bytes)
         for place, readers in self._places(weight, level_bytes):
-            count = 1
-            if place is readers[0].node:
-                count = slice_count(weight, readers[0], self._analysed.shapes, slice_bytes)
+            count = self._slice_count(weight, place, readers[0], level_bytes)
             yield Widening(weight, readers, place, self._readers.triggers(place), count)
 
     def time_share(self, weight: HalfWeight, level_bytes: int) -> float:
         """What a run loses to the casts and to slower kernels, summed over the sizes."""
-        cast = Work(WorkKind.ARITHMETIC.value, weight.tensor.size, 3 * weight.tensor.nbytes)
-        cast_seconds, share = self._prices.seconds([cast]), 0.0
+        size, nbytes, share = weight.tensor.size, weight.tensor.nbytes, 0.0
         for place, readers in self._places(weight, level_bytes):
+            count = self._slice_count(weight, place, readers[0], level_bytes)
+            cast = Work(WorkKind.ARITHMETIC.value, size / count, 3 * nbytes / count)
+            cast_seconds = count * self._prices.seconds(
+                [cast, *[copying(nbytes / count)] * (count > 1)]
+            )
             for estimate, calls in self._calls.items() if _needs_copy(readers[0]) else ():
                 seconds = calls[place].count * cast_seconds
                 seconds += sum(self._lost_seconds(r.node, calls[r.node], estimate) for r in readers)
                 share += seconds / (estimate.seconds or 1)
         return share
+
+    def _slice_count(
+        self, weight: HalfWeight, place: ir.Node, reader: Reader, level_bytes: int
+    ) -> int:
+        """Only a copy that could move the peak is cut, and then into slices that stay cached."""
+        most_bytes = max(int(RESOLUTION * self._peak_bytes), LEAST_GAIN_BYTES, level_bytes)
+        if place is not reader.node or not slices_save(
+            weight, reader, self._analysed.shapes, most_bytes
+        ):
+            return 1
+        cached_bytes = max(self._prices.cache_bytes / 2, weight.widened_bytes / MOST_TILES)
+        return math.ceil(weight.widened_bytes / min(cached_bytes, most_bytes))
 
     def _places(
         self, weight: HalfWeight, level_bytes: int

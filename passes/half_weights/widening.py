@@ -47,18 +47,15 @@ class Widening:
     slice_count: int = 1
 
 
-def slice_count(weight: HalfWeight, reader: Reader, shapes: Shapes, most_bytes: int) -> int:
-    """Into how many slices of columns a product is cut. Joining them holds its result twice."""
+def slices_save(weight: HalfWeight, reader: Reader, shapes: Shapes, slice_bytes: int) -> bool:
+    """Whether a product by slices of columns holds less. Joining them holds its result twice."""
     is_matrix = reader.contracted_axis is not None and len(weight.tensor.shape) == 2
     result_bytes = shapes.nbytes(reader.node.outputs[0])
     if not is_matrix or result_bytes is None or shapes.opset < FIRST_OPSET:
-        return 1
+        return False
     if (addend := operand(reader.node, 2)) and _columns(addend, shapes) is None:
-        return 1
-    if 3 * most_bytes // 2 + result_bytes >= weight.widened_bytes:
-        return 1
-    columns = weight.tensor.shape.numpy()[-3 - (reader.contracted_axis or 0)]
-    return min(-(-weight.widened_bytes // most_bytes), columns)
+        return False
+    return 3 * slice_bytes // 2 + result_bytes < weight.widened_bytes
 
 
 def _columns(addend: ir.Value, shapes: Shapes) -> int | None:
@@ -118,10 +115,11 @@ def _sliced_product(
     builder: Builder, shapes: Shapes, widening: Widening, half: ir.Value
 ) -> ir.Value:
     """The product by a few columns at a time. Each slice waits for the product before it."""
-    (reader,), count = widening.readers, widening.slice_count
+    (reader,) = widening.readers
     axis = 0 if reader.contracted_axis == -1 else 1
     shape = [*widening.weight.tensor.shape.numpy()]
     columns, triggers, parts = shape[axis], widening.triggers, list[ir.Value]()
+    count = min(widening.slice_count, columns)
     for start, end in itertools.pairwise(columns * i // count for i in range(count + 1)):
         shape[axis] = end - start
         piece = builder.slice(gate(builder, half, 2, *triggers), axis, start, end)

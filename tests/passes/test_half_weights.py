@@ -1,6 +1,7 @@
 """Float32 weights that are stored in 16 bits."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from onnx_memopt import Session, optimize
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.modelio import load_model, save_model
-from onnx_memopt.passes import HalfWeightsPass
+from onnx_memopt.passes import HalfWeightsPass, half_weights
 from onnx_memopt.passes.half_weights import exact as exactness
 from onnx_memopt.passes.weights import contents
 from onnx_memopt.units import KIB, MIB
@@ -206,3 +207,9 @@ def test_a_session_runs_halved_weights(name):
     model, feed = MODELS[name]
     got = Session(ir.to_proto(halved(model, feed))).run(None, feed)
     np.testing.assert_allclose(got[0], run(model, feed)[0], atol=1e-4)
+
+
+def test_a_step_takes_the_last_few_cheap_weights_and_leaves_the_dear_one():
+    estimate = SimpleNamespace(weight_bytes=200, activation_bytes=0)
+    ends = half_weights._step_ends([1] * 78 + [22], [1.0] * 78 + [2.0], estimate)
+    assert ends == [25, 50, 78, 79]
