@@ -63,7 +63,10 @@ class Boundaries:
             starts = (edges[index].start for index in range(maximum, before, -1))
             stops = (edges[index + 1].stop for index in range(maximum, after))
             goes_far = halves or len(higher) == 3
-            minima = [self._minima(side, heights[maximum], goes_far) for side in (starts, stops)]
+            minima = [
+                self._minima(side, heights[maximum], goes_far, floor_bytes)
+                for side in (starts, stops)
+            ]
             middle = edges[maximum].start
             shortest_side = min(max((abs(s - middle) for s in side), default=0) for side in minima)
             for start, stop in itertools.product(*minima):
@@ -92,7 +95,9 @@ class Boundaries:
                 edges.append(_Edge(previous + 1, step))
         return [*edges, _Edge(steps[-1] + 1, steps[-1] + 1)]
 
-    def _minima(self, outwards: Iterable[int], height: int, with_farthest: bool) -> list[int]:
+    def _minima(
+        self, outwards: Iterable[int], height: int, with_farthest: bool, floor_bytes: int
+    ) -> list[int]:
         """Each step that is clearly lower than all before it; and the last that is as low."""
         lows: list[int] = []
         farthest: list[int] = []
@@ -101,6 +106,6 @@ class Boundaries:
             if self._carried[step] * CLEAR_FACTOR < lowest:
                 lows.append(step)
                 lowest, farthest = self._carried[step], []
-            elif lows and self._carried[step] <= lowest * CLEAR_FACTOR:
+            elif lows and self._carried[step] <= max(lowest * CLEAR_FACTOR, floor_bytes):
                 farthest = [step]
         return lows + farthest * with_farthest
