@@ -10,7 +10,7 @@ from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.ops.factors.cuts import why_not_cut
 from onnx_memopt.passes.base import SearchPass
-from onnx_memopt.passes.canonicalise import branchless, gathers
+from onnx_memopt.passes.canonicalise import branchless, gathers, pyramids
 from onnx_memopt.passes.canonicalise.concatenations import is_worth_splitting, split_readers
 from onnx_memopt.passes.canonicalise.distances import is_worth_tabulating, tables, tabulate
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
@@ -84,6 +84,10 @@ class TilePass(SearchPass):
             elif node.graph and gathers.rolled_source(node, shapes):
                 gathers.gather_roll(site.model, shapes, node)
                 notes.append("a roll into a Gather")
+        for head in pyramids.find_heads(site.timeline.order, shapes):
+            if any(join in large for join in head.joins):
+                pyramids.split_head(site.model, shapes, head)
+                notes.append(f"{len(head.placements)} nodes onto each level of a pyramid")
         return notes + [
             f"{node.op_type} into a form with separate rows" for node in nodes + resizes
         ]
