@@ -40,7 +40,7 @@ class ReleaseBuffersPass(SearchPass):
         least_bytes = int(RESOLUTION * floor_bytes)
         wasteful = [
             (timeline, nbytes)
-            for timeline, nbytes in _waste(estimate.program, analysed.timeline)
+            for timeline, nbytes in _waste(estimate.program.as_branch(), analysed.timeline)
             if nbytes > least_bytes
         ]
 

@@ -69,11 +69,13 @@ def buffers(program: Program) -> list[Lifetime]:
         else:
             joined.append(buffer := lifetime)
         ending[buffer.last_step].append(buffer)
+        if buffer.tensor in program.early_outputs:
+            buffer.first_step = 0
     return joined
 
 
 def waiting_bytes(program: Program) -> list[int]:
-    """For each kernel: the dead buffers that are kept for later tensors."""
+    """For each kernel: the buffers that are held for later tensors."""
     changes = [0] * (len(program.kernels) + 1)
     for sign, spans in ((1, buffers(program)), (-1, lifetimes(program))):
         for span in spans:

@@ -16,6 +16,7 @@ from onnx_ir.passes.common import InlinePass
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.limits import CLEAR_FACTOR
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.arena import MOST_RESERVED_BYTES
 from onnx_memopt.target.control import busy_trip_count, is_flat, trip_count, written_nodes
@@ -128,17 +129,19 @@ class Estimate:
 
     def wraps(self) -> list[Wrap]:
         """The plain wrap, and those that reserve one of the two regions that could hold a run."""
-        # A region that is nearly filled would spill at the least error of the replay.
         region_bytes = 1 << (3 * (self.activation_bytes + self.scratch_bytes) // 2).bit_length()
         # Just above a power of two, a request makes the arena take a region of twice its size.
-        requests = (0, region_bytes // 2 + 1, region_bytes + 1)
+        smaller, larger = region_bytes // 2 + 1, region_bytes + 1
+        # A region that is nearly filled would spill at the least error of the replay.
+        is_tight = CLEAR_FACTOR * self.wrapped_held_bytes(Wrap(smaller)) > region_bytes
+        is_tight &= larger <= MOST_RESERVED_BYTES
+        requests = (0, larger) if is_tight else (0, smaller, larger)
         return [Wrap(nbytes) for nbytes in requests if nbytes <= MOST_RESERVED_BYTES]
 
     def wrapped_held_bytes(self, wrap: Wrap) -> int:
         """What the arena holds for one caller."""
         if (nbytes := wrap.reserved_bytes) not in self._wrapped_held_bytes:
-            program = replace(self.program, has_pattern=False)
-            self._wrapped_held_bytes[nbytes] = self._replayed(program, nbytes)[-1]
+            self._wrapped_held_bytes[nbytes] = self._replayed(self.program.as_branch(), nbytes)[-1]
         return self._wrapped_held_bytes[nbytes]
 
     def wrapped_peak_bytes(self, wrap: Wrap, small_path: Estimate | None = None) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -15,7 +15,7 @@ from onnx_memopt.ops.cost import node_matrices
 from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.families import has_trait, is_repeatable
-from onnx_memopt.ops.kinds import copies_elements, is_cast, reads_only_shape
+from onnx_memopt.ops.kinds import copies_elements, is_cast, is_if, reads_only_shape
 from onnx_memopt.ops.nodes import operand
 from onnx_memopt.ops.record import Trait, WorkKind
 from onnx_memopt.ops.scratch import scratch_requests
@@ -80,6 +80,14 @@ class Program:
     order: list[ir.Node]
     """Every node, with those that are fused or folded, in the order that the runtime takes."""
     known: RuntimeShapes
+    early_outputs: Sequence[Tensor] = ()
+    """An If allocates these before its branch runs, since it knows every length of theirs."""
+
+    def as_branch(self) -> Program:
+        """In the wrap, which records no pattern and declares no shape for the results."""
+        shapes = ((each, self.known.inferred(each.value)) for each in self.outputs)
+        early = [t for t, shape in shapes if shape and all(isinstance(n, int) for n in shape)]
+        return replace(self, has_pattern=False, early_outputs=early)
 
     def largest_tensor_bytes(self) -> int:
         sizes = [tensor.nbytes for kernel in self.kernels for tensor in kernel.outputs]
@@ -167,7 +175,8 @@ class _Lowering:
         for operation in operations:
             emitter.emit(operation, max(step_of[n] for n in (operation.node, *operation.fused)))
         results = [emitter.result(value) for value in outputs]
-        return Program(graph, emitter.kernels, results, has_pattern, order, self.known)
+        early = [each for each in results if is_if(holder) and self.known.is_static(each.value)]
+        return Program(graph, emitter.kernels, results, has_pattern, order, self.known, early)
 
     def _simplified(self, order: list[ir.Node], local: set[ir.Value]) -> Iterator[Operation]:
         """The nodes that are left after constant folding and the removal of repeats."""

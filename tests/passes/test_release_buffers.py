@@ -4,6 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.passes import ReleaseBuffersPass
 from onnx_memopt.search.analysed import AnalysedModel
@@ -93,7 +95,7 @@ def test_the_estimate_knows_that_an_inferred_number_replaces_a_name():
 
 def test_reuse_that_costs_nothing_is_left_alone():
     model = parse(
-        "g (float[1, 16, 96, 96] x) => (float[] y) { a = Sin(x) b = Cos(a) c = Sin(b) y = Cos(c) }"
+        "g (float[1, 16, 96, 96] x) => (float[] y) { a=Sin(x) b=Cos(a) c=Sin(b) y=ReduceMax(c) }"
     )
     assert not ReleaseBuffersPass().options(analyse(model))
 
@@ -105,3 +107,18 @@ def test_a_kernel_still_works_in_place_on_a_shape_that_cannot_be_hidden():
     release_all(model, Sizes({"x": FEED["x"].shape}))
     assert planned_bytes(model) < 1.1 * FEED["x"].nbytes
     assert held_bytes(model) < 1.1 * FEED["x"].nbytes
+
+
+def test_a_wrap_no_longer_holds_an_output_of_known_shape_from_the_start():
+    text = """g (float[1, 16, 96, 96] x) => (float[1, 16, 96, 96] y) {
+        wide = Concat<axis = 1>(x, x) narrow = ReduceMax(wide, one) y = Add(x, narrow) }"""
+    model, goal = parse(text, {"one": np.array([1])}), Goal(Sizes({"x": FEED["x"].shape}))
+    found = []
+    for is_released in (False, True):
+        if is_released:
+            release_all(model, goal.sizes)
+        wrapped, analysed = model.clone(), analyse(model.clone())
+        wrap(wrapped, infer_shapes(wrapped, goal.sizes), moves_filters=True)
+        early = analysed.estimate.program.as_branch().early_outputs
+        found.append((len(early), most_in_use(wrapped, FEED) // FEED["x"].nbytes))
+    assert found == [(1, 3), (0, 2)]
