@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -77,9 +78,9 @@ class Kind(enum.IntEnum):
 
 
 class Call:
-    """A function of sizes that is not a polynomial."""
+    """A function of sizes that is not a polynomial. Equal ones are one object, made by `_call`."""
 
-    __slots__ = ("args", "depth", "hint", "is_nonnegative", "key", "kind")
+    __slots__ = ("__weakref__", "args", "depth", "hint", "is_nonnegative", "key", "kind")
 
     def __init__(self, kind: Kind, args: tuple[Dim, ...]) -> None:
         self.kind, self.args = kind, args
@@ -96,13 +97,6 @@ class Call:
 
     def __hash__(self) -> int:
         return self.key
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Call)
-            and (self.key, self.kind) == (other.key, other.kind)
-            and self.args == other.args
-        )
 
     def __repr__(self) -> str:
         return f"{self.kind.name.lower()}{self.args}"
@@ -348,8 +342,13 @@ def nearly(formula: Dim, size: Dim) -> Dim:
     return size
 
 
+_CALLS = weakref.WeakValueDictionary[tuple[Kind, tuple[Dim, ...]], Call]()
+"""Calls share their arguments, so comparing two by structure would take exponential time."""
+
+
 def _call(kind: Kind, args: tuple[Dim, ...]) -> Dim:
-    return _bounded(Dim({(Call(kind, args),): 1}))
+    call = _CALLS.get((kind, args)) or _CALLS.setdefault((kind, args), Call(kind, args))
+    return _bounded(Dim({(call,): 1}))
 
 
 def _flattened(kind: Kind, sizes: Iterable[Dim | int]) -> list[Dim]:

@@ -82,3 +82,13 @@ def test_a_length_broadcasts_with_its_capped_self_only_where_the_cap_is_idle():
     assert broadcast(minimum(A, 1), A) != minimum(A, 1)
     assert broadcast(A, minimum(A, B)) != A
     assert broadcast(B, minimum(A, 512)) != B
+
+
+def test_deep_sizes_that_share_their_parts_compare_at_once():
+    def deep(size):
+        for divisor in range(2, 22):
+            size = minimum(maximum(size, divisor), size + 1 - size // divisor * 3, 99 - size)
+        return size
+
+    length = unknown(7)
+    assert deep(length) == deep(length) != deep(length + 1)
