@@ -87,7 +87,8 @@ def kernel_work(
         matrix, traffic = matrix + again, traffic + again
     if has_trait(node, Trait.WRITES_IN_PART):
         copy = copying(shapes.nbytes(node.inputs[0]) or 0)
-        return [copy, Work(kind.value, 0, max(traffic - copy.traffic_bytes, 0))]
+        own = max(traffic - copy.traffic_bytes, 0) + 2 * scratch_bytes(node, shapes)
+        return [copy, Work(kind.value, 0, own)]
     if fused_as.startswith("QLinear"):  # on bytes, where the node has floats
         traffic, matrix = traffic // 4, matrix // 4
         kind = WorkKind.INTEGER_PRODUCT if matrix else kind

@@ -28,12 +28,12 @@ _COPIES_TO_ADVANCE = 3  # a Slice of the input, one of the result, and a Concat
 _Inputs = Sequence[ir.Value | None]
 
 
-def carrying_work(shapes: Shapes, node: ir.Node, placement: Placement) -> list[Work]:
+def carrying_work(shapes: Shapes, stage: Stage, node: ir.Node, placement: Placement) -> list[Work]:
     """What a trip does beside the node's own kernel, if its tile were the whole."""
     is_advancing = placement.outputs[0] is not None
     nodes = _NODES_TO_ADVANCE if is_advancing else _NODES_TO_ACCUMULATE
     pairs = zip(node.inputs, placement.inputs, strict=True)
-    copied = [value for value, cut in pairs if cut]
+    copied = [value for value, cut in pairs if cut and not stage.only_accumulates]
     copied += [node.outputs[0]] * (_COPIES_TO_ADVANCE - 1) * is_advancing
     return [Work("arithmetic", 0, 0)] * nodes + [copying(shapes.nbytes(v) or 0) for v in copied]
 

@@ -161,7 +161,7 @@ class Ladders:
                 works = list(kernel_work(node, self._shapes))
             placement = stage.placements.get(node) or stage.reducers[node]
             if placement.factor.carry is not None:
-                works = [*works, *carrying_work(self._shapes, node, placement)]
+                works = [*works, *carrying_work(self._shapes, stage, node, placement)]
             elif combiner := placement.factor.combiner:
                 works = reducer_work(self._shapes, node, combiner, works)
             trip += [(w, bool(w.matrix_bytes) and _cuts_matrix(node, placement)) for w in works]

@@ -62,6 +62,15 @@ class Stage:
     has_fixed_tiles: bool
     """Whether an attribute states their length, which then cannot follow the input's size."""
 
+    @functools.cached_property
+    def only_accumulates(self) -> bool:
+        """Whether it stacks nothing and has no halo, so that its tiles need not be equal."""
+        return (
+            not (self.exports or self.invariants)
+            and all(each.factor.carry for each in self.reducers.values())
+            and all(each.factor.is_parallel for each in self.placements.values())
+        )
+
 
 @dataclass(frozen=True)
 class Region:
@@ -103,6 +112,11 @@ def build_region(
     """The part of a growth that lies in `span` and is connected to the seed there."""
     step_of, shapes = grower.timeline.step_of, grower.shapes
     placements = _component(growth.placements, seed, lambda node: step_of[node] in span)
+    for node in [node for node in placements if node is not seed]:
+        # Such a view costs nothing where it is, but inside its tiles would be stacked.
+        is_first_view = has_trait(node, Trait.VIEW) and not any(_sources(placements, node))
+        if is_first_view and _is_needed_whole(placements, node.outputs[0], set()):
+            del placements[node]
     generated: set[ir.Node] = set()
     for value, cut in _boundary(placements) if least_generated_bytes < math.inf else ():
         if (shapes.nbytes(value) or 0) >= least_generated_bytes:

@@ -149,6 +149,11 @@ class Tiles:
         dropped = (
             self.dropped if self.skipped == 0 else self.body.named(self.dropped + self.skipped)
         )
+        self.is_abutting = stage.only_accumulates and not is_flat
+        """Whether the last tile is shorter instead, and no row is in two."""
+        if self.is_abutting and self.trips * self.core != units:
+            self.start = self.body.named(self.index * self.core)
+            dropped = self.body.named(maximum(self.beside_core, self.start))
         self.window = TileWindow(self.start, dropped)
 
     def _skipped_units(self, has_failed: Dim) -> Dim:
@@ -247,6 +252,8 @@ class Tiles:
 
     def fresh_part_of(self, tile: ir.Value, value: ir.Value, cut: Cut) -> ir.Value:
         """The part of a tile that no other has, for a reduction."""
+        if self.is_abutting:
+            return tile
         extent = self.extent(value, cut)
         is_last = maximum(self.index + 2 - self.trips, 0)
         start = self.body.named((self.index * self.core - self.start) * cut.step)

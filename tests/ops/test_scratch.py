@@ -36,15 +36,17 @@ def test_a_size_must_be_a_function():
         scratch.register_scratch("Neg", 64)
 
 
+SUPPORT_VECTORS = Call(
+    "ai.onnx.ml.SVMClassifier",
+    "<classlabels_ints=[0,1], vectors_per_class=[1,1023], rho=[0.], kernel_params=[1.,0.,1.], "
+    f"support_vectors={[1.0] * 1024}, coefficients={[1.0] * 1024}> [H,1] ->xx",
+)
+SCATTER = Call("ScatterElements", '<reduction="add"> [4,512] int32[H,512] [H,512]')
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_support_vectors_take_their_scratch_from_the_heap():
-    count = 1024
-    call = Call(
-        "ai.onnx.ml.SVMClassifier",
-        f"<classlabels_ints=[0,1], vectors_per_class=[1,{count - 1}], rho=[0.], "
-        f"kernel_params=[1.,0.,1.], support_vectors={[1.0] * count}, "
-        f"coefficients={[1.0] * count}> [H,1] ->xx",
-    )
+@pytest.mark.parametrize("call", [SUPPORT_VECTORS, SCATTER], ids=lambda call: call.operator)
+def test_some_kernels_take_their_scratch_from_the_heap(call):
     model, feed = call.model(), call.feed({"H": 2**14})
     running = session(model)
 

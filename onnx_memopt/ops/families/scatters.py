@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
 from onnx_memopt.ops.dims import Dim
@@ -9,7 +11,7 @@ from onnx_memopt.ops.factors.positions import counts
 from onnx_memopt.ops.factors.records import Factor, Gap, Merge, accumulating
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
-from onnx_memopt.ops.record import Table, Trait, WorkKind, in_place, on_inputs
+from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, in_place, on_inputs
 from onnx_memopt.ops.shaping import dims_of, same_shape, stated_dims
 from onnx_memopt.ops.signature import letters, signature
 
@@ -62,6 +64,11 @@ def _depth(node: ir.Node, shapes: Shapes) -> Dim | int:
     return (shapes.elements(node.inputs[1]) or stated_dims(node, shapes, 1))[0]
 
 
+def _copied_indices(call: KernelCall) -> int:
+    """The kernel checks the indices, and keeps them in 64 bits."""
+    return math.prod(call.shape(1)) * ir.DataType.INT64.itemsize
+
+
 def _reversed(node: ir.Node, _: Shapes) -> str:
     return "Tn...,n->Tn..." if attribute(node, "batch_axis", 1) else "nT...,n->nT..."
 
@@ -75,7 +82,11 @@ TABLE.add(
 )
 TABLE.add("ScatterElements TensorScatter", Trait.OVERWRITES, pairs=in_place(0, only="cpu"))
 TABLE.add("ScatterElements ScatterND", Trait.WRITES_IN_PART)
-TABLE.add("ScatterElements", factors=_scatter_elements)
+TABLE.add(
+    "ScatterElements",
+    factors=_scatter_elements,
+    scratch={"scratch": Scratch(_copied_indices, is_in_arena=False, size_on_cuda=lambda _: 0)},
+)
 TABLE.add("ScatterND", factors=_scatter_nd)
 TABLE.add("TensorScatter", factors=signature(_into_cache)["factors"], work=WorkKind.COPY)
 TABLE.add("OneHot", Trait.CHEAP, **signature(_one_hot, 2, depth=_depth), work=WorkKind.SELECTION)
