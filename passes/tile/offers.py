@@ -26,6 +26,7 @@ from onnx_memopt.target.timeline import Timeline
 
 _BITS_THAT_TELL_LAYERS_APART = 16
 _NODES_TO_STREAM = 2  # times those of the growth
+_MOST_LOOPS_TO_STREAM = 3  # more pay only if they keep their inputs, and are then shallow
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class OfferFinder:
         shared = {buffer for family in self._families for buffer in family.buffers}
         self._boundaries = Boundaries(site.timeline, site.shapes, shared)
         self._prices_by_layout: dict[Hashable, list[_RegionPrices]] = {}
-        self._has_region: dict[Hashable, bool] = {}
+        self._loop_counts: dict[Hashable, int] = {}
         self._offered: set[tuple[int, Hashable]] = set()
         self._regions: dict[tuple[Growth, range, bool], Region | None] = {}
         pairs = zip(site.timeline.live_bytes, self._pricer.shared_bytes, strict=True)
@@ -135,10 +136,10 @@ class OfferFinder:
             if (span.start, layout) in self._offered:
                 continue
             self._offered.add((span.start, layout))
-            if layout not in self._has_region:
+            if layout not in self._loop_counts:
                 regions = (self._region(growth, span, generates) for generates in (True, False))
-                self._has_region[layout] = any(regions)
-            if self._has_region[layout]:
+                self._loop_counts[layout] = next((len(r.stages) for r in regions if r), 0)
+            if self._loop_counts[layout]:
                 layouts[span] = layout
             else:
                 refused.append(span)
@@ -148,8 +149,9 @@ class OfferFinder:
             layouts, key=lambda s: (carried[s.start] + carried[s.stop]) / len(s) ** 2
         ):
             if (layout := layouts[span]) not in self._prices_by_layout:
-                self._prices_by_layout[layout] = list(self._price(growth, span, streams=room > 0))
-                room -= sum(
+                streams = room > 0 and self._loop_counts[layout] <= _MOST_LOOPS_TO_STREAM
+                self._prices_by_layout[layout] = list(self._price(growth, span, streams))
+                room -= streams * sum(
                     node in growth.placements
                     for node in self._timeline.order[span.start : span.stop]
                 )
