@@ -110,7 +110,7 @@ class Round:
                 trips = runs * trip_count(node, shapes)
                 self._add_scope(proposers, body, floor_bytes, around, trips)
                 alive -= timeline.scratch_bytes[step]
-            self._step_bytes.append(alive)
+            self._step_bytes.append(alive - timeline.relaid_bytes[step])
         starts.append(len(self._step_bytes))
         if timeline is self.analysed.timeline:
             makers = ((value.producer(), value) for value in timeline.graph.outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -10,7 +11,8 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.ops.nodes import attribute, is_dequantiser
+from onnx_memopt.ops.families.slicing import slices
+from onnx_memopt.ops.nodes import NotKnownError, attribute, is_dequantiser
 from onnx_memopt.target.work import Work, copying
 
 ACTIVATIONS = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "Clip", "HardSigmoid"})
@@ -123,6 +125,17 @@ class OperationGraph:
             self._readers[value][main] = None
         self._makers.update(dict.fromkeys(main.outputs, main))
 
+    def join(self, siblings: Sequence[Operation]) -> None:
+        """Let the first of these to run make the results of all, which read the same variable."""
+        first, *others = sorted(siblings, key=self._steps.__getitem__)
+        first.outputs = [each.outputs[0] for each in siblings]
+        for other in others:
+            del self._steps[other]
+            for value in other.inputs:
+                self._readers[value].pop(other, None)
+            first.more_work = [*first.more_work, copying(self.shapes.nbytes(other.outputs[0]) or 0)]
+        self._makers.update(dict.fromkeys(first.outputs, first))
+
 
 def is_folded_transpose(node: ir.Node) -> bool:
     """Whether the runtime hands this Transpose to its only reader, a MatMul, as a flag."""
@@ -145,7 +158,8 @@ def fuse(graph: OperationGraph, is_static: Callable[[ir.Value], bool]) -> None:
         if left > right == 2:
             absorb_next(graph, matmul, lambda reader: _applies_constant(graph, reader, "Add"))
 
-    for rule in (_fuse_spelled_out, _fuse_integer_matmul, fuse_bias, _fuse_neighbours):
+    rules = _fuse_spelled_out, _fuse_integer_matmul, fuse_bias, _fuse_neighbours, _fuse_slices
+    for rule in rules:
         for operation in graph.operations():
             if operation in graph:
                 rule(graph, operation)
@@ -258,6 +272,34 @@ def _fuse_neighbours(graph: OperationGraph, operation: Operation) -> None:
         if bias is not None and _applies_constant(graph, bias, "Add"):
             graph.merge(operation, [bias])
             operation.scratch_bytes = [graph.shapes.nbytes(operation.outputs[0]) or 0]
+
+
+def _fuse_slices(graph: OperationGraph, operation: Operation) -> None:
+    """Constant slices that cover one axis of a tensor become a Split, which makes all at once."""
+    if operation.kind != "Slice" or len(operation.outputs) > 1:
+        return
+    source = operation.inputs[0]
+    parts = [
+        (*part, each)
+        for each in graph.readers(source)
+        if each.kind == "Slice" and graph.variables(each) == [source]
+        if (part := _sliced_part(each.node, graph.shapes))
+    ]
+    parts.sort(key=lambda part: part[1].start)
+    if len(parts) > 1 and len(axes := {axis for axis, _, _ in parts}) == 1:
+        length = (graph.shapes.concrete(source) or ())[axes.pop()]
+        if [0, *(p.stop for _, p, _ in parts)] == [*(p.start for _, p, _ in parts), length]:
+            graph.join([each for _, _, each in parts])
+
+
+def _sliced_part(node: ir.Node, shapes: Shapes) -> tuple[int, range] | None:
+    """The axis and the places, if the Slice takes neighbours along one axis of constant length."""
+    dims = shapes.dims(node.inputs[0]) or ()
+    with contextlib.suppress(NotKnownError, ValueError):
+        ((axis, bounds),) = slices(node, shapes, len(dims) or 1).items()
+        if dims and bounds and bounds[2] == 1 and (length := dims[axis].value):
+            return axis, range(length)[bounds[0].value : bounds[1].value]
+    return None
 
 
 def _fuse_into_matmul(graph: OperationGraph, matmul: Operation) -> None:

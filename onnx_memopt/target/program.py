@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -172,8 +173,13 @@ class _Lowering:
         emitter = _Emitter(self, layout)
         order = _fused_order(order, operations := fused.operations())
         step_of = {node: step for step, node in enumerate(order)}
-        for operation in operations:
+        for operation, following in itertools.zip_longest(operations, operations[1:]):
             emitter.emit(operation, max(step_of[n] for n in (operation.node, *operation.fused)))
+            # A result that is read only in the plain layout is turned into it at once.
+            for value in operation.outputs if operation in layout.writes_blocked else ():
+                readers = fused.readers(value)
+                if following not in readers and layout.reads_blocked.isdisjoint(readers):
+                    emitter.result(value)
         results = [emitter.result(value) for value in outputs]
         early = [each for each in results if is_if(holder) and self.known.is_static(each.value)]
         return Program(graph, emitter.kernels, results, has_pattern, order, self.known, early)
@@ -351,7 +357,9 @@ class _Emitter:
             nbytes = blocked_bytes(self._shapes.concrete(value) or (), nbytes)
             batch = self._batch_of[source] if source in self._batch_of else self._batch(source)
             self._batch_of[value] = batch
-            shape = None if batch is None else (batch, *(self._shapes.concrete(value) or ())[1:])
+            if source is not value:
+                lengths = self._shapes.concrete(value) or ()
+                shape = None if batch is None else (batch, *lengths[1:])
         # The byte count keeps a wrong stored shape from joining tensors of different sizes.
         signature = None if shape is None else (shape, nbytes)
         tensor = self._tensors[value, blocked] = Tensor(value, nbytes, blocked, signature)

@@ -53,6 +53,8 @@ class Timeline:
     body_of: dict[ir.Node, Timeline]
     peak_bytes: int
     known: RuntimeShapes
+    relaid_bytes: list[int]
+    """For each step: what a change of layout frees of `live_bytes` before the rest comes."""
 
     @functools.cached_property
     def only_blocked(self) -> set[ir.Value]:
@@ -82,7 +84,10 @@ def timeline_of(program: Program, shapes: Shapes) -> Timeline:
     order, kernels = program.order, program.kernels
     buffers: list[Buffer] = []
     buffer_of: dict[ir.Value, Buffer] = {}
+    changes = [0] * (len(kernels) + 1)
     for life in lifetimes(program):
+        changes[life.first_step] += life.tensor.nbytes
+        changes[life.last_step + 1] -= life.tensor.nbytes
         last_step = len(order) - 1 if life.is_output else kernels[life.last_step].step
         values = [tensor.value for tensor in (life.tensor, *life.sharers)]
         buffers.append(Buffer(values, life.tensor.nbytes, kernels[life.first_step].step, last_step))
@@ -111,6 +116,11 @@ def timeline_of(program: Program, shapes: Shapes) -> Timeline:
     live = [nbytes + extra for nbytes, extra in zip(held, scratch, strict=True)]
     carried = [nbytes - new for nbytes, new in zip(held, born, strict=True)]
     carried.append(sum(tensor.nbytes for tensor in program.outputs))
+    fullest: dict[int, int] = {}
+    for kernel, nbytes in zip(kernels, itertools.accumulate(changes), strict=False):
+        fullest[kernel.step] = max(fullest.get(kernel.step, 0), nbytes)
+    is_relaid = {k.step for k in kernels if any(t.is_blocked for t in k.inputs + k.outputs)}
+    relaid = [n - fullest[step] if step in is_relaid else 0 for step, n in enumerate(held)]
     step_of = {node: step for step, node in enumerate(order)}
     return Timeline(
         program.graph,
@@ -126,6 +136,7 @@ def timeline_of(program: Program, shapes: Shapes) -> Timeline:
         body_of,
         max(live, default=0),
         program.known,
+        relaid,
     )
 
 

@@ -154,6 +154,22 @@ FUSION_CASES = {
         {"w": (16, 16, 1, 1), "v": (16, 16, 1, 1)},
         marks=on_x86,
     ),
+    "blocked swish": pytest.param(
+        (1, 16, 8, 8),
+        "a = Conv(x, w)  s = Sigmoid(a)  b = Mul(a, s)  r = Conv(b, w)",
+        {"w": (16, 16, 1, 1)},
+        marks=on_x86,
+    ),
+    "slices that cover an axis": (
+        (4, 16),
+        "e = Exp(x)  a = Slice(e, i0, i8, i1)  b = Slice(e, i8, i16, i1)  r = Max(a, b)",
+        {f"i{n}": np.array([n]) for n in (0, 1, 8, 16)},
+    ),
+    "slices that leave a gap": (
+        (4, 17),
+        "e = Exp(x)  a = Slice(e, i0, i8, i1)  b = Slice(e, i8, i16, i1)  r = Max(a, b)",
+        {f"i{n}": np.array([n]) for n in (0, 1, 8, 16)},
+    ),
     "edge of a blocked region": pytest.param(
         (1, 16, 8, 8),
         "a = Conv(x, w)  b = Sin(a)  r = Conv(b, w)",

@@ -35,3 +35,10 @@ def test_an_output_is_never_a_view():
 def test_a_body_counts_at_its_node_with_what_it_captures():
     assert live_units(BRANCH) == [1, 4]
     assert {value.name for value in captured(model_of(BRANCH).graph[-1])} == {"a", "x"}
+
+
+def test_a_change_of_layout_frees_its_source_before_the_result_comes():
+    text = "g (float[1, 16, 8, 8] x) => (float[] y) { a = Sin(x) b = Conv(a, w) y = Conv(b, w) }"
+    model = parse(text, {"w": (16, 16, 1, 1)})
+    timeline = build_timeline(model.graph, infer_shapes(model, Sizes({"x": (1, 16, 8, 8)})))
+    assert (timeline.live_bytes[1], timeline.relaid_bytes[1]) == (3 * 4096, 4096)
