@@ -18,6 +18,7 @@ from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.factors.records import Carry
 from onnx_memopt.ops.nodes import attribute, dequantising, is_dequantiser, is_used
 from onnx_memopt.passes.tile import carrying, reductions, running
+from onnx_memopt.passes.tile.affine import affine_after, folded_operands
 from onnx_memopt.passes.tile.bodies import BodyFactor, copy_for_tile
 from onnx_memopt.passes.tile.hoisting import hoist_bounds
 from onnx_memopt.passes.tile.joins import join
@@ -47,6 +48,8 @@ class Loop:
         self.body, self.outer = tiles.body, tiles.outer
         self.shapes: Shapes = tiles.shapes
         self._invariants: dict[ir.Value, ir.Value] = {}
+        self._operands: dict[ir.Node, ir.Value] = {}
+        """For the nodes that do the work of a norm before them: their new second operands."""
         self._sums: list[running.Accumulator] = []
         self._ends: dict[ir.Value, running.Accumulator] = {}
         """The outputs that are a state after the last trip."""
@@ -170,6 +173,8 @@ class Loop:
                 self._true_rows(node, tile, cut) if tile and cut else tile
                 for tile, cut in zip(inputs, placement.inputs, strict=True)
             ]
+        if node in self._operands:
+            inputs[1] = self._operands[node]
         self._restate_lengths(node, placement, inputs)
         if isinstance(factor, BodyFactor):
             along = next(filter(None, placement.outputs))
@@ -193,6 +198,10 @@ class Loop:
             if (groups := placement.groups_in_a_unit) is not None:
                 name, dropped = factor.group_attribute, self.window.dropped * groups
                 copy.attributes[name] = ir.AttrInt64(name, (attribute(node, name) - dropped).value)
+        elif affine := affine_after(self.stage, node, self.shapes):
+            statistics = self.statistics[node]
+            self._operands |= folded_operands(self.outer, self.shapes, node, affine, statistics)
+            outputs = [self.body.op("Identity", inputs[0])]
         else:
             outputs = [
                 reductions.normalised(
