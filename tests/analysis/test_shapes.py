@@ -25,6 +25,14 @@ def test_random_graphs(make, seed):
     assert_all_shapes_hold(*make(seed))
 
 
+def test_a_shape_with_one_entry_replaced_is_followed():
+    model = parse("""g (float[N] x) => (float[3, N] y)
+        <int64[2] old = {3, 1}, int64[1] last = {-1}> {
+        s = Shape(x) new = ScatterElements(old, last, s) y = ConstantOfShape(new) }""")
+    assert infer(model, x=(7,)).concrete(model.graph.outputs[0]) == (3, 7)
+    assert_all_shapes_hold(model, [{"x": signal(n)} for n in (7, 2)])
+
+
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize(
     "nodes",

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnx_memopt.ops.contents import contents_of, numbers_of
 from onnx_memopt.ops.dims import Dim
 from onnx_memopt.ops.factors.positions import counts
 from onnx_memopt.ops.factors.records import Factor, Gap, Merge, accumulating
-from onnx_memopt.ops.facts import Shapes
+from onnx_memopt.ops.facts import Contents, Shapes
 from onnx_memopt.ops.nodes import NotKnownError, attribute
 from onnx_memopt.ops.record import KernelCall, Scratch, Table, Trait, WorkKind, in_place, on_inputs
 from onnx_memopt.ops.shaping import dims_of, same_shape, stated_dims
@@ -25,6 +27,15 @@ def _scatter_elements(node: ir.Node, shapes: Shapes) -> list[Factor | Gap]:
     axis = attribute(node, "axis", 0) % len(dims_of(node, shapes))
     updates = accumulating(node, shapes, (None, axis, axis), Merge.RESUME)
     return [*signature(_by_element)["factors"](node, shapes), *updates]
+
+
+def _scattered_contents(node: ir.Node, shapes: Shapes, shape: Sequence[int]) -> Contents:
+    """A vector with some entries replaced, such as a shape with one other length."""
+    if len(shape) != 1 or attribute(node, "reduction", "none") != "none":
+        raise NotKnownError("a general scatter")
+    vector = contents_of(node, shapes).copy()
+    vector[numbers_of(contents_of(node, shapes, 1))] = contents_of(node, shapes, 2)
+    return vector
 
 
 def _by_slice(node: ir.Node, shapes: Shapes) -> str:
@@ -84,6 +95,7 @@ TABLE.add("ScatterElements TensorScatter", Trait.OVERWRITES, pairs=in_place(0, o
 TABLE.add("ScatterElements ScatterND", Trait.WRITES_IN_PART)
 TABLE.add(
     "ScatterElements",
+    contents=_scattered_contents,
     factors=_scatter_elements,
     scratch={"scratch": Scratch(_copied_indices, is_in_arena=False, size_on_cuda=lambda _: 0)},
 )
