@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.goal import Sizes
-from onnx_memopt.graph.roles import NodeRole, has_role
+from onnx_memopt.graph.dependencies import subgraphs
+from onnx_memopt.graph.roles import is_added
 from onnx_memopt.ops.aliasing import declared_pairs
 from onnx_memopt.ops.facts import NOTHING, Fact, Shapes
 from onnx_memopt.ops.families import BUILT_IN, OPERATORS
@@ -21,7 +22,7 @@ def planning_shapes(
     """`infer_shapes`, with more `rules` by operator name.
 
     A custom operator that declares an in-place pair is taken to give that output the
-    type and shape of that input. The small path gets no sizes: it never runs at these.
+    type and shape of that input. An added branch for other sizes gets none at these.
     """
     functions = {f"{domain}.{name}" for domain, name, _ in model.functions}
     custom = [
@@ -32,10 +33,10 @@ def planning_shapes(
     shapes = infer_shapes(
         model, sizes, {**dict.fromkeys(custom, _like_paired_inputs), **(rules or {})}
     )
-    for holder in (node for node in model.graph if has_role(node, NodeRole.SMALL_PATH)):
-        small_path = holder.attributes["else_branch"].as_graph()
-        for node in () if shapes.taken(holder) is small_path else small_path.all_nodes():
-            for value in node.outputs:
+    for holder in filter(is_added, model.graph.all_nodes()):
+        taken = shapes.taken(holder)
+        for branch in (each for each in subgraphs(holder) if taken not in (None, each)):
+            for value in (value for node in branch.all_nodes() for value in node.outputs):
                 shapes.record(value, Fact(shapes.dtype(value)))
     return shapes
 
