@@ -154,7 +154,7 @@ class Search:
                 return self.candidate(best.recipe)
         self._explore(objective, self._tries, ())
         for each in self._proposers:
-            self._try_options(self._best(objective), each.name)
+            self._try_options(objective, each.name)
         if goal.budget_bytes:
             self._spend_room(objective)
         return self._best_with_small_calls(objective)
@@ -262,15 +262,20 @@ class Search:
                 found += self._add(self._wrapped(replace(recipe, choices=more)))
         self._tried[selection] = _best(found, objective).cost
 
-    def _try_options(self, best: Candidate, pass_name: str) -> None:
-        """An option becomes a candidate if it gains more than the resolution, in peak or time."""
-        recipe = best.recipe
+    def _try_options(self, objective: Objective, pass_name: str) -> None:
+        """An option becomes a candidate if it gains more than the resolution, in peak or time.
+
+        Each goes further than the one before. Once one is too dear, only the last is of interest.
+        """
+        recipe, is_too_dear = self._best(objective).recipe, False
         if any(choice.pass_name == pass_name for choice in recipe.choices):
             return
         was = self._wrapped(recipe)[-1]
         least_bytes = RESOLUTION * (was.cost.peak_bytes - was.estimate.runtime_bytes)
         count = len(self.recipes.options(self.recipes.built(recipe)[1], pass_name))
         for number in range(1, count + 1):
+            if is_too_dear and number < count:
+                continue
             found = self._wrapped(
                 replace(recipe, choices=(*recipe.choices, Choice(pass_name, number)))
             )
@@ -279,6 +284,7 @@ class Search:
             self._faster_choices += [Choice(pass_name, number)] * is_faster
             if is_faster or was.cost.peak_bytes - now.peak_bytes > least_bytes:
                 self._add(found)
+                is_too_dear = objective.rank(now) > objective.rank(was.cost)
 
     def _add(self, wrapped: Sequence[Candidate]) -> list[Candidate]:
         """Make these candidates, and the leanest of them with a small path too."""

@@ -56,6 +56,7 @@ class Estimate:
         """Tensors that are left out because only a run can tell their size."""
         self.output_bytes = sum(tensor.nbytes for tensor in self.program.outputs)
         self._wrapped_held_bytes: dict[int, int] = {}
+        self._wrapped_loadings: dict[tuple[Estimate | None, bool], Loading] = {}
 
     def stored(self, *, external_data: bool) -> Estimate:
         """The estimate of the same model, saved with its weights beside it or not."""
@@ -145,9 +146,10 @@ class Estimate:
         return self._wrapped_held_bytes[nbytes]
 
     def wrapped_peak_bytes(self, wrap: Wrap, small_path: Estimate | None = None) -> int:
-        graphs = [Loaded(e.model, e.lowered, e.shapes) for e in filter(None, [self, small_path])]
-        loading = estimate_loading(graphs, self.goal, is_wrapped=True)
-        held = self.wrapped_held_bytes(wrap)
+        if (key := (small_path, self.goal.external_data)) not in self._wrapped_loadings:
+            graphs = [Loaded(e.model, e.lowered, e.shapes) for e in (self, small_path) if e]
+            self._wrapped_loadings[key] = estimate_loading(graphs, self.goal, is_wrapped=True)
+        loading, held = self._wrapped_loadings[key], self.wrapped_held_bytes(wrap)
         running = (
             self._running_bytes + self._prices.bytes_per_subgraph + self.goal.concurrency * held
         )
