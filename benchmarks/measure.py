@@ -17,6 +17,7 @@ import json
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--option", action="append", default=[], choices=[*SESSION_SWITCHES, *CUDA_OPTIONS]
     )
+    parser.add_argument("--callers", type=int, default=1, help="runs at once on the one session")
+    parser.add_argument(
+        "--between", action="append", default=[], metavar="FEED", help="run before each run"
+    )
     parser.add_argument("--save", metavar="FILE", help="write the outputs there, as .npz")
     parser.add_argument("--planned", action="store_true", help="run with onnx_memopt.Session")
     parser.add_argument("--openvino", action="store_true", help="run with OpenVINO")
@@ -118,7 +123,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    feed = dict(np.load(args.feed))
+    feed, *between = (dict(np.load(file)) for file in (args.feed, *args.between))
     options = ort.SessionOptions()
     options.intra_op_num_threads = args.threads
     options.log_severity_level = 3
@@ -154,14 +159,21 @@ def main() -> None:
     if provider not in session.get_providers():
         sys.exit(f"the runtime fell back from {provider} to the CPU")
 
+    def run() -> list[np.ndarray]:
+        return run_in_tiles(session, feed, *args.tiles) if args.tiles else session.run(None, feed)
+
     seconds: list[float] = []
     outputs: list[np.ndarray] = []
     for _ in range(args.runs):
         outputs.clear()
+        for each in between:
+            session.run(None, each)
         start = time.perf_counter()
-        outputs = (
-            run_in_tiles(session, feed, *args.tiles) if args.tiles else session.run(None, feed)
-        )
+        with ThreadPoolExecutor(args.callers) as others:
+            running = [others.submit(run) for _ in range(args.callers - 1)]
+            outputs = run()
+        while running:
+            running.pop().result()
         seconds.append(time.perf_counter() - start)
         figures["peak_mib"] = meter.peak_mib()
     figures["mapped_mib"] = meter.mapped_mib() if isinstance(meter, HostMeter) else 0

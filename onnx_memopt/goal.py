@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 DEFAULT_MAX_SLOWDOWN = 1.5
 DEFAULT_TIME_EXPONENT = 3
 """Without a limit from the user, 10% more time must save a quarter of the memory."""
+SMALL_TIME_EXPONENT = DEFAULT_TIME_EXPONENT / 2
+"""A small call is a guess, and counts half as much as the size that the user gave."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, DEFAULT_TIME_EXPONENT, Goal, Sizes
+from onnx_memopt.goal import DEFAULT_MAX_SLOWDOWN, SMALL_TIME_EXPONENT, Goal, Sizes
 from onnx_memopt.limits import RESOLUTION
 from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.small_path import SmallPath
@@ -66,7 +66,7 @@ class Objective:
         time = math.prod(cost.time_ratios)
         if goal.budget_bytes is not None:
             return excess, max(cost.peak_bytes, goal.budget_bytes), time * small
-        return excess, cost.peak_bytes * time**goal.time_exponent * small**DEFAULT_TIME_EXPONENT
+        return excess, cost.peak_bytes * time**goal.time_exponent * small**SMALL_TIME_EXPONENT
 
     def is_met(self, cost: Cost) -> bool:
         """Whether the cost is within the limit and the budget."""

@@ -116,3 +116,13 @@ def test_it_says_how_much_of_the_weights_is_exact_in_16_bits(tmp_path, capsys):
     assert analysed(capsys, path)["exact_in_16_bits_bytes"] == MIB
     assert main(["analyze", str(path)]) == 0
     assert "1.0 MiB of the float32 weights are exact in 16 bits" in capsys.readouterr().out
+
+
+def test_the_callers_that_are_said_to_fit_do_and_one_more_does_not(attention, capsys):
+    budget = ["--budget", "300MiB"]
+    callers = analysed(capsys, attention, *SIZES, *budget)["callers"]["now"]
+    peaks = [
+        analysed(capsys, attention, *SIZES, "--concurrency", count)["estimate"]["peak_bytes"]
+        for count in (callers, callers + 1)
+    ]
+    assert callers > 1 and peaks[0] <= 300 * MIB < peaks[1]

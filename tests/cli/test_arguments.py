@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onnx_memopt.cli.arguments import parse_dims, parse_shape
+from onnx_memopt.cli.arguments import parse_dims, parse_further_size, parse_shape
 from onnx_memopt.errors import InputError
 
 TEXTS = st.text() | st.text("0123456789x,:=[]() -.ab")
@@ -24,6 +24,21 @@ TEXTS = st.text() | st.text("0123456789x,:=[]() -.ab")
 )
 def test_shapes_parse(text, parsed):
     assert parse_shape(text) == parsed
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"),
+    [
+        ("ids:1x12", {"ids": (1, 12)}),
+        ("ids:1,12", {"ids": (1, 12)}),
+        ("ids:[1, 12], mask:1x12", {"ids": (1, 12), "mask": (1, 12)}),
+        ("1x12", {"": (1, 12)}),
+        ("batch=1,sequence=16", {"batch": 1, "sequence": 16}),
+        ("x[0]=8", {"x[0]": 8}),
+    ],
+)
+def test_a_further_size_is_written_as_a_shape_or_as_dimensions(text, parsed):
+    assert parse_further_size(text) == parsed
 
 
 @pytest.mark.parametrize(

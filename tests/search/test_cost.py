@@ -41,6 +41,14 @@ def test_by_default_a_tenth_more_time_must_save_a_quarter(peak, name):
     assert best(costs={"original": Cost(1000), "slower": Cost(peak, (1.1,))}) == name
 
 
+@pytest.mark.parametrize(
+    ("peak", "budget", "name"), [(180, None, "fast"), (190, None, "lean"), (110, 105, "lean")]
+)
+def test_slow_small_calls_cost_a_bounded_share_of_the_peak(peak, budget, name):
+    costs = {"lean": Cost(100, small_time_ratio=30), "fast": Cost(peak)}
+    assert best(budget, costs=costs) == name
+
+
 def test_the_limit_holds_at_every_size():
     costs = {"original": Cost(1000, (1, 1)), "slow step": Cost(100, (0.5, 1.2))}
     assert (best(costs=costs), best(limit=1.1, costs=costs)) == ("slow step", "original")

@@ -22,6 +22,7 @@ from onnx_memopt.target.timeline import build_timeline
 from onnx_memopt.units import MIB, PAGE_BYTES
 from tests.helpers import assert_same_outputs, parse, run, session, signal
 from tests.profiling import profile
+from tests.tiling import forced_tilings
 
 UNCHECKED = {"verify": False, "measure": False}
 TARGET = {"x": (32, 512, 32)}
@@ -162,3 +163,21 @@ def test_loops_are_checked_at_the_sizes_that_the_small_path_keeps_from_them(monk
     result = optimize(attention(), shapes=TARGET, measure=False)
     assert any("'tile'" in note and "differs" in note for note in result.report.notes)
     assert_same_outputs(attention(), result.model, [{"x": np.ones((1, 3, 32), np.float32)}])
+
+
+@pytest.mark.parametrize("rows", [3, 5, 7])
+def test_a_middling_batch_repeats_no_row(rows):
+    text = """g (float[batch, seq, 8] x) => (float[batch, seq, 8] y) {
+        wide = MatMul(x, up) h = Tanh(wide) y = MatMul(h, down) }"""
+    model = parse(text, {"up": (8, 64), "down": (64, 8)})
+    tiled, _ = next(iter(forced_tilings(model, {"x": signal(32, 64, 8)}, 1, units=1)))
+    kernels = profile(tiled, {"x": signal(rows, 30, 8)})
+    assert sum(k.output_bytes for k in kernels if k.op_type == "Tanh") == rows * 30 * 64 * 4
+
+
+@pytest.mark.slow
+def test_the_peak_is_measured_with_all_callers():
+    one, four = (
+        optimize(attention(), shapes=TARGET, concurrency=n, verify=False).report for n in (1, 4)
+    )
+    assert four.before.peak_bytes > 1.5 * one.before.peak_bytes
