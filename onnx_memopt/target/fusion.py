@@ -287,7 +287,7 @@ def _fuse_slices(graph: OperationGraph, operation: Operation) -> None:
     ]
     parts.sort(key=lambda part: part[1].start)
     if len(parts) > 1 and len(axes := {axis for axis, _, _ in parts}) == 1:
-        length = (graph.shapes.concrete(source) or ())[axes.pop()]
+        length = (graph.shapes.dims(source) or ())[axes.pop()].value
         if [0, *(p.stop for _, p, _ in parts)] == [*(p.start for _, p, _ in parts), length]:
             graph.join([each for _, _, each in parts])
 

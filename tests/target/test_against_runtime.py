@@ -165,6 +165,12 @@ FUSION_CASES = {
         "e = Exp(x)  a = Slice(e, i0, i8, i1)  b = Slice(e, i8, i16, i1)  r = Max(a, b)",
         {f"i{n}": np.array([n]) for n in (0, 1, 8, 16)},
     ),
+    "slices of rows whose number only a run can tell": (
+        (4, 16),
+        "m = ReduceMax<axes=[1], keepdims=0>(x)  k = Cast<to=9>(m)  e = Compress<axis=0>(x, k)"
+        "  a = Slice(e, i0, i8, i1)  b = Slice(e, i8, i16, i1)  r = Max(a, b)",
+        {f"i{n}": np.array([n]) for n in (0, 1, 8, 16)},
+    ),
     "slices that leave a gap": (
         (4, 17),
         "e = Exp(x)  a = Slice(e, i0, i8, i1)  b = Slice(e, i8, i16, i1)  r = Max(a, b)",
