@@ -74,14 +74,15 @@ class Estimate:
     @property
     def others_bytes(self) -> int:
         """What the runs beside the first hold. At worst, all are at their fullest step together."""
-        return (self.goal.concurrency - 1) * self._held_bytes[-1]
+        return (self.goal.concurrency - 1) * _crowded(self._held_bytes[-1])
 
     def callers_within(self, budget_bytes: int) -> int | None:
         """How many runs at once fit; None if any number does."""
         if max(self.load_peak_bytes, self.peak_bytes - self.others_bytes) > budget_bytes:
             return 0
-        room, each = budget_bytes - self.runtime_bytes - self.weight_bytes, self._held_bytes[-1]
-        return room // each if each else None
+        held = self._held_bytes[-1]
+        room = budget_bytes - self.runtime_bytes - self.weight_bytes - held
+        return 1 + room // _crowded(held) if held else None
 
     @cached_property
     def seconds(self) -> float:
@@ -150,9 +151,8 @@ class Estimate:
             graphs = [Loaded(e.model, e.lowered, e.shapes) for e in (self, small_path) if e]
             self._wrapped_loadings[key] = estimate_loading(graphs, self.goal, is_wrapped=True)
         loading, held = self._wrapped_loadings[key], self.wrapped_held_bytes(wrap)
-        running = (
-            self._running_bytes + self._prices.bytes_per_subgraph + self.goal.concurrency * held
-        )
+        held += (self.goal.concurrency - 1) * _crowded(held)
+        running = self._running_bytes + self._prices.bytes_per_subgraph + held
         return max(loading.peak_bytes, loading.other_bytes + loading.weight_bytes + running)
 
     @cached_property
@@ -187,6 +187,11 @@ class Estimate:
             if arena.reserved_bytes < 2 * reserved_bytes:  # one region is the same for each run
                 break
         return found
+
+
+def _crowded(held_bytes: int) -> int:
+    """What one more caller adds, as the runs fragment one arena: 1.04 to 1.22 on four models."""
+    return held_bytes * 5 // 4
 
 
 def _seconds(program: Program, shapes: Shapes, prices: Prices, depth: int = 0) -> float:

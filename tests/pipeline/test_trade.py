@@ -33,7 +33,13 @@ def test_the_flags_of_each_row_give_that_row(tmp_path):
     assert rows[first["chosen_row"]]["flags"] == []
     assert rows[-1]["peak_bytes"] < 0.8 * first["after"]["estimated_peak_bytes"]
     for row in rows:
-        assert row.keys() == {"peak_bytes", "time_ratio", "flags", "is_measured"}
+        assert row.keys() == {
+            "peak_bytes",
+            "time_ratio",
+            "flags",
+            "is_measured",
+            "small_time_ratio",
+        }
         again = summary(*row["flags"])
         assert again["after"]["estimated_peak_bytes"] == row["peak_bytes"]
         assert again["estimated_time_ratio"] == row["time_ratio"]
