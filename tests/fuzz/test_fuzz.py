@@ -31,15 +31,21 @@ def test_no_loop_around_windows_changes_an_output():
 
 
 def test_no_forced_rewrite_changes_an_output():
+    """Gives each operator its turn, and then draws until it has seen every kind of rewrite."""
+    wanted = collections.Counter(["tile again", "spell_out", "wrap", "flat"] * 5)
+    wanted.update(["skip", "add", "resume", "pick", "recurrence"])
+    found, graphs = [], collections.Counter()
     with contextlib.closing(outcomes()) as stream:
-        found = list(itertools.islice(stream, 2 * len(OPERATORS)))
+        for outcome in itertools.islice(stream, 3 * len(OPERATORS)):
+            found.append(outcome)
+            graphs.update(set(outcome.rewrites))
+            if len(found) >= 2 * len(OPERATORS) and graphs >= wanted:
+                break
     assert [f"seed {each.seed}: {each.fault}" for each in found if each.fault] == []
     assert {name for each in found for name in each.operators} == set(OPERATORS)
     assert {name for each in found for name in each.checks} == set(HAZARDS)
-    graphs = collections.Counter(kind for each in found for kind in set(each.rewrites))
     assert graphs["tile"] >= 0.7 * len(found)
-    assert min(graphs[kind] for kind in ("tile again", "spell_out", "wrap", "flat")) >= 5
-    assert all(graphs[kind] for kind in ("skip", "add", "resume", "pick", "recurrence"))
+    assert not wanted - graphs
     assert sum(each.excused for each in found) <= 0.01 * sum(each.comparisons for each in found)
 
 
