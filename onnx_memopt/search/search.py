@@ -181,13 +181,18 @@ class Search:
             self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
 
     def _best_with_small_calls(self, objective: Objective) -> Candidate:
-        """Their time can only worsen a rank, so few candidates need it worked out."""
+        """Small calls choose a wrap and options, or other loops only for a path around them.
+
+        Their time can only worsen a rank, so few candidates need it worked out.
+        """
         ranked = sorted(self._worthwhile(objective), key=lambda each: objective.rank(each.cost))
         priced: list[Candidate] = []
         for each in ranked:
             if any(objective.rank(one.cost) <= objective.rank(each.cost) for one in priced):
                 break
-            priced.append(self.candidate(each.recipe))
+            has_small_path = each.recipe.wrap and each.recipe.wrap.has_small_path
+            if has_small_path or _selected(each.recipe) == _selected(ranked[0].recipe):
+                priced.append(self.candidate(each.recipe))
         return _best(priced, objective)
 
     def _explore(self, objective: Objective, tries: int, choices: tuple[Choice, ...]) -> None:

@@ -10,6 +10,7 @@ from onnx_memopt.analysis.sizes import step_dims
 from onnx_memopt.emit.wrap import can_wrap, result_places
 from onnx_memopt.goal import Sizes
 from onnx_memopt.graph.builder import FIRST_IR_OF_CONSTANT_INITIALIZERS
+from onnx_memopt.graph.dependencies import reads_bytes
 from onnx_memopt.graph.editing import stored_weights
 from onnx_memopt.limits import LEAST_GAIN_BYTES, RESOLUTION
 from onnx_memopt.ops.dims import Dim
@@ -92,11 +93,13 @@ class SmallPath:
         return [(value, tensor) for value, tensor in found if tensor.nbytes > PAGE_BYTES]
 
     @cached_property
-    def _local(self) -> set[ir.Value]:
+    def _local(self) -> set[ir.Value | None]:
         """The weights of which each branch would have a copy."""
         original, graph = self.original, self.original.model.graph
         nested = {value for value, _ in self._weights if value.graph is not graph}
-        return nested | local_weights(original.estimate.lowered, original.shapes)
+        lowered = original.estimate.lowered
+        folded = {value for node in lowered.folded if reads_bytes(node) for value in node.inputs}
+        return nested | folded | local_weights(lowered, original.shapes)
 
 
 def _floor_bytes(estimate: Estimate) -> int:
