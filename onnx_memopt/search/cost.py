@@ -14,6 +14,9 @@ from onnx_memopt.search.analysed import AnalysedModel
 from onnx_memopt.search.small_path import SmallPath
 from onnx_memopt.target.estimate import Estimate, Wrap
 
+_REQUEST_SECONDS = 1e-4
+"""The least that a caller spends around a small call, beside which a microsecond is nothing."""
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -87,17 +90,19 @@ def cost_of(
     path = path if wrap and wrap.has_small_path else None
     small = path.small_inputs(estimate, wrap) if path and wrap else None
 
-    def ratio(sizes: Sizes, at: Callable[[AnalysedModel], Estimate]) -> float:
+    def ratio(sizes: Sizes, at: Callable[[AnalysedModel], Estimate], around: float = 0) -> float:
         now = at(path.original if path and small and small.includes(sizes) else analysed)
-        was = at(original).seconds
-        return (now.wrapped_seconds if wrap else now.seconds) / was if was else 1.0
+        was = at(original).seconds + around
+        return ((now.wrapped_seconds if wrap else now.seconds) + around) / was if was else 1.0
 
     beside = path.original.estimate if path else None
     all_sizes = enumerate((goal.sizes, *goal.also_at))
     return Cost(
         estimate.wrapped_peak_bytes(wrap, beside) if wrap else estimate.peak_bytes,
         tuple(ratio(sizes, functools.partial(_estimate, index)) for index, sizes in all_sizes),
-        ratio(goal.small, operator.attrgetter("small")) if goal.small and prices_small else 1.0,
+        ratio(goal.small, operator.attrgetter("small"), _REQUEST_SECONDS)
+        if goal.small and prices_small
+        else 1.0,
     )
 
 

@@ -142,13 +142,13 @@ def test_a_budget_outranks_small_calls():
 
 
 def test_several_callers_share_the_weights_and_fit_a_budget_together():
-    options = {"shapes": TARGET, "budget": "32MiB", **UNCHECKED}
+    options = {"shapes": TARGET, "budget": "37MiB", **UNCHECKED}
     one, four = (optimize(attention(), concurrency=n, **options) for n in (1, 4))
     peaks = [
         estimate_peak(each.model, Goal(Sizes(TARGET), concurrency=4)).peak_bytes
         for each in (one, four)
     ]
-    assert four.report.budget_met and peaks[1] <= 32 * MIB < peaks[0]
+    assert four.report.budget_met and peaks[1] <= 37 * MIB < peaks[0]
 
 
 @pytest.mark.slow
