@@ -26,7 +26,8 @@ from onnx_memopt.search.offers import Proposal, Proposer, Refusal, Site
 from onnx_memopt.search.recipe import Choice, Recipe, Rewrite
 from onnx_memopt.search.recipes import Recipes, Watch
 from onnx_memopt.search.rounds import Round, Selection
-from onnx_memopt.target.estimate import Estimate, Wrap
+from onnx_memopt.target.estimate import Estimate
+from onnx_memopt.target.small_inputs import SHARE_OF_PEAK
 
 _EFFORT_NODES, _MOST_TRIES = 6000, 8
 """Selections are built until so many nodes are analysed, which takes about three seconds."""
@@ -292,12 +293,18 @@ class Search:
                 is_too_dear = objective.rank(now) > objective.rank(was.cost)
 
     def _add(self, wrapped: Sequence[Candidate]) -> list[Candidate]:
-        """Make these candidates, and the leanest of them with a small path too."""
-        recipe = wrapped[-1].recipe
-        wrap = replace(recipe.wrap or Wrap(), has_small_path=True)
-        found = list(wrapped)
-        if wrap in self.recipes.wraps(self.recipes.built(recipe)[1]):
-            found.append(self._priced(replace(recipe, wrap=wrap)))
+        """Make these candidates, and one with a small path, if there can be one.
+
+        In a reserved region both paths share their memory, so middling inputs can take it too.
+        """
+        recipe, found = wrapped[-1].recipe, list(wrapped)
+        wraps = [w for w in self.recipes.wraps(self.recipes.built(recipe)[1]) if w.has_small_path]
+        forked = [self._priced(replace(recipe, wrap=wrap)) for wrap in wraps]
+        if forked:
+            plain, *reserving = forked
+            best = min(reserving, key=lambda each: each.cost.peak_bytes, default=plain)
+            is_dear = best.cost.peak_bytes > (1 + SHARE_OF_PEAK) * plain.cost.peak_bytes
+            found += [plain, best] if self._goal.budget_bytes else [plain if is_dear else best]
         self._candidates.update((each.recipe, each) for each in found)
         return found
 

@@ -33,14 +33,18 @@ class SmallPath:
         self.original, self._goal, self._is_wanted = original, original.goal, is_wanted
 
     def small_inputs(self, rewritten: Estimate, wrap: Wrap) -> SmallInputs:
-        """Those for which the original needs no more than the rewrite does at the target size."""
+        """Those for which the original needs hardly more than the rewrite at the target size."""
         formula, original = self._live_bytes, self.original.estimate
         live_bytes = rewritten.activation_bytes + rewritten.scratch_bytes
         unreserved = min(live_bytes, int(SHARE_OF_PEAK * (_floor_bytes(rewritten) + live_bytes)))
         limits = [unreserved, *(bytes_at(formula, sizes) for sizes in self.covered)]
         if wrap.has_small_path and wrap.reserved_bytes:
             was = max(original.wrapped_held_bytes(original.wraps()[-1]), 1)
-            limits.append((formula.hint or 0) * rewritten.wrapped_held_bytes(wrap) // was)
+            held = rewritten.wrapped_held_bytes(wrap)
+            if self._goal.budget_bytes is None:  # Half is left for the error of the formula.
+                spare = SHARE_OF_PEAK / 2 * (_floor_bytes(rewritten) + held)
+                held += int(spare) // self._goal.concurrency
+            limits.append((formula.hint or 0) * held // was)
         below_target = (formula.hint or 0) - 1
         return SmallInputs(formula, min(max(limits), below_target), min(unreserved, below_target))
 

@@ -18,7 +18,7 @@ from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.target.timeline import Timeline
 
 SHARE_OF_PEAK = 0.25
-"""What inputs may hold outside a reserved region. A large call may have no use for theirs."""
+"""What smaller inputs may add to the peak of the target size."""
 
 _Growth = tuple[int, ...]
 """The power by which a size grows with each group of input axes."""
