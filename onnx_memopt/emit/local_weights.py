@@ -45,7 +45,7 @@ class LocalWeights:
         """Exporters write thousands of equal axes and lengths, and each costs as much as a node."""
         if tensor.dtype != ir.DataType.INT64 or tensor.nbytes > PAGE_BYTES:
             return self._body.weight(tensor, stem)
-        if (key := (tensor.shape.numpy(), tensor.tobytes())) not in self._integers:
+        if (key := (tuple(tensor.shape.numpy()), tensor.tobytes())) not in self._integers:
             self._integers[key] = self._body.weight(tensor, stem)
         return self._integers[key]
 

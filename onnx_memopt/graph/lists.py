@@ -7,6 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_memopt.graph.dependencies import origin
+from onnx_memopt.ops.dims import ONE
 from onnx_memopt.ops.facts import Shapes
 from onnx_memopt.ops.nodes import attribute, operand, operator_name
 
@@ -51,4 +52,4 @@ def runs_to_its_limit(loop: ir.Node, shapes: Shapes) -> bool:
     condition = origin(body.outputs[0], lambda node: operator_name(node) == "Identity")
     conditions = [] if condition is body.inputs[1] else [condition]
     conditions += filter(None, [operand(loop, 1)])
-    return all(shapes.elements(value) == (1,) for value in conditions)
+    return all(shapes.elements(value) == (ONE,) for value in conditions)

@@ -112,7 +112,7 @@ def _is_cell_by_cell(node: ir.Node, placement: Placement) -> bool:
 
 
 def _reaches_nothing(window: Window) -> bool:
-    return (window.ratio, window.before, window.after, window.min_length) == (1, 0, 0, 1)
+    return window.ratio == window.min_length == 1 and not (window.before or window.after)
 
 
 def _leanest(

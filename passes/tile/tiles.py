@@ -241,7 +241,7 @@ class Tiles:
         """The part of a tile that goes into the result."""
         if self.skipped != 0:  # All pieces of a stack have one shape.
             rank, body = len(self._dims(value)), self.body
-            pads = [*[0] * rank, self.skipped * cut.step, *[0] * (rank - 1)]
+            pads = [*[ZERO] * rank, self.skipped * cut.step, *[ZERO] * (rank - 1)]
             return body.op("Pad", tile, body.vector(pads))
         if not self.has_halo and cut.runs == 1:
             return tile

@@ -77,7 +77,7 @@ def _depth(node: ir.Node, shapes: Shapes) -> Dim | int:
 
 def _copied_indices(call: KernelCall) -> int:
     """The kernel checks the indices, and keeps them in 64 bits."""
-    return math.prod(call.shape(1)) * ir.DataType.INT64.itemsize
+    return math.prod(call.shape(1)) * ir.DataType.INT64.numpy().itemsize
 
 
 def _reversed(node: ir.Node, _: Shapes) -> str:
