@@ -134,8 +134,8 @@ class Estimate:
         region_bytes = 1 << (3 * (self.activation_bytes + self.scratch_bytes) // 2).bit_length()
         # Just above a power of two, a request makes the arena take a region of twice its size.
         smaller, larger = region_bytes // 2 + 1, region_bytes + 1
-        # A region that is nearly filled would spill at the least error of the replay.
-        is_tight = CLEAR_FACTOR * self.wrapped_held_bytes(Wrap(smaller)) > region_bytes
+        # One that is two thirds full can spill, at the least error of the replay.
+        is_tight = CLEAR_FACTOR**2 * self.wrapped_held_bytes(Wrap(smaller)) > region_bytes
         is_tight &= larger <= MOST_RESERVED_BYTES
         requests = (0, larger) if is_tight else (0, smaller, larger)
         return [Wrap(nbytes) for nbytes in requests if nbytes <= MOST_RESERVED_BYTES]
