@@ -53,7 +53,8 @@ def hide_all_sizes(
     builder, graph, before = Builder(model), timeline.graph, timeline.known
 
     def is_large(value: ir.Value) -> bool:
-        return (shapes.nbytes(value) or 0) >= least_bytes
+        """Never a shape: a Resize does not load if its `sizes` have no known length."""
+        return (shapes.nbytes(value) or 0) >= least_bytes and shapes.elements(value) is None
 
     def is_telling(value: ir.Value) -> bool:
         """Whether it is data of a shape from which the runtime would infer others."""

@@ -56,7 +56,7 @@ def test_no_loop_around_a_branch_or_an_inner_loop_changes_an_output():
     assert sum("tile" in each.rewrites for each in found) >= 15
 
 
-@pytest.mark.parametrize("seed", [3570, 5388, 5749])
+@pytest.mark.parametrize("seed", [3570, 5388, 5749, 9267])
 def test_earlier_findings_stay_mended(seed):
-    """A tie of labels; the Shape of a float16 Transpose; LogSoftmax of infinity in float64."""
+    """Tied labels; a float16 Transpose's Shape; LogSoftmax of infinity; a hidden shape."""
     assert examine(seed).fault is None
