@@ -72,6 +72,8 @@ class Proposer:
 
     name: ClassVar[str]
     offers_wrap: ClassVar[bool] = False
+    yields_to_small_calls: ClassVar[bool] = False
+    """Whether its option is left out where it costs a small call more than it saves."""
     ranks_selections: ClassVar[bool] = False
     """Whether its option can change which selection is best, and so is tried with each."""
 

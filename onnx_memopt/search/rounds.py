@@ -63,7 +63,7 @@ class Round:
         return [
             Selection(
                 Recipe(self.number, each.offers),
-                each.peak_bytes - excess,
+                max(each.peak_bytes - excess, 0),
                 estimate.seconds + each.added_seconds,
             )
             for each in choices

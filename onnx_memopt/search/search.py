@@ -182,17 +182,23 @@ class Search:
             self._explore(objective, self._tries // 2 + 1, lean.recipe.choices)
 
     def _best_with_small_calls(self, objective: Objective) -> Candidate:
-        """Small calls choose a wrap and options, or other loops only for a path around them.
+        """Small calls choose the wrap, and undo no other saving but for a path around it.
 
         Their time can only worsen a rank, so few candidates need it worked out.
         """
         ranked = sorted(self._worthwhile(objective), key=lambda each: objective.rank(each.cost))
+        yielding = {each.name for each in self._proposers if each.yields_to_small_calls}
+
+        def kept(recipe: Recipe) -> Recipe:
+            choices = (each for each in recipe.choices if each.pass_name not in yielding)
+            return Recipe(recipe.round, recipe.offers, tuple(choices))
+
         priced: list[Candidate] = []
         for each in ranked:
             if any(objective.rank(one.cost) <= objective.rank(each.cost) for one in priced):
                 break
             has_small_path = each.recipe.wrap and each.recipe.wrap.has_small_path
-            if has_small_path or _selected(each.recipe) == _selected(ranked[0].recipe):
+            if has_small_path or kept(each.recipe) == kept(ranked[0].recipe):
                 priced.append(self.candidate(each.recipe))
         return _best(priced, objective)
 

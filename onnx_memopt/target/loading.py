@@ -71,6 +71,7 @@ class _LoadedWeight:
     is_packed_by_body: bool = False
     """Then it is dropped only once the whole body has loaded, and not as soon as it is packed."""
     is_reordered: bool = False
+    is_folded: bool = False
     is_folded_from: bool = False
     is_widened: bool = False
     is_folded_in: bool = False
@@ -83,8 +84,8 @@ class _LoadedWeight:
     @property
     def kept_bytes(self) -> int:
         """What stays resident of the weight as it is stored."""
-        if self.is_mapped and self.depth and self.packings:
-            return self.nbytes  # A body's mapping outlives the packing.
+        if (self.is_mapped or self.is_folded) and self.depth and self.packings:
+            return self.nbytes  # What a body maps or folds outlives the packing.
         if self.is_mapped:
             return min(self.read_bytes, self.nbytes)
         return self.nbytes if self.read_bytes else 0
@@ -243,7 +244,9 @@ def _add_folded(weights: dict[ir.Value, _LoadedWeight], lowered: Lowered, shapes
                 weights[value].is_folded_from = True
                 held += weights[value].nbytes
         for value in node.outputs:
-            weights[value] = _LoadedWeight(shapes.nbytes(value) or 0, depth=lowered.depths[node])
+            weights[value] = _LoadedWeight(
+                shapes.nbytes(value) or 0, depth=lowered.depths[node], is_folded=True
+            )
             held += weights[value].nbytes
     return held
 

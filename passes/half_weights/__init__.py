@@ -29,6 +29,7 @@ class HalfWeightsPass(SearchPass):
     """Hold exact weights in float16 or bfloat16, and widen each as it is read. No value changes."""
 
     name = "half-weights"
+    yields_to_small_calls = True
 
     def options(self, analysed: AnalysedModel) -> list[Option]:
         """More and more of the weights, the cheapest first. Then all, widened in every trip."""

@@ -121,7 +121,7 @@ def test_a_tied_embedding_is_held_once(is_stored_twice, tmp_path):
         model = parse(TIED.format(""), {"turned": np.ascontiguousarray(TABLE.T), "table": TABLE})
     else:
         model = parse(TIED.format("turned = Transpose(table)"), {"table": TABLE})
-    result, notes = treated(model, IDS, **LEANEST)
+    result, notes = treated(model, IDS)
     assert runtime_weight_bytes(model, tmp_path) >= 2 * TABLE.nbytes
     assert runtime_weight_bytes(result, tmp_path) < 1.01 * TABLE.nbytes
     assert "Transpose" not in [kernel.op_type for kernel in profile(result, IDS[0])]
