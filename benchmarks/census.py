@@ -16,7 +16,7 @@ from benchmarks import run
 from benchmarks.census_models import ARCHITECTURES
 from benchmarks.workloads import Workload
 
-MEAN_SHRINK, MEAN_TIME = 11, 1.05
+MEAN_SHRINK, MEAN_TIME = 13.5, 1.0
 CENSUS = {
     name: Workload(f"census_{name}", each.feed, each.shape, each.odd_shape, each.shrink)
     for name, each in ARCHITECTURES.items()

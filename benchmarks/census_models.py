@@ -95,32 +95,32 @@ ARCHITECTURES = {
     "deberta": Architecture("DebertaV2Model", ENCODER | dict(
         relative_attention=True, position_buckets=256, pos_att_type=["p2c", "c2p"],
         position_biased_input=False, share_att_key=True, norm_rel_ebd="layer_norm",
-        max_position_embeddings=512), *text(3072), shrink=12),
-    "mpnet": Architecture("MPNetModel", ENCODER, *text(), shrink=12),
+        max_position_embeddings=512), *text(3072), shrink=15),
+    "mpnet": Architecture("MPNetModel", ENCODER, *text(), shrink=25),
     "modernbert": Architecture("ModernBertModel", ENCODER | SPECIAL | dict(
-        cls_token_id=1, sep_token_id=2), *text(), dynamo=True, shrink=20),
+        cls_token_id=1, sep_token_id=2), *text(), dynamo=True, shrink=25),
     "xlnet": Architecture("XLNetModel", dict(
         vocab_size=1000, d_model=256, n_head=4, n_layer=3, d_inner=1024, use_mems_eval=False),
-        *text(2048)),
-    "llama": Architecture("LlamaForCausalLM", DECODER, *text(), dynamo=True, shrink=18),
+        *text(2048), shrink=10),
+    "llama": Architecture("LlamaForCausalLM", DECODER, *text(), dynamo=True, shrink=25),
     "gemma2": Architecture("Gemma2ForCausalLM", DECODER | dict(sliding_window=512), *text(),
-        dynamo=True, shrink=12),
+        dynamo=True, shrink=25),
     "bloom": Architecture("BloomForCausalLM", dict(
         vocab_size=1000, hidden_size=256, n_head=4, n_layer=3, use_cache=False),
-        *text(), shrink=20),
-    "swin": Architecture("SwinModel", SWIN, *image(1344, fixed=True)),
+        *text(), shrink=28),
+    "swin": Architecture("SwinModel", SWIN, *image(1344, fixed=True), shrink=12),
     "convnext": Architecture("ConvNextForImageClassification",
-        CONVNEXT | dict(layer_scale_init_value=0.5), *image(2048)),
+        CONVNEXT | dict(layer_scale_init_value=0.5), *image(2048), shrink=9),
     "segformer": Architecture("SegformerForSemanticSegmentation", dict(num_labels=19),
-        *image(1024)),
+        *image(1024), shrink=13),
     "deeplab": Architecture("MobileNetV2ForSemanticSegmentation", dict(
-        output_stride=16, num_labels=21, tf_padding=False), *image(2048)),
+        output_stride=16, num_labels=21, tf_padding=False), *image(2048), shrink=9),
     "bit": Architecture("BitForImageClassification", dict(
         hidden_sizes=[128, 256, 512, 1024], depths=[1, 2, 2, 1], embedding_size=32), *image(2048),
         shrink=4),
     "mobilevit": Architecture("MobileViTForImageClassification", dict(
         hidden_sizes=[48, 64, 80], neck_hidden_sizes=[16, 16, 24, 48, 64, 80, 320],
-        expand_ratio=2.0), *image(768, fixed=True)),
+        expand_ratio=2.0), *image(768, fixed=True), shrink=9),
     "depth_anything": Architecture("DepthAnythingForDepthEstimation", dict(
         backbone_config=dict(
             model_type="dinov2", hidden_size=192, num_attention_heads=3, num_hidden_layers=4,
@@ -129,17 +129,17 @@ ARCHITECTURES = {
         head_hidden_size=16), *image(980, fixed=True), shrink=4),
     "sam": Architecture("SamVisionModel", dict(
         hidden_size=192, num_attention_heads=3, num_hidden_layers=4, mlp_dim=768,
-        global_attn_indexes=[1, 3], initializer_range=0.02), *image(1024, fixed=True), shrink=12),
+        global_attn_indexes=[1, 3], initializer_range=0.02), *image(1024, fixed=True), shrink=16),
     "videomae": Architecture("VideoMAEForVideoClassification", BLOCKS | dict(num_frames=32),
-        pixels, (1, 32, 3, 224, 224), shrink=3.5),
+        pixels, (1, 32, 3, 224, 224), shrink=5),
     "swin2sr": Architecture("Swin2SRForImageSuperResolution", dict(
         embed_dim=60, depths=[2, 2], num_heads=[6, 6], upsampler="pixelshuffledirect",
-        image_size=320), *image(320, fixed=True), shrink=10),
+        image_size=320), *image(320, fixed=True), shrink=14),
     "conformer": Architecture("Wav2Vec2ConformerModel",
-        SPEECH | dict(position_embeddings_type="relative"), *audio(640_000)),
+        SPEECH | dict(position_embeddings_type="relative"), *audio(640_000), shrink=8),
     "hubert": Architecture("HubertModel", SPEECH | dict(
-        feat_extract_norm="layer", do_stable_layer_norm=True), *audio(), dynamo=True, shrink=9),
+        feat_extract_norm="layer", do_stable_layer_norm=True), *audio(), dynamo=True, shrink=15),
     "hifigan": Architecture("SpeechT5HifiGan", dict(upsample_initial_channel=128),
-        floats("spectrogram"), (1, 4000, 80), (2, 61, 80), shrink=8),
+        floats("spectrogram"), (1, 4000, 80), (2, 61, 80), shrink=10),
 }
 # fmt: on

@@ -99,7 +99,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tile", type=int, default=256, metavar="PIXELS", help="by hand (256)")
     parser.add_argument("--overlap", type=int, default=16, metavar="PIXELS", help="each side (16)")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="use and leave results there")
-    parser.add_argument("--plot", type=Path, default=harness.ROOT / "docs" / "megapixels.png")
+    parser.add_argument("--plot", type=Path, default=Path("megapixels.png"))
     args = parser.parse_args()
     if unknown := set(args.names) - set(NETWORKS):
         parser.error(f"unknown network: {', '.join(sorted(unknown))}")

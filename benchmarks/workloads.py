@@ -108,10 +108,10 @@ WORKLOADS = {
         larger=(131, 3, 224, 224),
     ),
     "whisper-batch": Workload(
-        "whisper_enc", floats("input_features"), (8, 80, 3000), (3, 80, 3000), shrink=18
+        "whisper_enc", floats("input_features"), (8, 80, 3000), (3, 80, 3000), shrink=24
     ),
     "vit-large-image": Workload(
-        "dinov2", pixels, (1, 3, 896, 896), (2, 3, 406, 602), shrink=14, larger=(1, 3, 980, 1204)
+        "dinov2", pixels, (1, 3, 896, 896), (2, 3, 406, 602), shrink=20, larger=(1, 3, 980, 1204)
     ),
     "embed-int8": Workload("minilm_quant", bert, (32, 512), (7, 301), shrink=8),
     "speech-minute": Workload(
@@ -161,7 +161,7 @@ WORKLOADS = {
     "ocr-lines": Workload(
         "ppocr_rec", picture, (48, 3, 48, 960), (5, 3, 48, 328), shrink=2.5, tolerance=1e-3
     ),
-    "file-types": Workload("magika", file_bytes, (512, 2048), (13, 2048), shrink=40),
+    "file-types": Workload("magika", file_bytes, (512, 2048), (13, 2048), shrink=60),
     "upscaler": Workload("upscaler", picture, (1, 3, 1080, 1440), (1, 3, 331, 413), shrink=7),
     "rrdb": Workload("rrdb", picture, (1, 3, 400, 400), (1, 3, 211, 277), 10, 1.3, SLOWER),
     "vae": Workload("vae", picture, (1, 4, 96, 96), (1, 4, 67, 85), 6, 1.3, SLOWER),
