@@ -131,7 +131,7 @@ def _separate_layout_names(
     ranks = {node: shapes.dims(node.outputs[0]) for node in graph if node.outputs}
     is_quantised = any(map(is_quantiser, graph)) or any(map(needs_local_constants, graph))
     images = [n for n, dims in ranks.items() if is_quantised or dims is None or len(dims) == 4]
-    if not any(is_convolution_or_pool(node) or needs_local_constants(node) for node in images):
+    if not any(map(is_convolution_or_pool, images)):
         return below
     if below:
         names = ["reorder", "reshape", *(f"reorder_token_{serial}" for serial in range(below))]

@@ -191,6 +191,13 @@ class Builder:
     def range(self, start: Size, end: Size) -> ir.Value:
         return self.op("Range", self.scalar(start), self.scalar(end), self.constant(1))
 
+    def clamped(self, integers: ir.Value, least: Size, most: Size) -> ir.Value:
+        """Opset 11 has no Clip of integers."""
+        for op_type, bound in (("Less", least), ("Greater", most)):
+            edge = self.scalar(bound)
+            integers = self.op("Where", self.op(op_type, integers, edge), edge, integers)
+        return integers
+
     def reshape(self, value: ir.Value, sizes: Iterable[Size]) -> ir.Value:
         """A Reshape to these sizes. A zero copies the input's length at the same position."""
         return self.op("Reshape", value, self.vector(sizes))

@@ -107,4 +107,4 @@ def cost_of(
 
 
 def _estimate(index: int, analysed: AnalysedModel) -> Estimate:
-    return analysed.estimates[index] if index else analysed.estimate
+    return analysed.estimates[index]

@@ -31,6 +31,7 @@ class SmallPath:
 
     def __init__(self, original: AnalysedModel, *, is_wanted: bool) -> None:
         self.original, self._goal, self._is_wanted = original, original.goal, is_wanted
+        self._priced_sizes = [*self._goal.also_at, *filter(None, [self._goal.small])]
 
     def small_inputs(self, rewritten: Estimate, wrap: Wrap) -> SmallInputs:
         """Those for which the original needs hardly more than the rewrite at the target size."""
@@ -51,8 +52,7 @@ class SmallPath:
     @cached_property
     def covered(self) -> list[Sizes]:
         """The priced sizes that are small beside any rewrite."""
-        goal, estimate = self._goal, self.original.estimate
-        sizes = [*goal.also_at, *filter(None, [goal.small])]
+        sizes, estimate = self._priced_sizes, self.original.estimate
         if not (sizes and self._is_possible):
             return []
         most_bytes = SHARE_OF_PEAK * (_floor_bytes(estimate) + estimate.output_bytes)
@@ -61,8 +61,7 @@ class SmallPath:
 
     def suits(self, rewritten: AnalysedModel) -> bool:
         """Whether a priced size would take it, with next to no weight held twice for that."""
-        goal, graph = self._goal, rewritten.model.graph
-        sizes = [*goal.also_at, *filter(None, [goal.small])]
+        sizes, graph = self._priced_sizes, rewritten.model.graph
         if not (sizes and self._is_possible) or rewritten is self.original:
             return False
         estimate, held = rewritten.estimate, {id(tensor) for _, tensor in stored_weights(graph)}

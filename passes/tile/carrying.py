@@ -134,14 +134,6 @@ def _is_positive(builder: Builder, size: Dim) -> ir.Value:
     return builder.op("Greater", builder.scalar(size), builder.constant(0))
 
 
-def _clamped(builder: Builder, integers: ir.Value, least: Dim | int, most: Dim) -> ir.Value:
-    """Opset 11 has no Clip of integers."""
-    for op_type, bound in (("Less", least), ("Greater", most)):
-        edge = builder.scalar(bound)
-        integers = builder.op("Where", builder.op(op_type, integers, edge), edge, integers)
-    return integers
-
-
 def _resumed(
     tiles: Tiles, node: ir.Node, carry: Carry, given: _Inputs, begin: Dim, count: Dim
 ) -> tuple[ir.Value, list[Accumulator]]:
@@ -155,8 +147,8 @@ def _resumed(
         is_later, left = minimum(tiles.index, 1), body.dim(count)
         if lengths is not None:
             left = body.op("Sub", body.op("Cast", lengths, to=ir.DataType.INT64), body.dim(begin))
-            left = _clamped(body, left, 0, count)
-            steps = _clamped(body, left, is_later, maximum(count, 1))
+            left = body.clamped(left, 0, count)
+            steps = body.clamped(left, is_later, maximum(count, 1))
             inputs[carry.lengths] = body.op("Cast", steps, to=ir.DataType.INT32)
         is_running = body.unsqueeze(body.op("Greater", left, body.dim(is_later - 1)), [1])
     copy = copy_node(body, node, [inputs.get(index) for index in range(max(inputs) + 1)])
@@ -193,7 +185,7 @@ def _in_tile(
         column = outer.op("Gather", indices, outer.constant(carry.coordinate), axis=-1)
     # This wraps a negative index around, and fails on one that the original fails on.
     places = outer.op("Gather", outer.range(0, tiles.extent(table, cut)), column)
-    local = _clamped(body, body.op("Sub", places, body.scalar(begin)), 0, maximum(count - 1, 0))
+    local = body.clamped(body.op("Sub", places, body.scalar(begin)), 0, maximum(count - 1, 0))
     if carry.coordinate is not None:
         depth = (tiles.shapes.concrete(indices) or ())[-1]
         is_own = body.constant(np.arange(depth) == carry.coordinate, bool)

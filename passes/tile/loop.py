@@ -236,11 +236,8 @@ class Loop:
             )
         )
         places = body.range(0, length)
-        within = nearest = body.op("Mod", places, body.dim(run))
-        # Opset 11 has no Clip of integers.
-        for op_type, bound in (("Less", before), ("Greater", maximum(run - 1 - after, 0))):
-            edge = body.dim(bound)
-            nearest = body.op("Where", body.op(op_type, nearest, edge), edge, nearest)
+        within = body.op("Mod", places, body.dim(run))
+        nearest = body.clamped(within, before, maximum(run - 1 - after, 0))
         places = body.op("Add", places, body.op("Sub", nearest, within))
         return body.op("Gather", tile, places, axis=cut.axis)
 
