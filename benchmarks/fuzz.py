@@ -15,7 +15,7 @@ import sys
 
 from tests.fuzz.campaign import outcomes
 from tests.fuzz.differences import KINDS
-from tests.fuzz.portability import OLD_VERSION, install_old_runtime
+from tests.fuzz.portability import OLD_VERSIONS, install_old_runtimes
 
 
 def main() -> int:
@@ -27,11 +27,11 @@ def main() -> int:
         "--portable",
         action="store_true",
         help="also hold results to onnx.checker, to a save and reload by the runtime, and to "
-        f"runtime {OLD_VERSION}, which is installed under ~/.cache on first use",
+        f"runtimes {', '.join(OLD_VERSIONS)}, which are installed under ~/.cache on first use",
     )
     arguments = parser.parse_args()
     if arguments.portable:
-        install_old_runtime()
+        install_old_runtimes()
     counts: collections.Counter[str] = collections.Counter()
     for outcome in outcomes(arguments.seed, arguments.kind, is_portable=arguments.portable):
         counts.update({"drawn", *outcome.rewrites, *outcome.checks})

@@ -59,6 +59,14 @@ def _halves():
     return model, {"x": signal(16_384, 8).astype(np.float16)}
 
 
+def _same_padded(mode):
+    """The runtime infers one more row and column for `big` than it makes."""
+    text = f"""g (float[1, 3, 256, 256] x) => (float[1, 2, H, W] y) {{
+        big = ConvTranspose<auto_pad = "{mode}", strides = [2, 2], output_padding = [1, 1]>(x, up)
+        h = Tanh(big) y = Conv(h, head) }}"""
+    return parse(text, {"up": (3, 48, 4, 3), "head": (2, 48, 1, 1)}), {"x": signal(1, 3, 256, 256)}
+
+
 def _attention(call, **weights):
     text = f"""g (float[B, T, 8] x, int32[B, T] m) => (float[B, T, 8] y) {{
         y = com.microsoft.{call.format("<num_heads = 2, unidirectional = 1>")} }}"""
@@ -78,6 +86,8 @@ MODELS = LONE | {
     "gated": _gated(),
     "quantised": _quantised(),
     "float16": _halves(),
+    "same upper": _same_padded("SAME_UPPER"),
+    "same lower": _same_padded("SAME_LOWER"),
     "causal": _attention("MultiHeadAttention{}(x, x, x)"),
     "causal with padding": _attention("Attention{}(x, w, b, m)", w=(8, 24), b=(24,)),
 }

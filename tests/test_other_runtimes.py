@@ -14,12 +14,16 @@ import pytest
 
 from onnx_memopt import optimize
 from onnx_memopt.analysis.shapes import infer_shapes
+from onnx_memopt.emit.portability import make_portable
+from onnx_memopt.emit.views import settle_views
 from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.units import GIB
 from tests import halves
 from tests.files import ROOT
+from tests.fuzz.portability import OLD_VERSIONS
 from tests.helpers import parse, run, signal
 from tests.portable import LONE, MODELS, rewritten, sizes_of
+from tests.tiling import forced_tilings
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +80,7 @@ def test_a_result_runs_on_onnxruntime_web(flat, tmp_path):
         assert_right(json.loads(done.stdout), feed)
 
 
-@pytest.fixture(params=["1.19.2", "1.22.1"])
+@pytest.fixture(params=OLD_VERSIONS)
 def assert_runs_on_old(request, tmp_path):
     """In a process of its own, which such a runtime may abort."""
     folder = OLD_RUNTIMES.expanduser().absolute() / request.param
@@ -98,6 +102,18 @@ def assert_runs_on_old(request, tmp_path):
 @pytest.mark.parametrize("name", [*LONE, "gated", "causal", "causal with padding"])
 def test_a_tiled_result_runs_on_an_old_runtime(name, assert_runs_on_old):
     assert_runs_on_old(MODELS[name][0], rewritten(name), MODELS[name][1])
+
+
+def test_a_loop_of_one_trip_is_joined_on_an_old_runtime(assert_runs_on_old):
+    text = """g (float[1, 4, 6, 64] x) => (float[1, 4, 6, 64] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, k) y = Tanh(c) }"""
+    model, feed = parse(text, {"k": (4, 4, 3, 3)}), {"x": signal(1, 4, 6, 64)}
+    results = [result for result, _ in forced_tilings(model, feed, units=8)]
+    assert results
+    for result in results:
+        settle_views(result, sizes_of(feed))
+        make_portable(result, sizes_of(feed))
+        assert_runs_on_old(model, result, feed)
 
 
 @pytest.mark.parametrize("name", halves.MODELS)

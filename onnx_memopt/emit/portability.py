@@ -1,6 +1,6 @@
 """The last edit of a rewritten model: ways around the runtime's faults with subgraphs.
 
-It adds only views and empty tensors, so a search need not see it.
+It adds only views and empty tensors, and spells out padding, so a search need not see it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from onnx_memopt.graph.dependencies import inner_nodes, reads, reads_bytes, subg
 from onnx_memopt.graph.editing import redirect, remove_unused
 from onnx_memopt.graph.roles import NodeRole, has_role, is_added, set_role
 from onnx_memopt.ops.families import has_trait
+from onnx_memopt.ops.families.convolution import misinferred_pads
 from onnx_memopt.ops.kinds import (
     folds_into_convolution,
     is_convolution,
@@ -46,6 +47,10 @@ def make_portable(model: ir.Model, sizes: Sizes) -> None:
         return
     remove_unused(node for node in nodes if has_role(node, NodeRole.RESERVED_NAMES))
     shapes = infer_shapes(model, sizes)
+    for node in nodes:
+        if pads := misinferred_pads(node, shapes):  # A loop's true lengths would contradict it.
+            del node.attributes["auto_pad"]
+            node.attributes["pads"] = ir.AttrInt64s("pads", pads)
     for graph in list(model.graphs()):  # outer ones first
         holders = [node for node in graph if any(subgraphs(node))]
         for value in dict.fromkeys(value for holder in holders for value in reads(holder)):

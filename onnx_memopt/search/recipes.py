@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_memopt.emit.flat import written_out
 from onnx_memopt.emit.folding import fold_weights_in
 from onnx_memopt.emit.portability import make_portable, needs_portability
+from onnx_memopt.emit.views import settle_views
 from onnx_memopt.emit.wrap import apply_wrap, can_wrap
 from onnx_memopt.errors import InputError
 from onnx_memopt.graph.builder import restart_serials
@@ -120,6 +121,7 @@ class Recipes:
                 small = self.small_path.small_inputs(analysed.estimate, recipe.wrap)
                 apply_wrap(model, goal, recipe.wrap, small, self.small_path.original.model)
         fold_weights_in(model, external_data=goal.external_data)
+        settle_views(model, goal.sizes)
         if needs_portability(analysed.model, analysed.shapes):
             make_portable(model, goal.sizes)
         return model

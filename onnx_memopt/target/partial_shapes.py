@@ -40,6 +40,16 @@ def infer_partly(
     ]
 
 
+def merged(declared: PartialShape | None, inferred: PartialShape | None) -> PartialShape | None:
+    """Axis by axis: a number that the runtime can infer replaces a declared name."""
+    if declared is None or inferred is None or len(declared) != len(inferred):
+        return inferred if declared is None else declared
+    return tuple(
+        found if isinstance(found, int) or stated is None else stated
+        for stated, found in zip(declared, inferred, strict=True)
+    )
+
+
 @functools.lru_cache(2**12)
 def _inferred(
     op_type: str,

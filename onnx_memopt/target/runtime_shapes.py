@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_memopt.analysis.interface import declared_dims, is_tensor
 from onnx_memopt.graph.dependencies import subgraphs
 from onnx_memopt.ops.facts import Shapes
-from onnx_memopt.target.partial_shapes import Operand, PartialShape, infer_partly
+from onnx_memopt.target.partial_shapes import Operand, PartialShape, infer_partly, merged
 
 NamedShape = tuple[int | str, ...]
 
@@ -66,7 +66,7 @@ class RuntimeShapes:
             if not self._add_declared(output) and self._loses_rank(node, inputs, output):
                 self._rankless.add(output)
             else:
-                self._known[output] = _merged(self._known[output], self.inferred(output))
+                self._known[output] = merged(self._known[output], self.inferred(output))
 
     def inferred(self, value: ir.Value) -> PartialShape | None:
         """The shape that follows from those of its node's inputs, whatever is declared."""
@@ -179,13 +179,3 @@ class RuntimeShapes:
         return all(
             dim.value is not None or before[i : i + 1] == (dim,) for i, dim in enumerate(after)
         )
-
-
-def _merged(declared: PartialShape | None, inferred: PartialShape | None) -> PartialShape | None:
-    """Axis by axis: a number that the runtime can infer replaces a declared name."""
-    if declared is None or inferred is None or len(declared) != len(inferred):
-        return inferred if declared is None else declared
-    return tuple(
-        found if isinstance(found, int) or stated is None else stated
-        for stated, found in zip(declared, inferred, strict=True)
-    )

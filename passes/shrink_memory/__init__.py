@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.portability import make_portable
+from onnx_memopt.emit.views import settle_views
 from onnx_memopt.goal import Goal
 from onnx_memopt.graph.builder import FIRST_OPSET
 from onnx_memopt.graph.dependencies import subgraphs
@@ -52,6 +53,7 @@ class ShrinkMemoryPass(MemoryPass):
                 self.notes.append(note)
                 is_modified, shapes = True, None
         if is_modified:
+            settle_views(model, goal.sizes)
             make_portable(model, goal.sizes)
         return is_modified
 

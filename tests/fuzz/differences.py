@@ -19,6 +19,7 @@ from onnx_memopt.emit.folding import fold_weights_in
 from onnx_memopt.emit.hiding import hide_all_sizes
 from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.emit.skipping import skip_hidden_keys
+from onnx_memopt.emit.views import settle_views
 from onnx_memopt.emit.wrap import can_wrap, result_places, wrap
 from onnx_memopt.goal import Goal, Sizes
 from onnx_memopt.graph.builder import Builder
@@ -58,7 +59,7 @@ _REWRITES, _REWRITES_OF_A_HAZARD = 2, 3
 _SENTINEL_GAP = 1e4
 _NUDGES = 6
 _MOST_FLAT_TILES = 4
-_SEEDS_FOR_A_FLAT_REWRITE = 4
+_SEEDS_FOR_A_FLAT_REWRITE, _SEEDS_FOR_DECLARED_OUTPUTS = 4, 5
 _SEEDS_FOR_A_RELEASE, _SEEDS_FOR_FIXED_SHAPES = 3, 9
 
 
@@ -400,6 +401,12 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
         for value in (each for each in model.graph.inputs if each.name in feeds[0]):
             value.shape = ir.Shape(feeds[0][value.name].shape)
         original, warnings = load(model)
+    if seed % _SEEDS_FOR_DECLARED_OUTPUTS == 0:  # Exporters write those of their example.
+        for value, array in zip(model.graph.outputs, _run(original, feeds[0]), strict=True):
+            value.shape = ir.Shape(array.shape)
+        original, warnings = load(model)
+        if not (feeds := [feed for feed in feeds if _runs_on(original, feed)]):
+            return outcome
     values = [*feeds[0].values(), *chain.trials[0].values.values()]
     is_half = any(array.dtype == np.float16 for array in values)
     is_hazard, portability = isinstance(chain, Hazard), None
@@ -420,6 +427,7 @@ def examine(seed, kind="chain", on_rewriting=lambda: None, *, is_portable=False)
             if kinds and seed % _SEEDS_FOR_A_RELEASE == 0 and "wrap" not in kinds:
                 release_all(result, sizes_of(feeds[0]))
             fold_weights_in(result, external_data=False)
+            settle_views(result, sizes_of(feeds[0]))
             make_portable(result, sizes_of(feeds[0]))
             if kinds:
                 running, new_warnings = load(result)

@@ -1,4 +1,4 @@
-"""Holding a result to what else accepts its original: the checker, a reload and an old runtime."""
+"""Holding a result to what else accepts its original: the checker, a reload and old runtimes."""
 
 import functools
 import os
@@ -14,8 +14,8 @@ import onnxruntime as ort
 
 from tests.helpers import session
 
-OLD_VERSION = "1.19.2"
-_OLD_FOLDER = Path.home() / ".cache" / "memopt-runtimes" / OLD_VERSION
+OLD_VERSIONS = ("1.19.2", "1.22.1", "1.26.0")
+_OLD_FOLDER = Path.home() / ".cache" / "memopt-runtimes"
 _SERVER = """
 import pickle, sys, onnxruntime as ort
 options = ort.SessionOptions()
@@ -31,22 +31,23 @@ while sys.stdin.buffer.peek():
 """
 
 
-def install_old_runtime():
-    if not _OLD_FOLDER.exists():
-        pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", _OLD_FOLDER]
-        subprocess.run([*pip, f"onnxruntime=={OLD_VERSION}"], check=True)
+def install_old_runtimes():
+    for version in OLD_VERSIONS:
+        if not (folder := _OLD_FOLDER / version).exists():
+            pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", folder]
+            subprocess.run([*pip, f"onnxruntime=={version}"], check=True)
 
 
 @functools.cache
-def _old_runtime():
+def _old_runtime(version):
     """A child process, which ends with this one's end of its pipe."""
-    settings = os.environ | {"PYTHONPATH": str(_OLD_FOLDER), "ORT_DISABLE_TELEMETRY": "1"}
+    settings = os.environ | {"PYTHONPATH": str(_OLD_FOLDER / version), "ORT_DISABLE_TELEMETRY": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen([sys.executable, "-c", _SERVER], env=settings, **pipes)
 
 
-def _on_old_runtime(proto, feed):
-    child = _old_runtime()
+def _on_old_runtime(version, proto, feed):
+    child = _old_runtime(version)
     try:
         pickle.dump((proto.SerializeToString(), feed), child.stdin)
         child.stdin.flush()
@@ -72,7 +73,8 @@ def _reloaded(proto, feed):
         return session(onnx.load(options.optimized_model_filepath)).run(None, feed)
 
 
-_STEPS = {"checker": _checked, "reload": _reloaded, OLD_VERSION: _on_old_runtime}
+_STEPS = {"checker": _checked, "reload": _reloaded}
+_STEPS |= {version: functools.partial(_on_old_runtime, version) for version in OLD_VERSIONS}
 
 
 class Portability:
@@ -94,7 +96,7 @@ class Portability:
         """The checker wants the ranks of the outputs."""
         model = model.clone()
         for value, rank in zip(model.graph.outputs, self._ranks, strict=True):
-            value.shape = ir.Shape([None] * rank)
+            value.shape = value.shape or ir.Shape([None] * rank)
         return ir.to_proto(model)
 
     def hold(self, result):

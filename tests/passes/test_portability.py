@@ -10,8 +10,9 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.emit.portability import make_portable
 from onnx_memopt.emit.wrap import wrap
 from onnx_memopt.modelio import load_model
+from onnx_memopt.ops.families.convolution import misinferred_pads
 from onnx_memopt.passes import TilePass
-from tests.helpers import assert_same_outputs, run, session
+from tests.helpers import assert_same_outputs, parse, run, session, signal
 from tests.portable import MODELS, rewritten, sizes_of
 
 
@@ -55,3 +56,16 @@ def test_session_runs_a_result_with_reserved_names():
     (original, feed), result = MODELS["gated"], rewritten("gated")
     assert any(value.name == "reorder" for node in result.graph for value in node.outputs)
     assert Session(result).run(None, feed)[0] == pytest.approx(run(original, feed)[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("taps", [2, 3, 4])
+def test_spelled_out_pads_are_those_of_the_kernel(mode, taps):
+    def transposed(padding):
+        text = f"""g (float[1, 3, 9] x) => (float[1, 2, T] y) {{
+            y = ConvTranspose<{padding}, strides = [2], output_padding = [1]>(x, up) }}"""
+        return parse(text, {"up": (3, 2, taps)})
+
+    model, feed = transposed(f'auto_pad = "{mode}"'), {"x": signal(1, 3, 9)}
+    pads = misinferred_pads(model.graph[-1], infer_shapes(model, sizes_of(feed)))
+    assert_same_outputs(model, transposed(f"pads = {pads}"), [feed])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -136,6 +137,23 @@ def _transposed_shape(node: ir.Node, shapes: Shapes) -> list[Fact]:
         spatial = [dim(length) for length in stated[-len(lengths) :]]
     channels = dims_of(node, shapes, 1)[1] * attribute(node, "group", 1)
     return like_input(node, shapes, (batch, channels, *spatial))
+
+
+def misinferred_pads(node: ir.Node, shapes: Shapes) -> list[int] | None:
+    """The pads of a ConvTranspose whose SAME padding the runtime's inference gets wrong.
+
+    The kernel takes `output_padding` off again, and the inference does not.
+    """
+    mode = attribute(node, "auto_pad", "")
+    if operator_name(node) != "ConvTranspose" or not mode.startswith("SAME"):
+        return None
+    if attribute(node, "output_shape") or not any(attribute(node, "output_padding", ())):
+        return None
+    with contextlib.suppress(NotKnownError):
+        totals = [max(k.span + k.output_padding - k.stride, 0) for k in _kernels(node, shapes)]
+        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        return less + more if mode == "SAME_UPPER" else more + less
+    return None
 
 
 def _kernel_window(kernel: KernelAxis, is_ceil: bool, has_zeros: bool) -> Window | str:
