@@ -59,6 +59,14 @@ def _halves():
     return model, {"x": signal(16_384, 8).astype(np.float16)}
 
 
+def _counted_halves():
+    text = """g (float16[N, 8] x) => (float16[N, 8] y, int64 n) {
+        n = Size(x) h = MatMul(x, up) t = Tanh(h) y = MatMul(t, down) }"""
+    weights = {"up": signal(8, 512) / 8, "down": signal(512, 8) / 32}
+    model = parse(text, {name: array.astype(np.float16) for name, array in weights.items()})
+    return model, {"x": signal(16_384, 8).astype(np.float16)}
+
+
 def _same_padded(mode):
     """The runtime infers one more row and column for `big` than it makes."""
     text = f"""g (float[1, 3, 256, 256] x) => (float[1, 2, H, W] y) {{
@@ -86,6 +94,7 @@ MODELS = LONE | {
     "gated": _gated(),
     "quantised": _quantised(),
     "float16": _halves(),
+    "counted float16": _counted_halves(),
     "same upper": _same_padded("SAME_UPPER"),
     "same lower": _same_padded("SAME_LOWER"),
     "causal": _attention("MultiHeadAttention{}(x, x, x)"),

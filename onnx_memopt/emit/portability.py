@@ -24,6 +24,7 @@ from onnx_memopt.ops.kinds import (
     is_convolution_or_pool,
     is_quantiser,
     is_reshape,
+    is_size,
     needs_local_constants,
 )
 from onnx_memopt.ops.nodes import is_used
@@ -92,7 +93,8 @@ def _is_cast(shapes: Shapes, graph: ir.Graph, value: ir.Value) -> bool:
     """
     if shapes.dtype(value) != ir.DataType.FLOAT16 or value in shapes.fixed:
         return False
-    nodes = [*_own_readers(graph, value), *filter(None, [value.producer()])]
+    readers = (node for node in value.consumers() if reads_bytes(node) or is_size(node))
+    nodes = [*readers, *filter(None, [value.producer()])]  # Size has no float16 kernel.
     own = (node for node in nodes if node.graph is graph and not any(subgraphs(node)))
     return any(not _is_view(node) for node in own)
 

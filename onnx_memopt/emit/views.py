@@ -39,7 +39,7 @@ def settle_views(model: ir.Model, sizes: Sizes) -> None:
         if last.graph is None or first.graph is None:  # it was part of a longer run
             continue
         if last in stale:
-            builder.op("Size", last.inputs[0])  # A second reader ends the run.
+            builder.op("Shape", last.inputs[0])  # A second reader ends the run.
             last.graph.insert_after(last, builder.nodes)
         else:
             fused = builder.op("Reshape", first.inputs[0], builder.constant(lengths))

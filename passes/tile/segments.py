@@ -76,6 +76,8 @@ class _Need(NamedTuple):
     """Given if the window ends exactly at `ahead` whenever it is of use."""
     shortest: Fraction = Fraction(0)
     """Its length at the end of the whole."""
+    idle: Fraction = Fraction(0)
+    """Its length before the reader has begun."""
 
 
 def results_of(stage: Stage) -> list[ir.Value]:
@@ -171,7 +173,7 @@ def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
                 need.read
                 for need in found
                 if need.read and segment.is_exact
-                if need.ahead == lead * part and need.shortest >= part
+                if need.ahead == lead * part and min(need.shortest, need.idle) >= part
             }
             # A reader that has not begun takes any rows, of which a whole tile gives some.
             units = max(
@@ -189,6 +191,7 @@ def stream_of(stage: Stage, segments: Sequence[Segment]) -> Stream:
                     least=(before + after + least) * part + up + down,
                     read=(index, value, rows) if least - 1 <= after else None,
                     shortest=(before + least) * part + up,
+                    idle=max(after, least) * part + up + down,
                 )
                 needs.setdefault(value, []).append(need)
     in_order = dict(reversed(carried.items()))

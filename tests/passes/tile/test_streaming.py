@@ -172,3 +172,19 @@ def test_a_skip_is_remade_though_its_other_reader_shares_its_segment():
 
     model = network(NETWORKS["a U-Net"])
     assert_same_outputs(model, along_rows(model, units=2, stream=remade), FEEDS, share=1e-5)
+
+
+def test_a_finer_segment_that_has_not_begun_reads_equal_rows_of_each_input():
+    nodes = f"""a = {SAME}(x0, w) b = {POOL}(a) c = Conv<pads = [0, 1, 4, 1]>(b, long)
+        d = Resize(c, "", twice) e = Concat<axis = 1>(a, d)
+        y = Conv<pads = [1, 1, 0, 1]>(e, wide)"""
+    model = network(nodes, {"wide": (4, 8, 2, 3), "long": (4, 4, 5, 3)})
+
+    def stream(stage):
+        *early, join, last = stage.placements
+        groups = [*([node] for node in early), [join, last]]
+        return (
+            stream_of(stage, [segment_of(stage, g) for g in groups]) if can_stream(stage) else None
+        )
+
+    assert_same_outputs(model, along_rows(model, units=1, stream=stream), FEEDS)
