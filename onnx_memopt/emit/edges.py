@@ -46,6 +46,7 @@ class Edges:
     def __init__(self, outer: Builder, shapes: Shapes, device: str) -> None:
         self._outer, self._shapes, self._is_cpu = outer, shapes, device == "cpu"
         self._crossing: dict[ir.Value, ir.Value] = {}
+        self._before_narrowing: dict[ir.Value, ir.Value] = {}
 
     def crossing(self, value: ir.Value) -> ir.Value:
         """What a subgraph reads in the place of a value of the outer scope."""
@@ -67,6 +68,8 @@ class Edges:
         maker = self._source(value).producer()
         if maker is None or not self._is_wide(value):
             return part
+        if part in self._before_narrowing:  # The runtime would round between two Casts.
+            return self._before_narrowing[part]
         source = maker.inputs[0]
         if is_cast(maker) and part is value and source is not None:
             return source
@@ -79,7 +82,9 @@ class Edges:
         if not self._is_wide(value):
             return crossed
         crossed.dtype = _SINGLE
-        return _cast(builder, crossed, _HALF)
+        result = _cast(builder, crossed, _HALF)
+        self._before_narrowing[result] = crossed
+        return result
 
     def handed(
         self, builder: Builder, value: ir.Value, part: ir.Value, *readers: ir.Node

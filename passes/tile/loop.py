@@ -11,11 +11,12 @@ from onnx_memopt.emit.edges import Edges, is_requantised
 from onnx_memopt.emit.local_weights import LocalWeights
 from onnx_memopt.graph.builder import SizeName, declared_size_name
 from onnx_memopt.graph.dependencies import captured
-from onnx_memopt.graph.editing import copy_node, declare_shape
+from onnx_memopt.graph.editing import copy_node, declare_shape, remove_unused
 from onnx_memopt.graph.roles import NodeRole, set_role
 from onnx_memopt.ops.dims import Dim, maximum, minimum
 from onnx_memopt.ops.factors.cuts import Cut, Placement
 from onnx_memopt.ops.factors.records import Carry
+from onnx_memopt.ops.kinds import is_cast
 from onnx_memopt.ops.nodes import attribute, dequantising, is_dequantiser, is_used
 from onnx_memopt.passes.tile import carrying, reductions, running
 from onnx_memopt.passes.tile.affine import affine_after, folded_operands
@@ -90,6 +91,7 @@ class Loop:
         indices = tiles.indices()
         scanned = (hoist_bounds(tiles, indices) if stream else {}) | {tiles.index_input: indices}
         graph = body.graph([*current, *scanned], [*following, *results])
+        remove_unused(filter(is_cast, graph))  # of float16 rows that were only handed on
         outputs = self.outer.ops(
             "Scan",
             [*first, *scanned.values()],

@@ -9,7 +9,7 @@ from onnx_memopt.analysis.shapes import infer_shapes
 from onnx_memopt.passes.canonicalise.fused_attention import can_spell_out, spell_out
 from tests.fuzz.differences import assert_shapes_hold, load, sizes_of
 from tests.helpers import assert_same_outputs, parse, run, signal, weight
-from tests.tiling import forced_tilings
+from tests.tiling import finest_stream, forced_tilings
 
 LOWEST = "mask_filter_value = -3.4028234e38"
 
@@ -296,3 +296,15 @@ def test_float16_reaches_a_group_norm_without_overflow():
     feeds = [{"x": (signal(6, 2, 5) * 900).astype(np.float16)}]
     assert np.isfinite(run(model, feeds[0])[0]).all()
     checked_tilings(model, feeds, 1, share=2e-3, span=range(1, 2))
+
+
+def test_carried_float16_rows_leave_their_loop_unrounded():
+    text = """g (float16[1, 2, T] x) => (float16[1, 2, T] y) <float16 big = {27648}> {
+        a = Conv<pads = [1, 1]>(x, w) b = Mul(a, big) y = Div(b, big) }"""
+    model = parse(text, {"w": np.ones((2, 2, 3), np.float16)})
+    feed = {"x": (20 * signal(1, 2, 64)).astype(np.float16)}  # `big` is 4,096, so `b` overflows
+    tilings = forced_tilings(model, feed, seed_index=0, span=range(2), stream=finest_stream)
+    assert np.isfinite(run(model, feed)[0]).all()
+    carrying = [tiled for tiled, region in tilings if any(region.stages[0].halo)]
+    assert carrying
+    assert_same_outputs(model, carrying[0], [feed], 1e-3)
