@@ -62,13 +62,12 @@ def _places(tiles: Tiles, cut: Cut, extent: Dim, piece: Dim, pitch: Dim) -> ir.V
     """For each position of the whole, where it lies among pieces that are `pitch` apart."""
     outer, stride = tiles.outer, tiles.core * cut.step
     head = outer.named((tiles.trips - 1) * stride)
-    # No range here may be an empty constant: runtime 1.19 drops an Add or Mul that reads one.
-    places = early = outer.range(0, extent)
-    if pitch != stride:
+    places = outer.range(0, head)
+    if pitch != stride and head != 0:  # Runtime 1.19 drops an Add or Mul of an empty constant.
         trip = outer.op("Div", places, outer.dim(maximum(stride, 1)))
-        early = outer.op("Add", places, outer.op("Mul", trip, outer.dim(pitch - stride)))
-    last = outer.op("Add", places, outer.dim((tiles.trips - 1) * pitch + piece - extent))
-    places = outer.op("Where", outer.op("Less", places, outer.dim(head)), early, last)
+        places = outer.op("Add", places, outer.op("Mul", trip, outer.dim(pitch - stride)))
+    end = (tiles.trips - 1) * pitch + piece
+    places = outer.op("Concat", places, outer.range(end - extent + head, end), axis=0)
     if tiles.idle_trips != 0:
         places = outer.op("Add", places, outer.dim(tiles.idle_trips * pitch))
     return outer.op("Reshape", places, _hidden(outer, [extent]))
