@@ -104,10 +104,14 @@ def test_a_tiled_result_runs_on_an_old_runtime(name, assert_runs_on_old):
     assert_runs_on_old(MODELS[name][0], rewritten(name), MODELS[name][1])
 
 
-def test_a_loop_of_one_trip_is_joined_on_an_old_runtime(assert_runs_on_old):
-    text = """g (float[1, 4, 6, 64] x) => (float[1, 4, 6, 64] y) {
-        c = Conv<pads = [1, 1, 1, 1]>(x, k) y = Tanh(c) }"""
-    model, feed = parse(text, {"k": (4, 4, 3, 3)}), {"x": signal(1, 4, 6, 64)}
+@pytest.mark.parametrize(
+    ("batch", "rows", "stride"), [(1, 6, 1), ("N", 3, 2)], ids=["static views", "always one trip"]
+)
+def test_tiles_are_joined_on_an_old_runtime(batch, rows, stride, assert_runs_on_old):
+    made = -(-rows // stride)
+    text = f"""g (float[{batch}, 4, {rows}, 64] x) => (float[{batch}, 4, {made}, 64] y) {{
+        c = Conv<strides = [{stride}, 1], pads = [1, 1, 1, 1]>(x, k) y = Tanh(c) }}"""
+    model, feed = parse(text, {"k": (4, 4, 3, 3)}), {"x": signal(1, 4, rows, 64)}
     results = [result for result, _ in forced_tilings(model, feed, units=8)]
     assert results
     for result in results:
